@@ -1,0 +1,3 @@
+"""Few-shot image classification in JAX and Flax."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,15 @@
+"""The one error that the command line shows without a traceback."""
+
+import difflib
+from collections.abc import Collection
+
+
+class UserError(ValueError):
+    """A mistake in a file or a setting. The message names it and the remedy."""
+
+
+def check_choice(what: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        close = difflib.get_close_matches(value, list(choices), n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise UserError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(choices)}.")

@@ -1,0 +1,1 @@
+"""Image sources, crops, training batches and episodes."""

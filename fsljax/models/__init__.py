@@ -1,0 +1,30 @@
+"""Backbones and heads in Flax NNX."""
+
+from collections.abc import Callable
+
+from flax import nnx
+
+from fsljax.errors import UserError, check_choice
+from fsljax.models.backbone import POOLINGS, Backbone, BackboneConfig
+from fsljax.models.conv4 import Conv4
+from fsljax.models.resnet12 import ResNet12
+
+__all__ = ["BACKBONES", "Backbone", "BackboneConfig", "build_backbone"]
+
+BACKBONES: dict[str, Callable[..., Backbone]] = {
+    "conv4": Conv4,
+    "resnet12": ResNet12,
+}
+
+
+def build_backbone(config: BackboneConfig, seed: int = 0) -> Backbone:
+    """An untrained backbone."""
+    check_choice("backbone", config.name, BACKBONES)
+    check_choice("pooling", config.pooling, POOLINGS)
+    # One compilation for all the initialisers, where eager mode would need one for each shape.
+    backbone = nnx.jit(lambda rngs: BACKBONES[config.name](config, rngs=rngs))(nnx.Rngs(seed))
+    if config.image_size < backbone.min_size:
+        raise UserError(
+            f"{config.name} needs an image size of at least {backbone.min_size}, not {config.image_size}."
+        )
+    return backbone

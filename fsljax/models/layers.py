@@ -1,0 +1,148 @@
+"""Layers with PyTorch's conventions, so that published recipes and weights carry over.
+
+Each layer computes in the dtype of its input and keeps float32 weights.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+Map = Float[Array, "batch height width channel"]
+
+
+@dataclasses.dataclass
+class Train:
+    """What one forward pass needs in order to train. Passing `None` instead means inference."""
+
+    key: PRNGKeyArray
+    step: Int[Array, ""] | int = 0
+    groups: int = 1  # BatchNorm takes its statistics within this many runs of consecutive rows.
+    mix: Callable[[Map, int], Map] | None = None  # Manifold mixup: sees the map at each numbered site.
+
+    def next_key(self) -> PRNGKeyArray:
+        self.key, key = jax.random.split(self.key)
+        return key
+
+
+class Conv(nnx.Module):
+    """A convolution padded by `size // 2` on every side, which at stride 2 is not XLA's "SAME"."""
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int, *, stride: int = 1, bias: bool = False, rngs: nnx.Rngs
+    ):
+        std = math.sqrt(2 / (size * size * outputs))
+        self.kernel = nnx.Param(std * jax.random.normal(rngs.params(), (size, size, inputs, outputs)))
+        self.bias = nnx.Param(_uniform(rngs, (outputs,), size * size * inputs)) if bias else None
+        self.stride = stride
+
+    def __call__(self, x: Map) -> Map:
+        kernel = self.kernel[...].astype(x.dtype)
+        pad = kernel.shape[0] // 2
+        y = jax.lax.conv_general_dilated(
+            x, kernel, (self.stride,) * 2, ((pad, pad),) * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs):
+        self.kernel = nnx.Param(_uniform(rngs, (inputs, outputs), inputs))
+        self.bias = nnx.Param(_uniform(rngs, (outputs,), inputs))
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        return x @ self.kernel[...].astype(x.dtype) + self.bias[...].astype(x.dtype)
+
+
+class BatchNorm(nnx.Module):
+    """Unlike Flax's, this one tracks the unbiased variance and can normalise sub-batches apart.
+
+    Under `jit` the statistics span all devices, so groups are what keeps MoCo's keys from sharing
+    statistics with their queries, whatever the number of devices.
+    """
+
+    momentum = 0.9
+    epsilon = 1e-5
+
+    def __init__(self, channels: int):
+        self.scale = nnx.Param(jnp.ones(channels))
+        self.bias = nnx.Param(jnp.zeros(channels))
+        self.mean = nnx.BatchStat(jnp.zeros(channels))
+        self.var = nnx.BatchStat(jnp.ones(channels))
+
+    def __call__(
+        self, x: Float[Array, "batch *space channel"], train: Train | None
+    ) -> Float[Array, "batch *space channel"]:
+        if train is None:
+            gain = self.scale[...] * jax.lax.rsqrt(self.var[...] + self.epsilon)
+            return (x * gain + (self.bias[...] - self.mean[...] * gain)).astype(x.dtype)
+        rows = x.reshape(train.groups, -1, x.shape[-1]).astype(jnp.float32)
+        mean = rows.mean(1, keepdims=True)
+        var = jnp.maximum(jnp.square(rows).mean(1, keepdims=True) - jnp.square(mean), 0)
+        count = rows.shape[1]
+        for running, value in (self.mean, mean), (self.var, var * count / max(count - 1, 1)):
+            running[...] = self.momentum * running[...] + (1 - self.momentum) * value.mean((0, 1))
+        gain = self.scale[...] * jax.lax.rsqrt(var + self.epsilon)
+        return (rows * gain + (self.bias[...] - mean * gain)).reshape(x.shape).astype(x.dtype)
+
+
+def max_pool(x: Map) -> Map:
+    """2×2, stride 2, rounding down."""
+    batch, height, width, channels = x.shape
+    x = x[:, : height // 2 * 2, : width // 2 * 2]
+    return _window_max(x.reshape(batch, height // 2, 2, width // 2, 2, channels))
+
+
+# The gradient of `reduce_window` is twenty times as slow on a CPU as one comparison with the maximum.
+@jax.custom_vjp
+def _window_max(x: Float[Array, "batch height 2 width 2 channel"]) -> Map:
+    return jnp.maximum(
+        jnp.maximum(x[:, :, 0, :, 0], x[:, :, 0, :, 1]), jnp.maximum(x[:, :, 1, :, 0], x[:, :, 1, :, 1])
+    )
+
+
+def _window_max_forward(x: Array) -> tuple[Array, Array]:
+    y = _window_max(x)
+    # Ties go to the first entry, as in PyTorch. They are common in bfloat16 and in flat parts of an image.
+    winner = jnp.full(y.shape, 3, jnp.int8)
+    for place in 2, 1, 0:
+        winner = jnp.where(x[:, :, place // 2, :, place % 2] == y, place, winner)
+    return y, winner
+
+
+def _window_max_backward(winner: Array, grad: Array) -> tuple[Array]:
+    places = jnp.arange(4, dtype=jnp.int8).reshape(2, 1, 2, 1)
+    return (jnp.where(winner[:, :, None, :, None] == places, grad[:, :, None, :, None], 0),)
+
+
+_window_max.defvjp(_window_max_forward, _window_max_backward)
+
+
+def dropout(x: Map, rate: float, train: Train | None) -> Map:
+    if train is None or rate == 0:
+        return x
+    return jnp.where(jax.random.bernoulli(train.next_key(), 1 - rate, x.shape), x / (1 - rate), 0)
+
+
+def drop_block(x: Map, rate: float, size: int, train: Train | None) -> Map:
+    """DropBlock (Ghiasi et al. 2018): zeroes squares, at a rate that ramps up over 40,000 steps."""
+    if train is None or rate == 0:
+        return x
+    batch, height, width, channels = x.shape
+    size = min(size, height, width)
+    rows, columns = height - size + 1, width - size + 1
+    gamma = rate * jnp.minimum(train.step / 40_000, 1) * height * width / (size**2 * rows * columns)
+    seeds = jax.random.bernoulli(train.next_key(), gamma, (batch, rows, columns, channels))
+    pad = (size - 1, size - 1)
+    keep = ~jax.lax.reduce_window(
+        seeds, False, jax.lax.bitwise_or, (1, size, size, 1), (1, 1, 1, 1), ((0, 0), pad, pad, (0, 0))
+    )
+    return jnp.where(keep, x / jnp.maximum(keep.mean(), 1e-6).astype(x.dtype), 0)
+
+
+def _uniform(rngs: nnx.Rngs, shape: tuple[int, ...], fan_in: int) -> Array:
+    return jax.random.uniform(rngs.params(), shape, minval=-1, maxval=1) / math.sqrt(fan_in)

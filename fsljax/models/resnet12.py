@@ -1,0 +1,42 @@
+"""ResNet-12, the backbone of COSOC and of most few-shot work."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from flax import nnx
+
+from fsljax.models.backbone import Backbone, BackboneConfig, Stage
+from fsljax.models.layers import BatchNorm, Conv, Map, Train, drop_block, dropout, max_pool
+
+
+class Block(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs):
+        self.conv1, self.bn1 = Conv(inputs, outputs, 3, rngs=rngs), BatchNorm(outputs)
+        self.conv2, self.bn2 = Conv(outputs, outputs, 3, rngs=rngs), BatchNorm(outputs)
+        self.conv3, self.bn3 = Conv(outputs, outputs, 3, rngs=rngs), BatchNorm(outputs)
+        self.shortcut, self.shortcut_bn = Conv(inputs, outputs, 1, rngs=rngs), BatchNorm(outputs)
+
+    def __call__(self, x: Map, train: Train | None) -> Map:
+        y = jax.nn.leaky_relu(self.bn1(self.conv1(x), train), 0.1)
+        y = jax.nn.leaky_relu(self.bn2(self.conv2(y), train), 0.1)
+        y = self.bn3(self.conv3(y), train) + self.shortcut_bn(self.shortcut(x), train)
+        # The activation is monotonic, so pooling first gives the same for a quarter of the work.
+        return jax.nn.leaky_relu(max_pool(y), 0.1)
+
+
+class ResNet12(Backbone):
+    def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
+        super().__init__(config)
+        widths = config.widths or (64, 160, 320, 640)
+        self.blocks = nnx.List(Block(a, b, rngs=rngs) for a, b in zip((3, *widths), widths, strict=False))
+        self.channels, self.min_size = widths[-1], 2 ** len(widths)
+
+    def stages(self) -> Sequence[Stage]:
+        return [functools.partial(self._stage, index) for index in range(len(self.blocks))]
+
+    def _stage(self, index: int, x: Map, train: Train | None) -> Map:
+        x = self.blocks[index](x, train)
+        if index < 2:
+            return dropout(x, self.config.dropout, train)
+        return drop_block(x, self.config.dropout, self.config.drop_block, train)

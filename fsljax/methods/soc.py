@@ -1,0 +1,132 @@
+"""The Shared Object Concentrator (Luo et al. 2021, section 4.2): classifies by matching crops."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, ScalarLike
+
+from fsljax.methods.soc_search import floats_held, shared_features
+from fsljax.methods.sphere import HIGHEST, normalize
+
+__all__ = ["Matches", "match_crops", "shared_features", "soc_scores", "soc_weights"]
+
+_BLOCK_FLOATS = 2**23  # classes are taken in blocks of about this size, so memory does not grow with way
+
+
+class Matches(NamedTuple):
+    """Each query's score for each class, and the pair that was matched first and so counts most."""
+
+    scores: Float[Array, "query way"]
+    query_crop: Int[Array, "query way"]
+    omega_index: Int[Array, "query way"]
+
+
+@partial(jax.jit, static_argnames=("search", "reference"))
+def soc_scores(
+    support: Float[Array, "way shot crop dim"],
+    query: Float[Array, "query crop dim"],
+    *,
+    alpha: ScalarLike = 0.8,
+    beta: ScalarLike = 0.8,
+    mask: Bool[Array, "way shot"] | None = None,
+    search: str = "auto",
+    reference: bool = False,
+) -> Float[Array, "query way"]:
+    """Scores one episode: `shared_features` for each class, then `match_crops` with `soc_weights`.
+
+    `mask` marks the real images of uneven classes; the padding may hold anything. `reference` gives the
+    authors' released variant, whose config sets α to 1.
+    """
+    way, shot, crop, dim = support.shape
+    omega = _map_classes(
+        lambda images, real: shared_features(images, mask=real, search=search, reference=reference)[0],
+        (support, mask),
+        floats_held(shot, crop, dim, search),
+    )
+    shots = jnp.full(way, shot) if mask is None else mask.astype(bool).sum(1)
+    weights = soc_weights(shots, crop, alpha=alpha, beta=beta)
+    return match_crops(omega, weights, query, beta=beta, reference=reference).scores
+
+
+@partial(jax.jit, static_argnames="crops")
+def soc_weights(
+    shots: Int[Array, " way"], crops: int, *, alpha: ScalarLike = 0.8, beta: ScalarLike = 0.8
+) -> Float[Array, "way crop"]:
+    """The weight α^j of each class's j-th ω in Eq. 4, given the number of images in each class.
+
+    A single image's crops have no order, so α is not applied when every class has one image. Among larger
+    classes such a class weighs its crops alike, by the β-weighted mean of α^j: equal cosines then give every
+    class the same score.
+    """
+    ranked, turns = _powers(alpha, crops), _powers(beta, crops)
+    ordered = shots > 1
+    level = jnp.where(ordered.any(), jnp.sum(ranked * turns) / jnp.sum(turns), 1)
+    return jnp.where(ordered[:, None], ranked, level)
+
+
+@partial(jax.jit, static_argnames="reference")
+def match_crops(
+    omega: Float[Array, "way crop dim"],
+    weights: Float[Array, "way crop"],
+    query: Float[Array, "query crop dim"],
+    *,
+    beta: ScalarLike = 0.8,
+    reference: bool = False,
+) -> Matches:
+    """SOC's second step (Eq. 4): pairs query crops with ω greedily, and weighs the n-th pair by β^n.
+
+    With `reference` only the first pair is chosen greedily, as in the authors' code. The rest are paired in
+    the order in which they come, and negative matches count as zero.
+    """
+    crop = omega.shape[1]
+    query = normalize(query.astype(jnp.float32))
+    omega = normalize(omega.astype(jnp.float32)) * weights[..., None]
+    turns = _powers(beta, crop)
+
+    def match_class(vectors: Array) -> tuple[Array, Array, Array]:
+        table = jnp.einsum("jd,qid->jiq", vectors, query, precision=HIGHEST)
+        values, row, column = (_pair_in_order if reference else _pair_greedily)(table)
+        return jnp.sum(turns[:, None] * values, axis=0), column, row
+
+    return Matches(*(x.T for x in _map_classes(match_class, (omega,), len(query) * crop**2)))
+
+
+def _pair_greedily(table: Array) -> tuple[Array, Array, Array]:
+    crop = len(table)
+    index = jnp.arange(crop)
+
+    def take_best(table: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
+        value, row, column = _largest(table)
+        spent = (index[:, None, None] == row) | (index[:, None] == column)
+        return jnp.where(spent, -jnp.inf, table), (value, row, column)
+
+    _, (values, rows, columns) = jax.lax.scan(take_best, table, length=crop)
+    return values, rows[0], columns[0]
+
+
+def _pair_in_order(table: Array) -> tuple[Array, Array, Array]:
+    value, row, column = _largest(table)
+    rest = jnp.arange(len(table) - 1)[:, None]
+    diagonal = table[rest + (rest >= row), rest + (rest >= column), jnp.arange(table.shape[-1])]
+    values = jnp.concatenate([value[None], jnp.sort(diagonal, axis=0, descending=True)])
+    return jnp.maximum(values, 0), row, column
+
+
+def _largest(table: Array) -> tuple[Array, Array, Array]:
+    flat = table.reshape(-1, table.shape[-1])
+    row, column = jnp.divmod(jnp.argmax(flat, axis=0), len(table))
+    return flat.max(0), row, column
+
+
+def _powers(base: ScalarLike, count: int) -> Array:
+    return jnp.asarray(base, jnp.float32) ** jnp.arange(count, dtype=jnp.float32)
+
+
+def _map_classes(function: Callable[..., Any], arguments: tuple[Any, ...], floats_each: int) -> Any:
+    block = max(1, _BLOCK_FLOATS // max(1, floats_each))
+    if block >= len(arguments[0]):
+        return jax.vmap(function)(*arguments)
+    return jax.lax.map(lambda row: function(*row), arguments, batch_size=block)

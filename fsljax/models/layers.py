@@ -80,12 +80,15 @@ class BatchNorm(nnx.Module):
         if train is None:
             gain = self.scale[...] * jax.lax.rsqrt(self.var[...] + self.epsilon)
             return (x * gain + (self.bias[...] - self.mean[...] * gain)).astype(x.dtype)
-        rows = x.reshape(train.groups, -1, x.shape[-1]).astype(jnp.float32)
-        mean = rows.mean(1, keepdims=True)
-        var = jnp.maximum(jnp.square(rows).mean(1, keepdims=True) - jnp.square(mean), 0)
-        count = rows.shape[1]
+        # A leading axis of length one makes XLA's CPU reduction in the gradient fifty times as slow.
+        groups = (train.groups,) if train.groups > 1 else ()
+        rows = x.reshape(*groups, -1, x.shape[-1]).astype(jnp.float32)
+        mean = rows.mean(-2, keepdims=True)
+        var = jnp.maximum(jnp.square(rows).mean(-2, keepdims=True) - jnp.square(mean), 0)
+        count = rows.shape[-2]
         for running, value in (self.mean, mean), (self.var, var * count / max(count - 1, 1)):
-            running[...] = self.momentum * running[...] + (1 - self.momentum) * value.mean((0, 1))
+            average = value.reshape(train.groups, -1).mean(0)
+            running[...] = self.momentum * running[...] + (1 - self.momentum) * average
         gain = self.scale[...] * jax.lax.rsqrt(var + self.epsilon)
         return (rows * gain + (self.bias[...] - mean * gain)).reshape(x.shape).astype(x.dtype)
 

@@ -1,0 +1,71 @@
+"""True boxes from a `boxes.csv`."""
+
+import dataclasses
+import logging
+
+import numpy as np
+from etils import epath
+
+from fsljax.data.dataset import ImageSet
+from fsljax.data.survey import survey
+from fsljax.data.tables import path_key, read_table
+from fsljax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+COLUMNS = {
+    "path": ("filepath", "imagepath", "filename", "file", "image"),
+    "x0": ("xmin", "left"),
+    "y0": ("ymin", "top"),
+    "x1": ("xmax", "right"),
+    "y1": ("ymax", "bottom"),
+}
+
+
+def with_boxes(images: ImageSet, csv_path: epath.PathLike) -> ImageSet:
+    """Fills `boxes` from edges in pixels of the upright image. An image's rows are joined into one box."""
+    rows = read_table(csv_path, COLUMNS)
+    if rows is None:
+        raise UserError(f"{csv_path} needs a header with the columns {','.join(COLUMNS)}.")
+    images = survey(images)
+    sizes = np.tile(np.asarray(images.sizes), 2)
+    indices = {path_key(name): index for index, name in enumerate(images.names)}
+    boxes = np.full((len(images), 4), np.nan)
+    overhanging = []
+    for line, (name, *cells) in rows:
+        index = indices.get(path_key(name))
+        if index is None or not any(cells):  # Other splits' images are in the same file.
+            continue
+        where = f"{csv_path}, line {line}"
+        box = _edges(cells, where) / sizes[index]
+        if (box[:2] >= 1).any() or (box[2:] <= 0).any():
+            raise UserError(f"{where}: the box lies outside {name}, which is {_size(sizes[index])}.")
+        if box.max() > 1.1:
+            overhanging.append(f"{where}: the box reaches far beyond {name}, {_size(sizes[index])}.")
+        boxes[index] = *np.fmin(boxes[index, :2], box[:2]), *np.fmax(boxes[index, 2:], box[2:])
+
+    known = ~np.isnan(boxes[:, 0])
+    if not known.any():
+        raise UserError(f"{csv_path} has no box for these images. Paths must look like {images.names[0]}.")
+    if (boxes * sizes)[known].max() <= 1:
+        raise UserError(f"{csv_path} gives edges between 0 and 1. Give them in pixels.")
+    if len(overhanging) > known.sum() / 4:
+        raise UserError(f"{overhanging[0]} So do {len(overhanging)} in all. Are they for a larger copy?")
+    if not known.all():
+        missing = images.names[known.argmin()]
+        logger.warning("%s has no box for %d images, such as %s.", csv_path, (~known).sum(), missing)
+    return dataclasses.replace(images, boxes=boxes.clip(0, 1).astype(np.float32))
+
+
+def _edges(cells: list[str], where: str) -> np.ndarray:
+    try:
+        edges = np.array([float(cell.replace(",", ".")) for cell in cells])
+    except ValueError:
+        raise UserError(f"{where}: the edges must be four numbers, not {cells}.") from None
+    if not (np.isfinite(edges).all() and (edges[:2] < edges[2:]).all()):
+        raise UserError(f"{where}: a box needs x0 < x1 and y0 < y1 (edges, not sizes), but has {cells}.")
+    return edges
+
+
+def _size(size: np.ndarray) -> str:
+    return f"{size[0]}×{size[1]} px"

@@ -1,0 +1,71 @@
+"""Text files as people and spreadsheets save them."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+
+from etils import epath
+
+from fsljax.errors import UserError
+from fsljax.storage import locate
+
+SEPARATORS = ",;\t| "
+Row = tuple[int, list[str]]  # The line's number, and its cells.
+
+
+def read_text(path: epath.PathLike) -> str:
+    try:
+        return locate(path).read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def split_rows(text: str, separator: str, path: epath.PathLike) -> list[Row]:
+    """Cells are trimmed. Empty rows and comments are left out."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
+    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("# ")]
+
+
+def read_table(path: epath.PathLike, columns: Mapping[str, Collection[str]]) -> list[Row] | None:
+    """The rows below the header, cut to `columns`, each of which lists its other titles.
+
+    The header tells the separator and where the table starts. None if no row is such a header.
+    """
+    text = read_text(path)
+    top = "\n".join(text.lstrip()[:20_000].splitlines()[:30])
+    for separator in SEPARATORS:
+        for _, header in split_rows(top, separator, path):
+            if places := _places(header, columns):
+                rows = split_rows(text, separator, path)
+                start = [cells for _, cells in rows].index(header)
+                return [_cut(row, header, places, path) for row in rows[start:] if row[1] != header]
+    return None
+
+
+def path_key(name: str) -> str:
+    """One spelling for a path, whether Windows, macOS or Linux wrote it."""
+    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
+
+
+def _places(header: Sequence[str], columns: Mapping[str, Collection[str]]) -> list[int] | None:
+    titles = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
+    found = [
+        [titles.index(title) for title in (name, *others) if title in titles]
+        for name, others in columns.items()
+    ]
+    return [places[0] for places in found] if all(found) else None
+
+
+def _cut(row: Row, header: Sequence[str], places: Sequence[int], path: epath.PathLike) -> Row:
+    line, cells = row
+    if any(cells[len(header) :]):
+        raise UserError(f"{path}, line {line}: more cells than the header has. Quote cells with separators.")
+    return line, [cells[place] if place < len(cells) else "" for place in places]

@@ -7,13 +7,20 @@ from flax import nnx
 from fsljax.errors import UserError, check_choice
 from fsljax.models.backbone import POOLINGS, Backbone, BackboneConfig
 from fsljax.models.conv4 import Conv4
+from fsljax.models.dinov2 import DinoV2
+from fsljax.models.resnet import ResNet18, ResNet50
 from fsljax.models.resnet12 import ResNet12
+from fsljax.models.wrn import WideResNet
 
 __all__ = ["BACKBONES", "Backbone", "BackboneConfig", "build_backbone"]
 
 BACKBONES: dict[str, Callable[..., Backbone]] = {
     "conv4": Conv4,
+    "dinov2": DinoV2,
     "resnet12": ResNet12,
+    "resnet18": ResNet18,
+    "resnet50": ResNet50,
+    "wrn28_10": WideResNet,
 }
 
 

@@ -1,12 +1,14 @@
 """What every backbone shares: its description, and the way from pixels to a feature vector."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from fsljax.errors import check_choice
 from fsljax.methods.sphere import normalize
 from fsljax.models.layers import Map, Train
 
@@ -32,6 +34,19 @@ class BackboneConfig:
     interpolation: str = "bilinear"  # Or "bicubic".
     crop_fraction: float = 84 / 92  # The share of a side that the centre view keeps.
     squash: bool = True  # Whether that is of each side, or a square cut from the shorter one.
+    # The rest describe DINOv2 only.
+    heads: int = 0  # 0 means one for every 64 channels.
+    patch: int = 14
+    grid: int = 37  # The side of the stored position embeddings, in patches.
+    swiglu: bool = False  # The giant model's gated MLP.
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`, also after JSON has turned the tuples into lists."""
+        for name in fields:
+            check_choice("backbone setting", name, [field.name for field in dataclasses.fields(cls)])
+        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+        return cls(**values)
 
 
 class Backbone(nnx.Module):

@@ -1,0 +1,103 @@
+"""ResNet-18 and ResNet-50 in the ImageNet layout (He et al. 2016), for any input size."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from fsljax.errors import UserError
+from fsljax.models.backbone import Backbone, BackboneConfig, Stage
+from fsljax.models.layers import BatchNorm, Conv, Map, Train
+
+
+class Residual(nnx.Module):
+    """Subclasses supply the branch. The shortcut is a projection wherever the shape changes."""
+
+    expansion = 1  # How many times as wide the block's output is as its inside.
+
+    def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
+        projects = stride != 1 or inputs != outputs
+        self.shortcut = Conv(inputs, outputs, 1, stride=stride, rngs=rngs) if projects else None
+        self.shortcut_bn = BatchNorm(outputs) if projects else None
+
+    def branch(self, x: Map, train: Train | None) -> Map:
+        raise NotImplementedError
+
+    def __call__(self, x: Map, train: Train | None) -> Map:
+        y = self.branch(x, train)
+        if self.shortcut is not None and self.shortcut_bn is not None:
+            x = self.shortcut_bn(self.shortcut(x), train)
+        return jax.nn.relu(x + y)
+
+
+class Basic(Residual):
+    def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
+        super().__init__(inputs, outputs, stride, rngs=rngs)
+        self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride=stride, rngs=rngs), BatchNorm(outputs)
+        self.conv2, self.bn2 = Conv(outputs, outputs, 3, rngs=rngs), BatchNorm(outputs)
+
+    def branch(self, x: Map, train: Train | None) -> Map:
+        x = jax.nn.relu(self.bn1(self.conv1(x), train))
+        return self.bn2(self.conv2(x), train)
+
+
+class Bottleneck(Residual):
+    """The stride is on the 3×3 convolution, as in torchvision and timm."""
+
+    expansion = 4
+
+    def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
+        super().__init__(inputs, outputs, stride, rngs=rngs)
+        inner = outputs // self.expansion
+        self.conv1, self.bn1 = Conv(inputs, inner, 1, rngs=rngs), BatchNorm(inner)
+        self.conv2, self.bn2 = Conv(inner, inner, 3, stride=stride, rngs=rngs), BatchNorm(inner)
+        self.conv3, self.bn3 = Conv(inner, outputs, 1, rngs=rngs), BatchNorm(outputs)
+
+    def branch(self, x: Map, train: Train | None) -> Map:
+        x = jax.nn.relu(self.bn1(self.conv1(x), train))
+        x = jax.nn.relu(self.bn2(self.conv2(x), train))
+        return self.bn3(self.conv3(x), train)
+
+
+class ResNet(Backbone):
+    block: type[Residual]
+    depths: tuple[int, ...]
+
+    def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
+        super().__init__(config)
+        expansion = self.block.expansion
+        widths = config.widths or tuple(width * expansion for width in (64, 128, 256, 512))
+        if len(widths) != 4 or min(widths) < expansion:
+            raise UserError(f"{config.name} needs four widths of at least {expansion}, not {widths}.")
+        inputs = widths[0] // expansion
+        self.conv, self.bn = Conv(3, inputs, 7, stride=2, rngs=rngs), BatchNorm(inputs)
+        self.groups: nnx.List = nnx.List()
+        for width, depth, stride in zip(widths, self.depths, (1, 2, 2, 2), strict=True):
+            first = self.block(inputs, width, stride, rngs=rngs)
+            rest = [self.block(width, width, 1, rngs=rngs) for _ in range(depth - 1)]
+            self.groups.append(nnx.List([first, *rest]))
+            inputs = width
+        self.channels = widths[-1]
+
+    def stages(self) -> Sequence[Stage]:
+        return [functools.partial(self._stage, index) for index in range(len(self.groups))]
+
+    def _stage(self, index: int, x: Map, train: Train | None) -> Map:
+        if index == 0:
+            x = self.bn(self.conv(x), train)
+            padding = ((0, 0), (1, 1), (1, 1), (0, 0))
+            x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
+            x = jax.nn.relu(x)  # The same as before the pool, for a quarter of the work.
+        for block in self.groups[index]:
+            x = block(x, train)
+        return x
+
+
+class ResNet18(ResNet):
+    block, depths = Basic, (2, 2, 2, 2)
+
+
+class ResNet50(ResNet):
+    block, depths = Bottleneck, (3, 4, 6, 3)

@@ -1,0 +1,55 @@
+"""WRN-28-10 (Zagoruyko and Komodakis 2016), the backbone of S2M2."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from flax import nnx
+
+from fsljax.errors import UserError
+from fsljax.models.backbone import Backbone, BackboneConfig, Stage
+from fsljax.models.layers import BatchNorm, Conv, Map, Train, dropout
+
+STEM = 16
+
+
+class Block(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
+        self.bn1, self.conv1 = BatchNorm(inputs), Conv(inputs, outputs, 3, stride=stride, rngs=rngs)
+        self.bn2, self.conv2 = BatchNorm(outputs), Conv(outputs, outputs, 3, rngs=rngs)
+        projects = stride != 1 or inputs != outputs
+        self.shortcut = Conv(inputs, outputs, 1, stride=stride, rngs=rngs) if projects else None
+
+    def __call__(self, x: Map, rate: float, train: Train | None) -> Map:
+        active = jax.nn.relu(self.bn1(x, train))
+        y = jax.nn.relu(self.bn2(self.conv1(active), train))
+        y = self.conv2(dropout(y, rate, train))
+        return y + (x if self.shortcut is None else self.shortcut(active))
+
+
+class WideResNet(Backbone):
+    def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
+        super().__init__(config)
+        widths = config.widths or (160, 320, 640)
+        if len(widths) != 3:
+            raise UserError(f"{config.name} needs three widths, not {widths}.")
+        self.conv = Conv(3, STEM, 3, rngs=rngs)
+        self.groups: nnx.List = nnx.List()
+        for inputs, width, stride in zip((STEM, *widths), widths, (1, 2, 2), strict=False):
+            first = Block(inputs, width, stride, rngs=rngs)
+            self.groups.append(nnx.List([first, *(Block(width, width, 1, rngs=rngs) for _ in range(3))]))
+        self.bn = BatchNorm(widths[-1])
+        self.channels = widths[-1]
+
+    def stages(self) -> Sequence[Stage]:
+        return [functools.partial(self._stage, index) for index in range(len(self.groups))]
+
+    def _stage(self, index: int, x: Map, train: Train | None) -> Map:
+        if index == 0:
+            x = self.conv(x)
+        for block in self.groups[index]:
+            x = block(x, self.config.dropout, train)
+        return x
+
+    def finish(self, x: Map, train: Train | None) -> Map:
+        return jax.nn.relu(self.bn(x, train))

@@ -1,0 +1,93 @@
+"""The checkpoints of published few-shot code, and the preprocessing that each was trained with."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fsljax.errors import UserError
+from fsljax.models import BackboneConfig
+from fsljax.weights import names
+from fsljax.weights.tensors import Weights
+from fsljax.weights.torch_file import read_torch
+
+DATASETS = ("mini", "tiered", "cifar")
+
+
+def _statistics(mean: Sequence[float], std: Sequence[float], scale: float = 1) -> dict[str, Any]:
+    return {"mean": tuple(x / scale for x in mean), "std": tuple(x / scale for x in std)}
+
+
+def _view(resized: int, size: int) -> dict[str, Any]:
+    return {"image_size": size, "crop_fraction": size / resized}
+
+
+MINI = _statistics((0.4712, 0.4499, 0.4031), (0.2726, 0.2634, 0.2794))
+TIERED = _statistics((0.4783, 0.4564, 0.4101), (0.2634, 0.2577, 0.2709))
+CIFAR = _statistics((0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)) | _view(32, 32)
+INV_EQU = _statistics(
+    (120.39586422, 115.59361427, 104.54012653), (70.68188272, 68.27635443, 72.54505529), 255
+)
+DEEP_EMD = _statistics((125.3, 123.0, 113.9), (63.0, 62.1, 66.7), 255)
+LIGHTNING = {"mini": MINI, "tiered": TIERED, "cifar": CIFAR}
+
+
+class Layout(NamedTuple):
+    publisher: str
+    entry: str  # The top-level key that holds the tensors.
+    name: str
+    rules: Sequence[names.Rule]
+    widths: Sequence[str]  # For each stage, a tensor whose length is its width.
+    settings: dict[
+        str, Any
+    ]  # What differs from `BackboneConfig`'s defaults: ImageNet's statistics, 84 of 92.
+    by_dataset: dict[str, dict[str, Any]]
+
+
+_FLAT = [f"layer{i}.conv3.weight" for i in (1, 2, 3, 4)]
+_NESTED = [f"layer{i}.0.conv3.weight" for i in (1, 2, 3, 4)]
+_WRN = [f"block{i}.layer.0.conv2.weight" for i in (1, 2, 3)]
+_RESNET18 = [f"trunk.{i}.C2.weight" for i in (4, 6, 8, 10)]
+_CONV4 = [f"trunk.{i}.C.weight" for i in (0, 1, 2, 3)]
+
+LAYOUTS = [
+    Layout("LightningFSL", "state_dict", "resnet12", names.RESNET12, _FLAT, {"pooling": "unit"}, LIGHTNING),
+    Layout("LightningFSL", "state_dict", "wrn28_10", names.WRN, _WRN, {}, LIGHTNING),
+    Layout("S2M2", "state", "wrn28_10", names.WRN, _WRN, _view(92, 80), {"cifar": _view(36, 32)}),
+    Layout("CloserLook", "state", "resnet18", names.TRUNK_RESNET18, _RESNET18, _view(257, 224), {}),
+    Layout(
+        "CloserLook", "state", "conv4", names.TRUNK_CONV4, _CONV4, _view(96, 84) | {"pooling": "flatten"}, {}
+    ),
+    Layout(
+        "Inv-Equ",
+        "model",
+        "resnet12",
+        names.RESNET12_NESTED,
+        _NESTED,
+        INV_EQU | _view(84, 84),
+        {"cifar": CIFAR},
+    ),
+    Layout("DeepEMD", "params", "resnet12", names.RESNET12_NESTED, _NESTED, DEEP_EMD, {}),
+]
+
+
+def read_checkpoint(path: Path, dataset: str) -> Weights:
+    entries = read_torch(path)
+    for layout in LAYOUTS:
+        state, mark = entries.get(layout.entry, {}), layout.widths[0]
+        # Of `backbone.` and the key encoder's `backbone_m.`, the shorter is the one to take.
+        prefixes = [name.removesuffix(mark) for name in state if f".{name}".endswith(f".{mark}")]
+        prefix = min(prefixes, key=len, default="")
+        tensors = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+        if all(name in tensors for name in layout.widths):
+            logging.getLogger(__name__).info(
+                "Reading %s as %s's %s, trained on %s.", path, layout.publisher, layout.name, dataset
+            )
+            widths = tuple(len(tensors[name]) for name in layout.widths)
+            settings = layout.settings | layout.by_dataset.get(dataset, {})
+            return Weights(BackboneConfig(layout.name, widths, **settings), tensors, layout.rules)
+    found = next(
+        (f"its first tensor is {name}" for state in entries.values() for name in state), "no tensors"
+    )
+    known = ", ".join(f"{layout.publisher}'s {layout.name}" for layout in LAYOUTS)
+    raise UserError(f"{path} has no backbone in a known layout ({found}). fsljax reads {known}.")

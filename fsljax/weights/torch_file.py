@@ -1,0 +1,126 @@
+"""Reads the tensors of a `torch.save` file, without PyTorch and without running anything that it names.
+
+`torch.load(weights_only=True)` refuses Lightning's checkpoints for the classes in their bookkeeping.
+Here every such class or function is replaced by one that does nothing.
+"""
+
+import collections
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from fsljax.errors import UserError
+
+MAGIC = 0x1950A86A20F9469CFC6C  # Opens the container from before PyTorch 1.6.
+DTYPES = {
+    "BFloat16Storage": jnp.bfloat16,
+    "BoolStorage": np.bool_,
+    "ByteStorage": np.uint8,
+    "CharStorage": np.int8,
+    "DoubleStorage": np.float64,
+    "FloatStorage": np.float32,
+    "HalfStorage": np.float16,
+    "IntStorage": np.int32,
+    "LongStorage": np.int64,
+    "ShortStorage": np.int16,
+}
+
+
+class Inert(dict):
+    """Accepts whatever a pickle does to the object that it stands in for."""
+
+    def __init__(self, *args: Any, **kwargs: Any):
+        pass
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Inert":
+        return self
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+    __setstate__ = append = extend = add = __call__
+
+
+class View(NamedTuple):
+    """A tensor whose bytes are still to be read."""
+
+    storage: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes]):
+        super().__init__(file, encoding="latin1")
+        self.dtypes: dict[str, np.dtype] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
+            return lambda *args: View(*args[:4])
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *args: tensor
+        return name if module in ("torch", "torch.cuda") and name in DTYPES else Inert
+
+    def persistent_load(self, reference: Any) -> Any:
+        if reference[0] != "storage":
+            return Inert
+        self.dtypes[reference[2]] = np.dtype(DTYPES[reference[1]])
+        return reference[2]
+
+
+def read_torch(path: Path) -> dict[str, dict[str, np.ndarray]]:
+    """The named tensors of each top-level entry. Those at the top level itself are under ""."""
+    try:
+        with path.open("rb") as file:
+            zipped = file.read(2) == b"PK"
+            file.seek(0)
+            content, storages = _read_zip(file) if zipped else _read_legacy(file)
+        return {
+            entry: {name: _array(view, storages) for name, view in state.items() if isinstance(view, View)}
+            for entry, state in {**content, "": content}.items()
+            if isinstance(state, dict)
+        }
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except Exception as error:  # A damaged pickle can raise almost anything.
+        raise UserError(f"{path} is not a PyTorch checkpoint, or is damaged. Is it a whole copy?") from error
+
+
+def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, np.ndarray]]:
+    with zipfile.ZipFile(file) as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        unpickler = Unpickler(io.BytesIO(archive.read(f"{root}/data.pkl")))
+        content = unpickler.load()
+        return content, {
+            key: np.frombuffer(archive.read(f"{root}/data/{key}"), dtype)
+            for key, dtype in unpickler.dtypes.items()
+        }
+
+
+def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, np.ndarray]]:
+    """Five pickles (magic number, version, platform, content, storage keys), then each storage."""
+    if Unpickler(file).load() != MAGIC:
+        raise ValueError("no magic number")
+    for _ in range(2):
+        Unpickler(file).load()
+    unpickler = Unpickler(file)
+    content, storages = unpickler.load(), {}
+    for key in Unpickler(file).load():
+        count, dtype = int.from_bytes(file.read(8), "little"), unpickler.dtypes[key]
+        storages[key] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
+    return content, storages
+
+
+def _array(view: View, storages: dict[str, np.ndarray]) -> np.ndarray:
+    flat = storages[view.storage]
+    strides = [stride * flat.itemsize for stride in view.strides]
+    # Unlike `as_strided`, this constructor refuses a view that reaches outside its storage.
+    return np.ndarray(view.shape, flat.dtype, flat.view(np.uint8), view.offset * flat.itemsize, strides)

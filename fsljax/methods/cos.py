@@ -4,7 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, ScalarLike
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, ScalarLike
 
 from fsljax.methods.kmeans import kmeans
 from fsljax.methods.sphere import normalize
@@ -14,12 +14,12 @@ _ROUNDING = 1e-6
 
 @partial(jax.jit, static_argnames="clusters")
 def foreground_scores(
-    features: Float[Array, "image crop dim"],
+    features: Float[ArrayLike, "image crop dim"],
     key: PRNGKeyArray,
     *,
     clusters: int = 5,
     gamma: ScalarLike = 0.5,
-    mask: Bool[Array, " image"] | None = None,
+    mask: Bool[ArrayLike, " image"] | None = None,
 ) -> Float[Array, "image crop"]:
     """Scores the crops of one class in [0, 1]: 1 on an object's centroid, 0 for the crop farthest from any.
 
@@ -30,17 +30,17 @@ def foreground_scores(
     # When every crop lies on a centroid, η is rounding error and must not be blown up to 1.
     scores = jnp.where(eta < 10 * _ROUNDING, 1, jnp.maximum(eta - distances, 0) / jnp.maximum(eta, _ROUNDING))
     scores = jnp.minimum(scores, 1)
-    return scores if mask is None else jnp.where(mask[:, None], scores, 0)
+    return scores if mask is None else jnp.where(jnp.asarray(mask)[:, None], scores, 0)
 
 
 @partial(jax.jit, static_argnames=("clusters", "strict"))
 def foreground_distances(
-    features: Float[Array, "image crop dim"],
+    features: Float[ArrayLike, "image crop dim"],
     key: PRNGKeyArray,
     *,
     clusters: int = 5,
     gamma: ScalarLike = 0.5,
-    mask: Bool[Array, " image"] | None = None,
+    mask: Bool[ArrayLike, " image"] | None = None,
     strict: bool = False,
 ) -> tuple[Float[Array, "image crop"], Float[Array, "image crop"]]:
     """Each crop's distance to the nearest kept centroid, and to the nearest of all. Both are 0 for padding.
@@ -49,23 +49,24 @@ def foreground_distances(
     code, the share must exceed `gamma`. If none qualifies, which the paper leaves open, the cluster that
     covers most images is kept.
     """
-    image, crop, dim = features.shape
-    real = jnp.ones(image, bool) if mask is None else mask.astype(bool)
-    features = normalize(jnp.where(real[:, None, None], features.astype(jnp.float32), 0))
-    found = kmeans(features.reshape(-1, dim), key, clusters=clusters, mask=jnp.repeat(real, crop))
+    image, crop, dim = jnp.shape(features)
+    real = jnp.ones(image, bool) if mask is None else jnp.asarray(mask, bool)
+    unit = normalize(jnp.where(real[:, None, None], jnp.asarray(features, jnp.float32), 0))
+    found = kmeans(unit.reshape(-1, dim), key, clusters=clusters, mask=jnp.repeat(real, crop))
 
     covered = (found.labels.reshape(image, crop, 1) == jnp.arange(clusters)).any(1).sum(0)
     excess = covered / jnp.maximum(real.sum(), 1) - gamma
     kept = (covered > 0) & (excess > _ROUNDING if strict else excess >= -_ROUNDING)
     kept |= jnp.arange(clusters) == covered.argmax()
 
-    distances = jax.lax.map(lambda centroid: jnp.linalg.norm(features - centroid, axis=-1), found.centroids)
+    # Differences, since a distance near 0 that is taken from dot products is mostly rounding error.
+    distances = jax.lax.map(lambda centroid: jnp.linalg.norm(unit - centroid, axis=-1), found.centroids)
     distances = jnp.where(real[:, None], distances, 0)
     return jnp.where(kept[:, None, None], distances, jnp.inf).min(0), distances.min(0)
 
 
 @jax.jit
-def fusion_probabilities(top_scores: Float[Array, "*batch k"]) -> Float[Array, "*batch k"]:
+def fusion_probabilities(top_scores: Float[ArrayLike, "*batch k"]) -> Float[Array, "*batch k"]:
     """The chance of training on each of an image's best crops. The whole image gets the rest.
 
     The crops share the best score in proportion to their own. A negative score, which the authors' variant

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Real
 
-from fsljax.methods.sphere import HIGHEST, normalize
+from fsljax.methods.sphere import HIGHEST, inverse_norm, normalize
 
 _MOMENTUM = 0.9
 _DAMPENING = 0.9
@@ -37,7 +37,7 @@ def cosine_head_scores(
     """
     x, queries = jnp.asarray(support, jnp.float32), jnp.asarray(query, jnp.float32)
     way, shot, dim = x.shape
-    real = jnp.ones((way, shot), bool) if mask is None else jnp.asarray(mask)
+    real = jnp.ones((way, shot), bool) if mask is None else jnp.asarray(mask, bool)
     x = jnp.where(real[..., None], x, 0)
     if normalize_input:
         x, queries = normalize(x), normalize(queries)
@@ -51,8 +51,13 @@ def cosine_head_scores(
 
 def _shuffles(key: PRNGKeyArray, real: Bool[Array, " n"], epochs: int) -> Int[Array, "epoch n"]:
     """A random order of the real images for each epoch, with the padding after them."""
-    draws = jax.random.uniform(key, (len(real), epochs))[jnp.cumsum(real) - 1]
-    return jnp.argsort(jnp.where(real, draws.T, 2))
+    # The i-th real image takes the i-th row of draws, wherever the padding lies.
+    draws = jax.random.bits(key, (len(real), epochs), jnp.uint32)[jnp.cumsum(real) - 1].T
+    draws = jnp.where(real, draws >> 1, jnp.uint32(1 << 31))
+    # With each index in its draw's low bits a plain sort will do, which is far faster than argsort.
+    low = jnp.uint32(2 ** max(12, len(real).bit_length()) - 1)
+    packed = draws & ~low | jnp.arange(len(real), dtype=jnp.uint32)
+    return (jnp.sort(packed, stable=False) & low).astype(jnp.int32)
 
 
 def _train(
@@ -64,39 +69,56 @@ def _train(
     scale: Real[ArrayLike, ""],
     learning_rate: Real[ArrayLike, ""],
 ) -> Float[Array, "way dim"]:
-    """The weights after training from `start`, taking the flattened support in `order`."""
+    """The weights after training from `start`, taking the flattened support in `order`.
+
+    Every gradient is a mix of support features and the weights themselves, so the weights never leave the
+    span of the support and their start. SGD sees only dot products, so it runs as well on the rows of that
+    set's Cholesky factor, which have the same ones: 30 numbers a vector at 5-way 5-shot, in place of 640.
+    """
     way, shot, dim = support.shape
     x = support.reshape(way * shot, dim)
+    rows = jnp.concatenate([x, start])
     with jax.default_matmul_precision("highest"):
-        if way * shot >= dim:
+        if len(rows) >= dim:
             return _sgd(x, real, start, order, batch_size, scale, learning_rate)
-        basis, coordinates = jnp.linalg.qr(x.T)
-        inside = start @ basis
-        outside = start - inside @ basis.T
-        small = jnp.concatenate([inside, jnp.linalg.norm(outside, axis=1, keepdims=True)], axis=1)
-        x = jnp.pad(coordinates.T, ((0, 0), (0, 1)))
-        small = _sgd(x, real, small, order, batch_size, scale, learning_rate)
-        return small[:, :-1] @ basis.T + small[:, -1:] * normalize(outside)
+        gram = rows @ rows.T
+        # Repeated and zero rows make it singular. A ridge the size of its rounding error mends that.
+        ridge = jnp.diag(gram) * (len(rows) + 32) * jnp.finfo(jnp.float32).eps + 1e-20
+        factor = jnp.linalg.cholesky(gram + jnp.diag(ridge))
+        small = _sgd(factor[:-way], real, factor[-way:], order, batch_size, scale, learning_rate)
+        return jax.lax.linalg.triangular_solve(factor, small, lower=True) @ rows
 
 
-def _sgd(x, real, start, order, batch_size, scale, learning_rate):  # type: ignore[no-untyped-def]
+def _sgd(
+    x: Float[Array, "n dim"],
+    real: Bool[Array, "way shot"],
+    start: Float[Array, "way dim"],
+    order: Int[Array, "epoch n"],
+    batch_size: int,
+    scale: Real[ArrayLike, ""],
+    learning_rate: Real[ArrayLike, ""],
+) -> Float[Array, "way dim"]:
     way, shot = real.shape
     epochs, n = order.shape
+    scale, learning_rate = jnp.asarray(scale, jnp.float32), jnp.asarray(learning_rate, jnp.float32)
+    # Batches have one shape. A slot's share of its batch's mean loss is 0 past the last real image.
     batches = jnp.pad(order, ((0, 0), (0, -n % batch_size))).reshape(-1, batch_size)
-    live = (jnp.arange(n + -n % batch_size) < real.sum()).reshape(-1, batch_size)
+    live = (jnp.arange(n + -n % batch_size) < real.sum()).reshape(-1, batch_size).astype(jnp.float32)
     shares = jnp.tile(live / jnp.maximum(live.sum(axis=1, keepdims=True), 1), (epochs, 1))
 
-    def step(state, inputs):  # type: ignore[no-untyped-def]
+    def step(state: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
         weights, momentum = state
         t, batch, share = inputs
-        inverse_norm = jax.lax.rsqrt(jnp.sum(weights * weights, axis=1, keepdims=True))
-        cosine = weights @ x[batch].T * inverse_norm
+        shrink = inverse_norm(weights)[:, None]
+        cosine = weights @ x[batch].T * shrink
         probability = jax.nn.softmax(scale * cosine, axis=0, where=real.any(axis=1, keepdims=True))
-        error = (probability - (batch // shot == jnp.arange(way)[:, None])) * share * scale * inverse_norm
-        radial = jnp.sum(error * cosine, axis=1, keepdims=True) * inverse_norm
+        error = (probability - (batch // shot == jnp.arange(way)[:, None])) * share * scale * shrink
+        # Dividing by ‖W‖ takes out of the gradient its part along W.
+        radial = jnp.sum(error * cosine, axis=1, keepdims=True) * shrink
         gradient = error @ x[batch] + (_WEIGHT_DECAY - radial) * weights
+        # PyTorch does not dampen its first step.
         updated = _MOMENTUM * momentum + jnp.where(t == 0, 1, 1 - _DAMPENING) * gradient
-        taken = share[0] > 0
+        taken = share[0] > 0  # A batch of nothing but padding is no step.
         return (weights - taken * learning_rate * updated, jnp.where(taken, updated, momentum)), None
 
     inputs = (jnp.arange(len(batches)), batches, shares)

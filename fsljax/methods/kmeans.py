@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from fsljax.errors import UserError
 from fsljax.methods.sphere import HIGHEST
@@ -14,6 +14,11 @@ from fsljax.methods.sphere import HIGHEST
 # scikit-learn's defaults.
 _MAX_ITERATIONS = 300
 _TOLERANCE = 1e-4
+
+_Points = Float[Array, "n dim"]
+_Squares = Float[Array, " n"]  # |x|² of each point
+_Real = Bool[Array, " n"]
+_Centroids = Float[Array, "restart cluster dim"]
 
 
 class Clustering(NamedTuple):
@@ -26,12 +31,12 @@ class Clustering(NamedTuple):
 
 @partial(jax.jit, static_argnames=("clusters", "restarts"))
 def kmeans(
-    points: Float[Array, "n dim"],
+    points: Float[ArrayLike, "n dim"],
     key: PRNGKeyArray,
     *,
     clusters: int,
     restarts: int = 10,
-    mask: Bool[Array, " n"] | None = None,
+    mask: Bool[ArrayLike, " n"] | None = None,
 ) -> Clustering:
     """Euclidean k-means: the best of `restarts` runs of Lloyd's algorithm from greedy k-means++ seeds.
 
@@ -40,9 +45,10 @@ def kmeans(
     """
     if clusters < 1 or restarts < 1:
         raise UserError(f"k-means needs at least one cluster and one restart, not {clusters} and {restarts}.")
-    real = jnp.ones(len(points), bool) if mask is None else mask.astype(bool)
+    points = jnp.asarray(points, jnp.float32)
+    real = jnp.ones(len(points), bool) if mask is None else jnp.asarray(mask, bool)
     count = jnp.maximum(real.sum(), 1)
-    points = jnp.where(real[:, None], points.astype(jnp.float32), 0)
+    points = jnp.where(real[:, None], points, 0)
     # Distances come from |x|² - 2x·c + |c|², which cancels badly far from the origin.
     mean = points.sum(0) / count
     points = jnp.where(real[:, None], points - mean, 0)
@@ -56,16 +62,20 @@ def kmeans(
     return Clustering(centroids[best] + mean, labels, distances[best].min(0).sum())
 
 
-def _squared_distances(points: Array, squares: Array, centroids: Array) -> Array:
-    """[restart, centroid, n], from one product that reads the points once for all restarts."""
+def _squared_distances(
+    points: _Points, squares: _Squares, centroids: _Centroids
+) -> Float[Array, "restart cluster n"]:
+    """From one product that reads the points once for all restarts."""
     products = jnp.einsum("rcd,nd->rcn", centroids, points, precision=HIGHEST)
     return jnp.maximum(jnp.sum(centroids * centroids, axis=-1)[..., None] - 2 * products + squares, 0)
 
 
-def _seed(points: Array, squares: Array, real: Array, key: Array, clusters: int, restarts: int) -> Array:
+def _seed(
+    points: _Points, squares: _Squares, real: _Real, key: PRNGKeyArray, clusters: int, restarts: int
+) -> _Centroids:
     """Greedy k-means++: of a few points drawn by squared distance, each seed is the one that helps most."""
     trials = 2 + int(math.log(clusters))
-    uniform = jax.random.uniform(key, (clusters, restarts, trials))
+    uniform = jax.random.uniform(key, (clusters, restarts, trials), jnp.float32)
 
     @jax.vmap
     def draw(weights: Array, uniform: Array) -> Array:
@@ -86,16 +96,19 @@ def _seed(points: Array, squares: Array, real: Array, key: Array, clusters: int,
     return jnp.concatenate([first, rest.swapaxes(0, 1)], axis=1)
 
 
-def _lloyd(points: Array, squares: Array, real: Array, seeds: Array, tolerance: Array) -> Array:
+def _lloyd(
+    points: _Points, squares: _Squares, real: _Real, seeds: _Centroids, tolerance: Float[Array, ""]
+) -> _Centroids:
     restarts, clusters, _ = seeds.shape
 
     def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
         centroids, before, running, iteration = state
         distances = _squared_distances(points, squares, centroids)
         labels = jnp.where(real, distances.argmin(1), -1)
-        members = jax.nn.one_hot(labels, clusters, axis=1)
+        members = jax.nn.one_hot(labels, clusters, axis=1, dtype=jnp.float32)
         sizes = members.sum(-1, keepdims=True)
         means = jnp.einsum("rcn,nd->rcd", members, points, precision=HIGHEST) / jnp.maximum(sizes, 1)
+        # An empty cluster starts again at the point that is farthest from its centroid.
         farthest = points[jnp.where(real, distances.min(1), -1).argmax(1)]
         means = jnp.where(sizes > 0, means, farthest[:, None])
         moving = (labels != before).any(1) & (jnp.sum((means - centroids) ** 2, axis=(1, 2)) > tolerance)

@@ -52,9 +52,9 @@ def _fit(
     """
     way, shot = real.shape
     n, dim = x.shape
-    x = jnp.concatenate([x, jnp.ones((n, 1))], axis=1) * real.reshape(n, 1)
-    targets = jnp.repeat(jnp.eye(way), shot, axis=0)
-    penalty = jnp.append(jnp.ones(dim), 0) / c
+    x = jnp.concatenate([x, jnp.ones((n, 1), jnp.float32)], axis=1) * real.reshape(n, 1)
+    targets = jnp.repeat(jnp.eye(way, dtype=jnp.float32), shot, axis=0)
+    penalty = (jnp.arange(dim + 1) < dim) / jnp.asarray(c, jnp.float32)
     preconditioner = jnp.linalg.inv(x.T @ x / 2 + jnp.diag(penalty))
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -68,7 +68,7 @@ def _fit(
         moving = jnp.abs(descent).max() > _TOLERANCE * jnp.abs(ahead).max()
         return ahead - descent, velocity, run, steps + 1, moving & (steps + 1 < _MAX_STEPS)
 
-    zero = jnp.zeros((dim + 1, way))
+    zero = jnp.zeros((dim + 1, way), jnp.float32)
     start = (zero, zero, jnp.int32(0), jnp.int32(0), jnp.bool(True))
     weights = jax.lax.while_loop(lambda state: state[-1], step, start)[0]
     return weights[:-1], weights[-1]

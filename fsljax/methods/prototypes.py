@@ -6,7 +6,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from fsljax.methods.sphere import HIGHEST, normalize
+from fsljax.methods.sphere import HIGHEST, inverse_norm, normalize
 
 
 def prototype_scores(
@@ -18,7 +18,8 @@ def prototype_scores(
     """The cosine between each query and the mean of each class's unit features."""
     unit, real = unit_support(support, mask)
     prototypes = normalize(unit.sum(axis=1))
-    cosine = jnp.matmul(normalize(jnp.asarray(query, jnp.float32)), prototypes.T, precision=HIGHEST)
+    x = jnp.asarray(query, jnp.float32)
+    cosine = jnp.matmul(prototypes, x.T, precision=HIGHEST).T * inverse_norm(x)[:, None]
     return jnp.where(real.any(axis=1), cosine, -jnp.inf)
 
 
@@ -45,5 +46,5 @@ def unit_support(
 ) -> tuple[Float[Array, "way shot dim"], Bool[Array, "way shot"]]:
     """The support as unit float32 features with its padding zeroed, and the mask as an array."""
     x = jnp.asarray(support, jnp.float32)
-    real = jnp.ones(x.shape[:2], bool) if mask is None else jnp.asarray(mask)
+    real = jnp.ones(x.shape[:2], bool) if mask is None else jnp.asarray(mask, bool)
     return normalize(jnp.where(real[..., None], x, 0)), real

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, ScalarLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, ScalarLike
 
 from fsljax.methods.soc_search import floats_held, shared_features
-from fsljax.methods.sphere import HIGHEST, normalize
-
-__all__ = ["Matches", "match_crops", "shared_features", "soc_scores", "soc_weights"]
+from fsljax.methods.sphere import HIGHEST, inverse_norm, normalize
 
 _BLOCK_FLOATS = 2**23  # classes are taken in blocks of about this size, so memory does not grow with way
+
+_Table = Float[Array, "crop crop query"]  # ω by query crop
+_Index = Int[Array, " query"]
 
 
 class Matches(NamedTuple):
@@ -26,34 +27,35 @@ class Matches(NamedTuple):
 
 @partial(jax.jit, static_argnames=("search", "reference"))
 def soc_scores(
-    support: Float[Array, "way shot crop dim"],
-    query: Float[Array, "query crop dim"],
+    support: Float[ArrayLike, "way shot crop dim"],
+    query: Float[ArrayLike, "query crop dim"],
     *,
     alpha: ScalarLike = 0.8,
     beta: ScalarLike = 0.8,
-    mask: Bool[Array, "way shot"] | None = None,
+    mask: Bool[ArrayLike, "way shot"] | None = None,
     search: str = "auto",
     reference: bool = False,
 ) -> Float[Array, "query way"]:
     """Scores one episode: `shared_features` for each class, then `match_crops` with `soc_weights`.
 
-    `mask` marks the real images of uneven classes; the padding may hold anything. `reference` gives the
-    authors' released variant, whose config sets α to 1.
+    `mask` marks the real images of uneven classes; the padding may hold anything, and a class with no real
+    image scores -inf. `reference` gives the authors' released variant, whose config sets α to 1.
     """
-    way, shot, crop, dim = support.shape
+    way, shot, crop, dim = jnp.shape(support)
     omega = _map_classes(
         lambda images, real: shared_features(images, mask=real, search=search, reference=reference)[0],
         (support, mask),
         floats_held(shot, crop, dim, search),
     )
-    shots = jnp.full(way, shot) if mask is None else mask.astype(bool).sum(1)
+    shots = jnp.full(way, shot) if mask is None else jnp.asarray(mask, bool).sum(1)
     weights = soc_weights(shots, crop, alpha=alpha, beta=beta)
-    return match_crops(omega, weights, query, beta=beta, reference=reference).scores
+    scores = match_crops(omega, weights, query, beta=beta, reference=reference).scores
+    return jnp.where(shots > 0, scores, -jnp.inf)
 
 
 @partial(jax.jit, static_argnames="crops")
 def soc_weights(
-    shots: Int[Array, " way"], crops: int, *, alpha: ScalarLike = 0.8, beta: ScalarLike = 0.8
+    shots: Int[ArrayLike, " way"], crops: int, *, alpha: ScalarLike = 0.8, beta: ScalarLike = 0.8
 ) -> Float[Array, "way crop"]:
     """The weight α^j of each class's j-th ω in Eq. 4, given the number of images in each class.
 
@@ -62,16 +64,16 @@ def soc_weights(
     class the same score.
     """
     ranked, turns = _powers(alpha, crops), _powers(beta, crops)
-    ordered = shots > 1
+    ordered = jnp.asarray(shots) > 1
     level = jnp.where(ordered.any(), jnp.sum(ranked * turns) / jnp.sum(turns), 1)
     return jnp.where(ordered[:, None], ranked, level)
 
 
 @partial(jax.jit, static_argnames="reference")
 def match_crops(
-    omega: Float[Array, "way crop dim"],
-    weights: Float[Array, "way crop"],
-    query: Float[Array, "query crop dim"],
+    omega: Float[ArrayLike, "way crop dim"],
+    weights: Float[ArrayLike, "way crop"],
+    query: Float[ArrayLike, "query crop dim"],
     *,
     beta: ScalarLike = 0.8,
     reference: bool = False,
@@ -81,33 +83,35 @@ def match_crops(
     With `reference` only the first pair is chosen greedily, as in the authors' code. The rest are paired in
     the order in which they come, and negative matches count as zero.
     """
-    crop = omega.shape[1]
-    query = normalize(query.astype(jnp.float32))
-    omega = normalize(omega.astype(jnp.float32)) * weights[..., None]
-    turns = _powers(beta, crop)
+    crops = jnp.asarray(query, jnp.float32)
+    queries, crop, _ = crops.shape
+    weighted = normalize(jnp.asarray(omega, jnp.float32)) * jnp.asarray(weights, jnp.float32)[..., None]
+    turns, scale = _powers(beta, crop), inverse_norm(crops).T
 
     def match_class(vectors: Array) -> tuple[Array, Array, Array]:
-        table = jnp.einsum("jd,qid->jiq", vectors, query, precision=HIGHEST)
+        # With the queries last, each step of the pairing is elementwise over them.
+        table = jnp.einsum("jd,qid->jiq", vectors, crops, precision=HIGHEST) * scale
         values, row, column = (_pair_in_order if reference else _pair_greedily)(table)
         return jnp.sum(turns[:, None] * values, axis=0), column, row
 
-    return Matches(*(x.T for x in _map_classes(match_class, (omega,), len(query) * crop**2)))
+    return Matches(*(x.T for x in _map_classes(match_class, (weighted,), queries * crop**2)))
 
 
-def _pair_greedily(table: Array) -> tuple[Array, Array, Array]:
-    crop = len(table)
-    index = jnp.arange(crop)
+def _pair_greedily(table: _Table) -> tuple[Float[Array, "crop query"], _Index, _Index]:
+    """The value of each pair in turn, and the first pair's row and column."""
+    index = jnp.arange(len(table))
 
     def take_best(table: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
         value, row, column = _largest(table)
         spent = (index[:, None, None] == row) | (index[:, None] == column)
         return jnp.where(spent, -jnp.inf, table), (value, row, column)
 
-    _, (values, rows, columns) = jax.lax.scan(take_best, table, length=crop)
+    _, (values, rows, columns) = jax.lax.scan(take_best, table, length=len(table))
     return values, rows[0], columns[0]
 
 
-def _pair_in_order(table: Array) -> tuple[Array, Array, Array]:
+def _pair_in_order(table: _Table) -> tuple[Float[Array, "crop query"], _Index, _Index]:
+    """The authors' pairing: the best pair, then the diagonal of what is left, largest first."""
     value, row, column = _largest(table)
     rest = jnp.arange(len(table) - 1)[:, None]
     diagonal = table[rest + (rest >= row), rest + (rest >= column), jnp.arange(table.shape[-1])]
@@ -115,17 +119,22 @@ def _pair_in_order(table: Array) -> tuple[Array, Array, Array]:
     return jnp.maximum(values, 0), row, column
 
 
-def _largest(table: Array) -> tuple[Array, Array, Array]:
-    flat = table.reshape(-1, table.shape[-1])
-    row, column = jnp.divmod(jnp.argmax(flat, axis=0), len(table))
-    return flat.max(0), row, column
+def _largest(table: _Table) -> tuple[Float[Array, " query"], _Index, _Index]:
+    """Each query's largest entry and its first place. XLA vectorises max and min on a CPU, but not argmax."""
+    index, last = jnp.arange(len(table))[:, None], len(table) - 1
+    by_row = table.max(1)
+    value = by_row.max(0)
+    row = jnp.where(by_row == value, index, last).min(0)
+    in_row = jnp.where(index[..., None] == row, table, -jnp.inf).max(0)
+    return value, row, jnp.where(in_row == value, index, last).min(0)
 
 
-def _powers(base: ScalarLike, count: int) -> Array:
+def _powers(base: ScalarLike, count: int) -> Float[Array, " count"]:
     return jnp.asarray(base, jnp.float32) ** jnp.arange(count, dtype=jnp.float32)
 
 
 def _map_classes(function: Callable[..., Any], arguments: tuple[Any, ...], floats_each: int) -> Any:
+    """`vmap` over classes, in blocks if all of them at once would take too much memory."""
     block = max(1, _BLOCK_FLOATS // max(1, floats_each))
     if block >= len(arguments[0]):
         return jax.vmap(function)(*arguments)

@@ -4,7 +4,8 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from fsljax.errors import UserError, check_choice
 from fsljax.methods.sphere import HIGHEST, normalize
@@ -14,14 +15,15 @@ AUTO_TUPLES = 2**15  # "auto" enumerates up to here, which covers 7 crops at 5-s
 MAX_TUPLES = 2**24  # "exact" holds one float for each: 64 MB a class
 
 _START_IMAGES = 8
-_ASCENT_STEPS = 4
+# For each step of the ascent, whether an image chooses by the others' picks alone.
+_LEAVE_OUT = (False, True, True, False, False)
 
 
 @partial(jax.jit, static_argnames=("search", "reference"))
 def shared_features(
-    support: Float[Array, "shot crop dim"],
+    support: Float[ArrayLike, "shot crop dim"],
     *,
-    mask: Bool[Array, " shot"] | None = None,
+    mask: Bool[ArrayLike, " shot"] | None = None,
     search: str = "auto",
     reference: bool = False,
 ) -> tuple[Float[Array, "crop dim"], Int[Array, "crop shot"]]:
@@ -35,9 +37,10 @@ def shared_features(
     the last ω repeats the one before, as in the authors' code.
     """
     check_choice("SOC search", search, SEARCHES)
-    shot, crop, _ = support.shape
-    real = jnp.ones(shot, bool) if mask is None else mask.astype(bool)
-    features = normalize(jnp.where(real[:, None, None], support.astype(jnp.float32), 0))
+    features = jnp.asarray(support, jnp.float32)
+    shot, crop, _ = features.shape
+    real = jnp.ones(shot, bool) if mask is None else jnp.asarray(mask, bool)
+    features = normalize(jnp.where(real[:, None, None], features, 0))
 
     if shot == 1 or crop == 1:
         picks = jnp.broadcast_to(jnp.arange(crop)[:, None], (crop, shot))
@@ -76,7 +79,12 @@ def _search_padded(
 
 
 def _enumerate(features: Float[Array, "shot crop dim"]) -> Int[Array, "crop shot"]:
-    """Eq. 2 from the table of cosines. Padding is zero, so it adds nothing to any sum."""
+    """Eq. 2 from the table of cosines. Padding is zero, so it adds nothing to any sum.
+
+    A choice of crops is a 0/1 vector u, and its sum of cosines is ½·uᵀ·table·u. With the images split in
+    two halves, all such sums form one matrix product: a row for each choice in the first half, a column for
+    each in the second. It is made once, and later rounds only rule out rows and columns.
+    """
     shot, crop, dim = features.shape
     if crop**shot > MAX_TUPLES:
         raise UserError(
@@ -84,32 +92,31 @@ def _enumerate(features: Float[Array, "shot crop dim"]) -> Int[Array, "crop shot
             f"limit is {MAX_TUPLES:,}. Use search='auto' or 'iterative', or fewer crops."
         )
     flat = features.reshape(-1, dim)
-    table = jnp.matmul(flat, flat.T, precision=HIGHEST).reshape(shot, crop, shot, crop)
-
-    total = jnp.zeros(1)
-    for k in reversed(range(shot - 1)):
-        later = _outer_sum([table[k, :, j] for j in range(k + 1, shot)])
-        total = (later + total).reshape(-1)
-    split = shot // 2
-    total = total.reshape(crop**split, -1)
+    dot = partial(jnp.matmul, precision=HIGHEST)
+    table = jnp.where(jnp.eye(len(flat), dtype=bool), 0, dot(flat, flat.T))
+    first, second = _choices(range(shot // 2), shot, crop), _choices(range(shot // 2, shot), shot, crop)
+    across = dot(dot(first, table), second.T)
+    in_first, in_second = (jnp.sum(dot(half, table) * half, axis=1) / 2 for half in (first, second))
 
     def take_best(spent: Array, _: None) -> tuple[Array, Array]:
-        rows, columns = _outer_sum(list(spent[:split])), _outer_sum(list(spent[split:]))
-        row = jnp.argmax(jnp.max(total + columns, axis=1) + rows)
-        column = jnp.argmax(total[row] + columns)
-        pick = jnp.stack(jnp.unravel_index(row * columns.size + column, (crop,) * shot))
-        return jnp.where(pick[:, None] == jnp.arange(crop), -jnp.inf, spent), pick
+        rows = jnp.where(first @ spent > 0, -jnp.inf, in_first)
+        columns = jnp.where(second @ spent > 0, -jnp.inf, in_second)
+        # A max over everything and two short argmaxes cost much less than an argmax over everything.
+        row = jnp.argmax(jnp.max(across + columns, axis=1) + rows)
+        chosen = first[row] + second[jnp.argmax(across[row] + columns)]
+        return spent + chosen, chosen
 
-    spent, picks = jax.lax.scan(take_best, jnp.zeros((shot, crop)), length=crop - 1)
-    return jnp.concatenate([picks, jnp.argmax(spent, axis=1)[None]])
+    spent, chosen = jax.lax.scan(take_best, jnp.zeros_like(table[0]), length=crop - 1)
+    # The last round has no choice left.
+    return jnp.concatenate([chosen, 1 - spent[None]]).reshape(crop, shot, crop).argmax(-1)
 
 
-def _outer_sum(terms: list[Array]) -> Array:
-    """Every sum of one entry from each term's last axis, in row-major order."""
-    total = terms[-1]
-    for term in reversed(terms[:-1]):
-        total = (term[..., :, None] + total[..., None, :]).reshape(*term.shape[:-1], -1)
-    return total
+def _choices(images: range, shot: int, crop: int) -> Float[Array, "choice n"]:
+    """Every way to take one crop from each of `images`, as 0/1 rows over all of the class's crops."""
+    picks = np.indices((crop,) * len(images)).reshape(len(images), -1).T
+    rows = np.zeros((len(picks), shot, crop), np.float32)
+    rows[np.arange(len(picks))[:, None], images, picks] = 1
+    return jnp.asarray(rows.reshape(len(picks), -1))
 
 
 def _ascend(features: Float[Array, "shot crop dim"], real: Bool[Array, " shot"]) -> Int[Array, "crop shot"]:
@@ -117,6 +124,9 @@ def _ascend(features: Float[Array, "shot crop dim"], real: Bool[Array, " shot"])
 
     The gradient at ω is the sum of each image's nearest crop. The objective is convex, so the longest step,
     which puts ω on the gradient itself, never loses: there is no learning rate.
+
+    An image's own pick is part of ω and so tends to be picked again, which stalls the ascent at once when
+    images are few. Some steps therefore leave it out. Those can lose, so the best choice seen is kept.
     """
     shot, crop, dim = features.shape
     flat = features.reshape(-1, dim)
@@ -131,17 +141,25 @@ def _ascend(features: Float[Array, "shot crop dim"], real: Bool[Array, " shot"])
         return jnp.matmul(omega, flat.T, precision=HIGHEST).reshape(mix.shape)
 
     images = min(shot, _START_IMAGES)
-    starts = similarities(jnp.eye(images * crop, shot * crop).reshape(-1, shot, crop))
+    starts = similarities(jnp.eye(images * crop, shot * crop, dtype=jnp.float32).reshape(-1, shot, crop))
     usable = jnp.repeat(real[:images], crop)
 
-    def take_best(spent: Array, _: None) -> tuple[Array, Array]:
-        def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            gradient = jax.nn.one_hot(jnp.argmax(state[1] + spent, axis=-1), crop)
-            return gradient, similarities(gradient)
+    own = jnp.einsum("sid,sjd->sij", features, features, precision=HIGHEST)
 
-        chosen, products = jax.lax.fori_loop(0, _ASCENT_STEPS, step, (jnp.zeros_like(starts), starts))
-        best = chosen[jnp.argmax(jnp.where(usable, jnp.sum(chosen * products, axis=(1, 2)), -jnp.inf))]
+    def take_best(spent: Array, _: None) -> tuple[Array, Array]:
+        def step(
+            state: tuple[Array, Array], leave_out: Array
+        ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+            chosen, products = state
+            products -= leave_out * jnp.einsum("rsi,sij->rsj", chosen, own, precision=HIGHEST)
+            chosen = jax.nn.one_hot(jnp.argmax(products + spent, axis=-1), crop, dtype=jnp.float32)
+            products = similarities(chosen)
+            agreement = jnp.where(usable, jnp.sum(chosen * products, axis=(1, 2)), -jnp.inf)
+            return (chosen, products), (agreement.max(), chosen[agreement.argmax()])
+
+        _, (agreements, leaders) = jax.lax.scan(step, (jnp.zeros_like(starts), starts), jnp.array(_LEAVE_OUT))
+        best = leaders[agreements.argmax()]
         return jnp.where(best > 0, -jnp.inf, spent), jnp.argmax(best, axis=-1)
 
-    spent, picks = jax.lax.scan(take_best, jnp.zeros((shot, crop)), length=crop - 1)
+    spent, picks = jax.lax.scan(take_best, jnp.zeros((shot, crop), jnp.float32), length=crop - 1)
     return jnp.concatenate([picks, jnp.argmax(spent, axis=1)[None]])

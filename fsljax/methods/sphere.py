@@ -10,4 +10,9 @@ HIGHEST = jax.lax.Precision.HIGHEST
 
 def normalize(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
     """Scales to unit length. A zero vector stays zero, with a finite gradient."""
-    return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, axis=-1, keepdims=True), 1e-24))
+    return x * inverse_norm(x)[..., None]
+
+
+def inverse_norm(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch"]:
+    """1/‖x‖, finite at zero. Scaling x's dot products by it spares a normalised copy of a large x."""
+    return jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, axis=-1), 1e-24))

@@ -5,10 +5,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Real
 
-from fsljax.methods.sphere import HIGHEST, normalize
+from fsljax.methods.sphere import HIGHEST, inverse_norm, normalize
 
 # Below this length, what a projection leaves of a unit float32 vector is mostly rounding error.
 _ROUNDING = 1e-5
+_TINY = float(jnp.finfo(jnp.float32).tiny)
+_STRIPES = 16
 
 
 def mean_centroid(features: Float[ArrayLike, "n dim"]) -> Float[Array, " dim"]:
@@ -37,29 +39,38 @@ def task_centroid(
     """
     mean = mean_centroid(support)
     bank = jnp.asarray(base, jnp.float32)
-    # Scaling the cosines and the weights spares a normalised copy of the bank.
-    inverse_norm = jax.lax.rsqrt(jnp.maximum(jnp.einsum("md,md->m", bank, bank, precision=HIGHEST), 1e-24))
-    cosine = jnp.einsum("d,md->m", mean, bank, precision=HIGHEST) * inverse_norm
-    weight = jnp.where(cosine >= _top_k_threshold(cosine, k), cosine**p * inverse_norm, 0)
+    scale = inverse_norm(bank)
+    cosine = jnp.einsum("d,md->m", mean, bank, precision=HIGHEST) * scale
+    # exp and log are vectorised on a CPU, and pow is not. Eq. 4's denominator cancels in Eq. 5.
+    power = jnp.exp(jnp.asarray(p, jnp.float32) * jnp.log(jnp.maximum(cosine, _TINY)))
+    weight = jnp.where(cosine >= _top_k_threshold(cosine, k), power * scale, 0)
     total = jnp.einsum("m,md->d", weight, bank, precision=HIGHEST)
-    largest = jnp.abs(total).max()
+    largest = jnp.abs(total).max()  # A large p leaves a total too small to square.
     return jnp.where(largest == 0, mean, normalize(total / largest))
 
 
 def _top_k_threshold(cosine: Float[Array, " m"], k: Int[ArrayLike, ""]) -> Float[Array, ""]:
-    """The k-th largest cosine, or the least positive number if that is larger.
+    """The k-th largest cosine, or the least positive number if that is larger."""
+    # Under vmap a CPU takes the episodes in turn, so that the bisection's 31 passes stay in its cache.
+    in_turn = jax.custom_batching.sequential_vmap(_bisect)
+    return jax.lax.platform_dependent(jax.lax.stop_gradient(cosine), k, cpu=in_turn, default=_bisect)
 
-    Positive floats are ordered as their bit patterns are, so fixing one bit at a time finds it exactly.
-    Counting is several times as fast as `top_k`, and needs no static `k`.
+
+def _bisect(cosine: Float[Array, " m"], k: Int[ArrayLike, ""]) -> Float[Array, ""]:
+    """Positive floats are ordered as their bit patterns are, so fixing one bit at a time is exact.
+
+    Counting is many times as fast as `top_k`, and needs no static `k`.
     """
+    stripes = jnp.pad(cosine, (0, -len(cosine) % _STRIPES)).reshape(_STRIPES, -1)
 
-    def try_bit(i: Array, bits: Array) -> Array:
-        trial = bits | (1 << 30) >> i
-        count = jnp.sum(cosine >= jax.lax.bitcast_convert_type(trial, jnp.float32))
-        return jnp.where(count >= k, trial, bits)
+    def try_bit(bits: Array, bit: Array) -> tuple[Array, None]:
+        trial = jax.lax.bitcast_convert_type(bits | bit, jnp.float32)
+        # Adding whole stripes first is elementwise, which XLA vectorises better than one long sum.
+        count = jnp.sum(sum((stripe >= trial).astype(jnp.float32) for stripe in stripes), dtype=jnp.int32)
+        return jnp.where(count >= k, bits | bit, bits), None
 
-    bits = jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0))
-    return jnp.maximum(jax.lax.bitcast_convert_type(bits, jnp.float32), jnp.finfo(jnp.float32).tiny)
+    bits, _ = jax.lax.scan(try_bit, jnp.int32(0), 2 ** jnp.arange(30, -1, -1, dtype=jnp.int32))
+    return jnp.maximum(jax.lax.bitcast_convert_type(bits, jnp.float32), _TINY)
 
 
 def remove_projection(
@@ -73,5 +84,5 @@ def remove_projection(
     unit = normalize(jnp.asarray(features, jnp.float32))
     direction = normalize(jnp.asarray(centroid, jnp.float32))
     rest = unit - jnp.sum(unit * direction, axis=-1, keepdims=True) * direction
-    length = jnp.linalg.norm(rest, axis=-1, keepdims=True)
-    return rest * jnp.where(length < _ROUNDING, 0, 1 / length if renormalize else 1)
+    scale = inverse_norm(rest)[..., None]
+    return rest * jnp.where(scale > 1 / _ROUNDING, 0, scale if renormalize else 1)

@@ -37,4 +37,4 @@ def power_transform(
     Keeping the sign extends that to backbones whose features can be negative, such as ResNet-12.
     """
     x = jnp.asarray(features, jnp.float32)
-    return jnp.sign(x) * jnp.abs(x) ** exponent
+    return jnp.sign(x) * jnp.abs(x) ** jnp.asarray(exponent, jnp.float32)

@@ -28,8 +28,7 @@ def build_backbone(config: BackboneConfig, seed: int = 0) -> Backbone:
     """An untrained backbone."""
     check_choice("backbone", config.name, BACKBONES)
     check_choice("pooling", config.pooling, POOLINGS)
-    # One compilation for all the initialisers, where eager mode would need one for each shape.
-    backbone = nnx.jit(lambda rngs: BACKBONES[config.name](config, rngs=rngs))(nnx.Rngs(seed))
+    backbone = BACKBONES[config.name](config, rngs=nnx.Rngs(seed))
     if config.image_size < backbone.min_size:
         raise UserError(
             f"{config.name} needs an image size of at least {backbone.min_size}, not {config.image_size}."

@@ -6,9 +6,11 @@ Each layer computes in the dtype of its input and keeps float32 weights.
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -36,12 +38,15 @@ class Conv(nnx.Module):
         self, inputs: int, outputs: int, size: int, *, stride: int = 1, bias: bool = False, rngs: nnx.Rngs
     ):
         std = math.sqrt(2 / (size * size * outputs))
-        self.kernel = nnx.Param(std * jax.random.normal(rngs.params(), (size, size, inputs, outputs)))
-        self.bias = nnx.Param(_uniform(rngs, (outputs,), size * size * inputs)) if bias else None
+        self.kernel = nnx.Param(normal(rngs, (size, size, inputs, outputs), std))
+        self.bias = nnx.Param(uniform(rngs, (outputs,), size * size * inputs)) if bias else None
         self.stride = stride
 
     def __call__(self, x: Map) -> Map:
         kernel = self.kernel[...].astype(x.dtype)
+        if x.shape[-1] == 3:  # A fourth, empty channel fills the vector lanes: twice as fast on a CPU.
+            x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, 1)))
+            kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
         pad = kernel.shape[0] // 2
         y = jax.lax.conv_general_dilated(
             x, kernel, (self.stride,) * 2, ((pad, pad),) * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
@@ -51,8 +56,8 @@ class Conv(nnx.Module):
 
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs):
-        self.kernel = nnx.Param(_uniform(rngs, (inputs, outputs), inputs))
-        self.bias = nnx.Param(_uniform(rngs, (outputs,), inputs))
+        self.kernel = nnx.Param(uniform(rngs, (inputs, outputs), inputs))
+        self.bias = nnx.Param(uniform(rngs, (outputs,), inputs))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         return x @ self.kernel[...].astype(x.dtype) + self.bias[...].astype(x.dtype)
@@ -147,5 +152,19 @@ def drop_block(x: Map, rate: float, size: int, train: Train | None) -> Map:
     return jnp.where(keep, x / jnp.maximum(keep.mean(), 1e-6).astype(x.dtype), 0)
 
 
-def _uniform(rngs: nnx.Rngs, shape: tuple[int, ...], fan_in: int) -> Array:
-    return jax.random.uniform(rngs.params(), shape, minval=-1, maxval=1) / math.sqrt(fan_in)
+def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], fan_in: int) -> Array:
+    """PyTorch's start for linear layers."""
+    return _draw(rngs, shape, lambda rng: rng.uniform(-1, 1, shape) / math.sqrt(fan_in))
+
+
+def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = 1) -> Array:
+    return _draw(rngs, shape, lambda rng: rng.normal(0, std, shape))
+
+
+def _draw(rngs: nnx.Rngs, shape: tuple[int, ...], sample: Callable[[np.random.Generator], Any]) -> Array:
+    # NumPy draws the weights: compiling JAX's samplers for each shape takes ten seconds for a ResNet-12.
+    return jax.pure_callback(
+        lambda seed: sample(np.random.default_rng(np.asarray(seed))).astype(np.float32),
+        jax.ShapeDtypeStruct(shape, jnp.float32),
+        jax.random.key_data(rngs.params()),
+    )

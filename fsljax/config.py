@@ -1,0 +1,165 @@
+"""Everything that a run can be told. Any field can be set as `--config.train.batch_size=64`."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from fsljax.models.backbone import BackboneConfig
+from fsljax.settings import (
+    Between,
+    Count,
+    Fraction,
+    Natural,
+    Positive,
+    Seed,
+    Several,
+    Share,
+    Variant,
+    Weight,
+)
+
+Foreground = Literal["none", "cos", "boxes", "ft", "rbd", "mbd"]
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclass
+class DataConfig:
+    path: str = "scenes"
+    # A set without splits is split by class. The split does not follow the run's seed.
+    split_seed: Seed = 0
+    val_share: Share = 0.16
+    test_share: Fraction = 0.2
+    skip_unreadable: bool = False
+
+
+@dataclass
+class AugmentConfig:
+    crop: Literal["resized", "pad", "none"] = "resized"
+    min_area: Fraction = 0.08  # Of a random resized crop, as a share of the whole image.
+    padding: Natural = 4  # In pixels, for `crop="pad"`.
+    flip: bool = True
+    jitter: Share = 0.0  # The chance of colour jitter, whose strengths follow.
+    strength: Share = 0.4  # Brightness, contrast and saturation vary by this much.
+    hue: Annotated[float, Between(0, 0.5)] = 0.0
+    shuffle_jitter: bool = True  # Whether those four act in a random order.
+    grey: Share = 0.0
+    blur: Share = 0.0
+
+
+@dataclass
+class OptimizerConfig:
+    name: Literal["sgd", "adam"] = "sgd"
+    learning_rate: Positive = 0.1  # As given: it is not scaled by the batch size.
+    momentum: Share = 0.9
+    nesterov: bool = True
+    weight_decay: Weight = 5e-4  # L2, added to the gradient of every trained tensor.
+    schedule: Literal["cosine", "constant", "step"] = "cosine"
+    milestones: tuple[Share, ...] = ()  # "step" divides the rate by ten at these shares of the stage.
+    warmup_steps: Natural = 0
+
+
+@dataclass
+class ValidationConfig:
+    every: Natural = 1000  # Steps. With 0 there is no validation.
+    method: str = "proto"
+    shot: Count = 5
+    episodes: Count = 1200
+    keep: Literal["best", "last"] = "best"  # The checkpoint that the next stage takes.
+
+
+@dataclass
+class ObjectiveConfig(Variant, name="none"):
+    """Each file of `fsljax.training.objectives` adds a kind. This one, "none", skips its stage."""
+
+    def views(self) -> int:
+        """How many independent crops of each image a batch holds."""
+        return 1
+
+    def episode(self) -> tuple[int, int] | None:
+        """Classes, and images of each, if a batch is made of episodes."""
+        return None
+
+    def check(self, stage: "TrainConfig", earlier: "ObjectiveConfig") -> None:
+        """Raises `UserError` if this cannot train in `stage`, after a stage that trained `earlier`."""
+
+    def build(self, setup: Any) -> Any:
+        """The `Objective`, from a `fsljax.training.objective.Setup`."""
+        raise NotImplementedError
+
+
+@dataclass
+class TrainConfig:
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    epochs: Positive = 60.0
+    steps: Natural = 0  # If not 0, this is the length, whatever `epochs` says.
+    batch_size: Several = 128  # Images, over all devices.
+    # Fusion sampling takes its boxes from COS, the data's boxes.csv or a saliency detector.
+    foreground: Foreground = "none"
+    foreground_share: Share = 0.5  # The chance of training on the box. COS has its own for each image.
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+
+    @property
+    def enabled(self) -> bool:
+        return self.objective.name != "none"
+
+    def length(self, images: int) -> int:
+        return self.steps or max(round(self.epochs * images / self.batch_size), 1)
+
+
+@dataclass
+class CosConfig:
+    crops: Count = 30
+    clusters: Count = 5
+    gamma: Share = 0.5  # A cluster is an object if this share of the class's images has a crop in it.
+    top_k: Count = 3
+    enlarge: Annotated[float, Between(1)] = 1.2  # Training widens a chosen crop by this factor.
+    reference: bool = False  # The authors' code, where it departs from the paper.
+
+
+@dataclass
+class EvalConfig:
+    methods: tuple[str, ...] = ("proto", "multicrop", "soc")  # The others are paired with the first.
+    split: Literal["train", "val", "test"] = "test"
+    way: Several = 5
+    shots: tuple[Count, ...] = (1, 5)
+    queries: Count = 15  # For each class.
+    episodes: Several = 2000
+    repeats: Count = 1  # Each has fresh crops and episodes.
+    seed: Seed = 0  # Apart from the run's, so that differently seeded runs meet the same episodes.
+    disjoint: bool = False  # Draws as many episodes as fit without sharing an image, up to `episodes`.
+    image_size: Natural = 0  # With 0, the size that the backbone was trained at.
+
+
+@dataclass
+class RuntimeConfig:
+    """Nothing here changes a result, so it may differ each time that a run is resumed."""
+
+    workers: Annotated[int, Between(-1)] = -1  # Input processes a host. -1: none on a CPU, else its cores.
+    checkpoint_every: Count = 1000  # Steps. Every validation saves too.
+    log_every: Count = 50
+    profile: bool = False  # Traces ten steps of each stage into its TensorBoard folder.
+    compilation_cache: str = ""  # A folder in which compiled programs outlive the process.
+
+
+@dataclass
+class Config:
+    """The stages run in this order: `pretrain`, `cos` (if `train.foreground` asks), `train`, `eval`."""
+
+    name: str = "run"
+    preset: str = ""
+    seed: Seed = 0
+    data: DataConfig = field(default_factory=DataConfig)
+    backbone: BackboneConfig = field(default_factory=BackboneConfig)
+    # Weights to start from: a run, a file or a Hugging Face name. They bring their own architecture and
+    # preprocessing, and take only `image_size` from `backbone`.
+    init: str = ""
+    precision: Precision = "auto"  # Of the backbone's training; "auto" is bfloat16 on an accelerator.
+    pretrain: TrainConfig = field(default_factory=TrainConfig)
+    cos: CosConfig = field(default_factory=CosConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+
+    def stages(self) -> dict[str, TrainConfig]:
+        return {name: stage for name in ("pretrain", "train") if (stage := getattr(self, name)).enabled}

@@ -1,0 +1,77 @@
+"""Boxes, and the pixels in them. A box is (x0, y0, x1, y1), relative to the image's width and height."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+from PIL import Image
+
+Boxes = Float[np.ndarray, "*batch 4"]
+Sizes = Int[np.ndarray, "*batch 2"]
+
+WHOLE_IMAGE = np.array([0, 0, 1, 1], np.float32)
+_TRIES = 10
+DRAWS = 2 * _TRIES + 2  # The random numbers that one crop uses.
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+
+
+def random_boxes(
+    draws: Float[np.ndarray, "*batch draws"],
+    sizes: Sizes,
+    min_area: float = 0.08,
+    within: Boxes = WHOLE_IMAGE,
+) -> Boxes:
+    """Random resized crops, distributed as torchvision's, but with sides that need not be whole pixels.
+
+    A crop lies `within` a region and covers at least `min_area` of the whole image (COSOC's least-area
+    rule), or as much of a smaller region as its aspect ratio allows.
+    """
+    extent = within[..., 2:] - within[..., :2]
+    region = (extent * sizes)[..., None, :]
+    least = np.minimum(min_area / extent.prod(-1), 1)[..., None]
+    area = (least + (1 - least) * draws[..., :_TRIES]) * region.prod(-1)
+    aspect = (4 / 3) ** (2 * draws[..., _TRIES : 2 * _TRIES] - 1)
+    sides = np.sqrt(np.stack([area * aspect, area / aspect], -1)) / region
+    fits = (sides <= 1).all(-1)
+    first = np.take_along_axis(sides, fits.argmax(-1)[..., None, None], -2)[..., 0, :]
+    # If no try fits: the largest central crop whose aspect ratio is allowed.
+    largest = np.minimum(region[..., ::-1] * (4 / 3) / region, 1)[..., 0, :]
+    found = fits.any(-1, keepdims=True)
+    side = np.where(found, first, largest)
+    corner = (1 - side) * np.where(found, draws[..., 2 * _TRIES : DRAWS], 0.5)
+    corners = [within[..., :2] + extent * point for point in (corner, corner + side)]
+    return np.concatenate(corners, -1).clip(0, 1).astype(np.float32)
+
+
+def center_boxes(sizes: Sizes, fraction: float, squash: bool) -> Boxes:
+    """The middle `fraction` of each side or, without `squash`, a square from the shorter side."""
+    side = fraction * (np.ones(sizes.shape) if squash else sizes.min(-1, keepdims=True) / sizes)
+    return np.concatenate([(1 - side) / 2, (1 + side) / 2], -1).astype(np.float32)
+
+
+def enlarge(boxes: Boxes, factor: float) -> Boxes:
+    """As in COSOC's code, a box shifts where it meets the top or left, and is cut at the bottom or right."""
+    side = boxes[..., 2:] - boxes[..., :2]
+    corner = np.maximum(boxes[..., :2] - side * (factor - 1) / 2, 0)
+    return np.concatenate([corner, np.minimum(corner + side * factor, 1)], -1)
+
+
+def area(boxes: Boxes) -> Float[np.ndarray, "*batch"]:
+    return np.maximum(boxes[..., 2:] - boxes[..., :2], 0).prod(-1)
+
+
+def iou(a: Boxes, b: Boxes) -> Float[np.ndarray, "*batch"]:
+    shared = area(np.concatenate([np.maximum(a, b)[..., :2], np.minimum(a, b)[..., 2:]], -1))
+    return shared / (area(a) + area(b) - shared)
+
+
+def cut(
+    image: Image.Image, boxes: Iterable[Float[np.ndarray, "4"]], size: int, interpolation: str = "bilinear"
+) -> UInt8[np.ndarray, "box size size 3"]:
+    """Each box resized to a square, with antialiasing. A box with x0 > x1 comes out mirrored."""
+    crops = []
+    for x0, y0, x1, y1 in np.asarray(boxes).tolist():
+        box = min(x0, x1) * image.width, y0 * image.height, max(x0, x1) * image.width, y1 * image.height
+        pixels = np.asarray(image.resize((size, size), _FILTERS[interpolation], box))
+        crops.append(pixels[:, ::-1] if x0 > x1 else pixels)
+    return np.stack(crops)

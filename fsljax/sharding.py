@@ -1,0 +1,87 @@
+"""Data parallelism: `jit` over a mesh of every device, with batches split and all else replicated."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+@functools.cache
+def _mesh(devices: tuple[Any, ...]) -> Mesh:
+    return Mesh(np.array(devices), ("data",))
+
+
+def devices() -> tuple[Any, ...]:
+    """Each host's devices are neighbours, so a host holds consecutive rows of a batch."""
+    return tuple(sorted(jax.devices(), key=lambda device: (device.process_index, device.id)))
+
+
+def replicated() -> NamedSharding:
+    return NamedSharding(_mesh(devices()), PartitionSpec())
+
+
+def by_rows() -> NamedSharding:
+    return NamedSharding(_mesh(devices()), PartitionSpec("data"))
+
+
+def replicate(tree: Any) -> Any:
+    """A copy on every device of arrays that every host holds alike."""
+
+    def place(x: Any) -> jax.Array:
+        if isinstance(x, jax.Array) and x.sharding == replicated():
+            return x
+        return jax.make_array_from_process_local_data(replicated(), np.asarray(x))
+
+    return jax.tree.map(place, tree)
+
+
+def host_rows(count: int) -> slice:
+    """The rows of a batch that this host has to load."""
+    share = count // jax.process_count()
+    return slice(jax.process_index() * share, (jax.process_index() + 1) * share)
+
+
+def shard(rows: Any) -> Any:
+    """One batch over all devices, from each host's `host_rows`."""
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(by_rows(), x), rows)
+
+
+def round_up(count: int) -> int:
+    """To a number of rows that the devices can share."""
+    return count + -count % len(devices())
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def is_leader() -> bool:
+    """Whether this is the one host that writes logs and results."""
+    return jax.process_index() == 0
+
+
+def barrier(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
+
+
+def describe() -> str:
+    hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+    return f"{len(devices())} × {devices()[0].device_kind}{hosts}"
+
+
+def join_hosts(coordinator: str | None = None, hosts: int | None = None, host: int | None = None) -> None:
+    """Call before any computation. Without arguments JAX finds the cluster itself, as on a TPU pod."""
+    if coordinator is None:
+        jax.distributed.initialize()
+    else:
+        jax.distributed.initialize(
+            coordinator,
+            hosts,
+            host,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator,  # And not every interface.
+        )

@@ -13,6 +13,7 @@ from fsljax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+BOXES_FILE = "boxes.csv"  # At a data set's root.
 COLUMNS = {
     "path": ("filepath", "imagepath", "filename", "file", "image"),
     "x0": ("xmin", "left"),

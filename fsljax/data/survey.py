@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import threading
+import time
 import unicodedata
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from fsljax.data.images import UnreadableImage, decode, measure, read
 logger = logging.getLogger(__name__)
 
 MEMORY = 512 * 2**20  # Bytes that a set may take up in memory.
+THREADS = min(os.cpu_count() or 1, 16)
 _SHOWN = 10  # Bad files named in a message.
 
 
@@ -132,11 +134,21 @@ class _Cache:
 
 
 def _in_threads(visit: Callable[[int], None], count: int) -> None:
-    def run(start: int) -> None:
-        for index in range(start, min(start + step, count)):
-            visit(index)
+    """Threads pay for large images and slow disks. For thumbnails they only fight over the GIL."""
 
-    threads = min(os.cpu_count() or 1, 16)
-    step = int(np.clip(count // (4 * threads), 1, 256))  # A task for each small image costs too much.
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(run, range(0, count, step)))
+    def timed(index: int) -> float:
+        start = time.perf_counter()
+        visit(index)
+        return time.perf_counter() - start
+
+    done = 0
+    while done < count:
+        probe = range(done, min(done + 5, count))
+        block = range(probe.stop, min(done + 4096, count))
+        if np.median([timed(index) for index in probe]) < 5e-4:
+            for index in block:
+                visit(index)
+        else:
+            with ThreadPoolExecutor(THREADS) as pool:
+                list(pool.map(visit, block))
+        done = block.stop

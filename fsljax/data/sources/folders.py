@@ -34,7 +34,7 @@ def read(root: epath.Path) -> Dataset | None:
         return None
     top: Parts = ()
     while not (splits := _split_folders(tree, top, root)):
-        # Unpacking an archive often leaves a lone folder around the classes.
+        # A lone folder around the classes, such as `images`, is no part of their names.
         inside = [parts for parts in tree if parts and parts[:-1] == top]
         if len(inside) != 1 or tree[inside[0]] or _class_depth(tree, inside[0]) is None:
             return Dataset(str(root), "class folders", {WHOLE: classes_under(tree, top, root)})
@@ -45,8 +45,8 @@ def read(root: epath.Path) -> Dataset | None:
 
 def scan(root: epath.Path, start: Parts = ()) -> Tree:
     tree, ignored = {}, []
-    for parts, files in _walk(str(root.joinpath(*start)), start, ()):
-        tree[parts] = sorted(file for file in files if file.lower().endswith(SUFFIXES))
+    for parts, files in _walk(root.joinpath(*start), start, ()):
+        tree[parts] = [file for file in files if file.lower().endswith(SUFFIXES)]
         if parts:
             ignored += ["/".join((*parts, f)) for f in files if not f.lower().endswith(SUFFIXES + _NOTES)]
     if ignored:
@@ -72,6 +72,13 @@ def classes_under(tree: Tree, top: Parts, root: epath.Path) -> ImageSet:
         classes = {parts: name[:-1] for parts, name in classes.items()}  # Tiny ImageNet's CLASS/images/.
     names = ["/".join((*parts, file)) for parts in classes for file in below[parts]]
     return of_files(root, names, ["/".join(classes[parts]) for parts in classes for _ in below[parts]])
+
+
+def entries(folder: epath.Path) -> tuple[list[str], list[str]]:
+    """The names of a folder's subfolders and of its files, sorted and without litter."""
+    walk = folder.walk() if "://" in str(folder) else os.walk(folder, onerror=_refuse)
+    _, folders, files = next(walk, (None, [], []))
+    return sorted(f for f in folders if not is_litter(f)), sorted(f for f in files if not is_litter(f))
 
 
 def of_files(root: epath.Path, names: list[str], class_names: list[str]) -> ImageSet:
@@ -104,20 +111,15 @@ def _split_folders(tree: Tree, top: Parts, root: epath.Path) -> dict[str, Parts]
     return {split: (*top, name) for split, name in splits.items()}
 
 
-def _walk(folder: str, parts: Parts, entered: Collection[str]) -> Iterator[tuple[Parts, list[str]]]:
+def _walk(folder: epath.Path, parts: Parts, entered: Collection[str]) -> Iterator[tuple[Parts, list[str]]]:
     """Follows symbolic links, except those that lead back to a folder above."""
-    if "://" in folder:
-        _, folders, files = next(epath.Path(folder).walk(), (None, [], []))
-    else:
-        real = os.path.join(os.path.realpath(folder), "")
-        if any(above.startswith(real) for above in entered):
-            return
-        entered = (*entered, real)
-        _, folders, files = next(os.walk(folder, onerror=_refuse))
-    yield parts, [file for file in files if not is_litter(file)]
-    for name in sorted(folders):
-        if not is_litter(name):
-            yield from _walk(os.path.join(folder, name), (*parts, name), entered)
+    real = os.path.join(os.path.realpath(folder), "")
+    if any(above.startswith(real) for above in entered):
+        return
+    folders, files = entries(folder)
+    yield parts, files
+    for name in folders:
+        yield from _walk(folder / name, (*parts, name), (*entered, real))
 
 
 def _refuse(error: OSError) -> None:

@@ -1,0 +1,141 @@
+"""What a data set holds, and what is wrong with it."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from fsljax.data.boxes import BOXES_FILE, with_boxes
+from fsljax.data.dataset import Dataset, ImageSet
+from fsljax.data.sources import open_dataset
+from fsljax.data.sources.naming import some
+from fsljax.data.survey import fingerprint, read_all, warn_if_shrunk
+from fsljax.errors import UserError
+from fsljax.storage import locate
+
+logger = logging.getLogger(__name__)
+
+# The benchmarks' usual protocol, against which a set is judged.
+WAY, SHOT, QUERIES, IMAGE_SIZE = 5, 5, 15, 84
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    dataset: Dataset  # Only the readable images, surveyed.
+    errors: list[str]
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"{_count(len(self.errors), 'error')}, {_count(len(self.warnings), 'warning')}."]
+        problems = [f"Warning: {text}" for text in self.warnings] + [f"Error: {text}" for text in self.errors]
+        return "\n".join([describe(self.dataset), "", *problems, *lines])
+
+
+def check(data: str) -> Report:
+    """Decodes every image, even where the source has an index."""
+    errors, splits = [], {}
+    with _collect_warnings() as warnings:
+        dataset = open_dataset(data)
+        boxes = locate(dataset.path) / BOXES_FILE
+        for split, listed in dataset.splits.items():
+            images, faults = read_all(listed)
+            errors += faults
+            if not len(images):
+                continue
+            if listed.digests is not None and not faults:  # A pack keeps its source's fingerprint.
+                images = listed
+            if images.boxes is None and boxes.exists():
+                try:
+                    images = with_boxes(images, boxes)
+                except UserError as error:
+                    errors.append(str(error))
+            splits[split] = images
+            _warn_if_small(images, split)
+            _warn_of_copies(images, split)
+        if splits and not dataset.synthetic:
+            warn_if_shrunk(min(splits.values(), key=lambda images: np.median(_sides(images))), IMAGE_SIZE)
+        for first, second in itertools.combinations(splits, 2):
+            errors += _leaks(splits[first], splits[second], f"{first} and {second}")
+    return Report(dataclasses.replace(dataset, splits=splits), list(dict.fromkeys(errors)), warnings)
+
+
+def describe(dataset: Dataset) -> str:
+    """A table of a surveyed data set."""
+    rows = [("split", "classes", "images", "a class", "short side, px", "boxes", "fingerprint")]
+    for split, images in dataset.splits.items():
+        boxes = 0 if images.boxes is None else int((~np.isnan(images.boxes[:, 0])).sum())
+        counts = f"{len(images.classes):,}", f"{len(images):,}", _spread(np.bincount(images.labels))
+        rows.append((split, *counts, _spread(_sides(images)), f"{boxes:,}", fingerprint(images)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    classes = [f"Classes of {split}: {some(images.classes)}" for split, images in dataset.splits.items()]
+    title = f"{dataset.path}: {dataset.layout}{' (synthetic)' if dataset.synthetic else ''}"
+    return "\n".join([title, "", *table, "", *classes])
+
+
+def _warn_if_small(images: ImageSet, split: str) -> None:
+    if len(images.classes) < WAY:
+        logger.warning("%s has too few classes (%d) for %d-way episodes.", split, len(images.classes), WAY)
+    counts = zip(images.classes, np.bincount(images.labels), strict=True)
+    if small := [f"{name} ({count})" for name, count in counts if count < SHOT + QUERIES]:
+        episode = f"{SHOT}-shot episodes with {QUERIES} queries"
+        logger.warning("In %s, some classes have too few images for %s: %s.", split, episode, some(small))
+
+
+def _warn_of_copies(images: ImageSet, split: str) -> None:
+    copies = [indices for indices in _by_content(images).values() if len(indices) > 1]
+    for where, classes_differ in (("within a class", False), ("under different classes", True)):
+        chosen = [group for group in copies if (len(set(images.labels[group])) > 1) == classes_differ]
+        if names := [" = ".join(images.names[index] for index in group[:3]) for group in chosen]:
+            logger.warning("%s repeats %s %s: %s.", split, _count(len(names), "image"), where, some(names, 3))
+
+
+def _leaks(first: ImageSet, second: ImageSet, both: str) -> Iterator[str]:
+    if classes := sorted(set(first.classes) & set(second.classes)):
+        yield f"{both} share classes, so those are not novel: {some(classes)}. Keep each in one split."
+    ours, theirs = _by_content(first), _by_content(second)
+    if pairs := [f"{first.names[ours[d][0]]} = {second.names[theirs[d][0]]}" for d in ours if d in theirs]:
+        yield f"{both} share {_count(len(pairs), 'image')}: {some(pairs, 3)}. Keep each in one split."
+
+
+def _by_content(images: ImageSet) -> dict[int, list[int]]:
+    indices = defaultdict(list)
+    for index, digest in enumerate(np.asarray(images.digests).tolist()):
+        indices[digest].append(index)
+    return indices
+
+
+def _sides(images: ImageSet) -> np.ndarray:
+    return np.asarray(images.sizes).min(axis=1)
+
+
+def _spread(values: np.ndarray) -> str:
+    low, high = values.min(), values.max()
+    return f"{low}" if low == high else f"{low} to {high}, median {np.median(values):.0f}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextlib.contextmanager
+def _collect_warnings() -> Iterator[list[str]]:
+    """Turns what the readers would log into lines of the report."""
+    messages: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append(record.getMessage())
+
+    package, handler = logging.getLogger("fsljax.data"), Collector(logging.WARNING)
+    propagated, package.propagate = package.propagate, False
+    package.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        package.removeHandler(handler)
+        package.propagate = propagated

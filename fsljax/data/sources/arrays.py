@@ -1,0 +1,165 @@
+"""Pickles and npz files of pixels, as miniImageNet, tieredImageNet and CIFAR-FS are passed around."""
+
+import dataclasses
+import re
+import threading
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from fsljax.data.dataset import Dataset, ImageSet, Records
+from fsljax.data.images import decode
+from fsljax.data.pickles import load_pickle
+from fsljax.data.sources.folders import entries
+from fsljax.data.sources.naming import by_split, some
+from fsljax.errors import UserError
+
+_FILE = re.compile(r"(?P<stem>.*?(?P<split>[a-z]+))(_images(_png)?)?\.(pickle|pkl|npz)", re.IGNORECASE)
+_IMAGES = ("data", "image_data", "images")
+_LABELS = ("labels", "label_specific", "targets")
+_LOADING = threading.Lock()
+
+
+def read(root: epath.Path) -> Dataset | None:
+    files = entries(root)[1]
+    matches = {
+        file: match
+        for file in files
+        if (match := _FILE.fullmatch(file))
+        and not re.search("train_phase_(val|test)", file)  # Held-out images of the base classes.
+        and not (file.endswith("_png.pkl") and file.replace("_png.pkl", ".npz") in files)
+    }
+    found = by_split({file: match["split"] for file, match in matches.items()}, root)
+    splits = {split: _read_split(root / file, matches[file]["stem"], split) for split, file in found.items()}
+    return Dataset(str(root), f"arrays in {', '.join(found.values())}", splits) if splits else None
+
+
+def _read_split(path: epath.Path, stem: str, split: str) -> ImageSet:
+    apart = path.stem != stem  # tieredImageNet keeps its labels in a second file.
+    label_path = path.with_name(f"{stem}_labels.pkl") if apart else path
+    if label_path.suffix == ".npz":
+        content = _load_npz(path, _LABELS)
+    else:
+        content = _as_dict(load_pickle(label_path), label_path)
+    try:
+        classes = _class_names(content, split, label_path)
+    except UserError:
+        raise
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"The labels in {label_path} do not give one class to each image: {error}."
+        ) from error
+
+    records: Records
+    if path.suffix == ".npz":
+        records = _NpzImages(path, len(classes))
+    elif path.stem.endswith("_png"):
+        records = _OpenCvPngs(load_pickle(path), path.name)
+    else:
+        holder = _as_dict(load_pickle(path), path) if apart else content
+        records = _pixels(_pick(holder, _IMAGES, path), path)
+    _check_count(len(records), len(classes), path)
+    return ImageSet.build([f"{split}/{index:06d}" for index in range(len(classes))], classes, records)
+
+
+def _class_names(content: dict[str, Any], split: str, path: epath.Path) -> list[str]:
+    if "class_dict" in content:
+        owners = {int(i): _text(name) for name, indices in content["class_dict"].items() for i in indices}
+        return [owners[index] for index in range(len(owners))]
+    labels = np.asarray(_pick(content, _LABELS, path))
+    if labels.size != len(labels):
+        raise ValueError(f"they have shape {labels.shape}")
+    if labels.dtype.kind in "SUO":
+        return [_text(label) for label in labels.ravel()]
+    names = dict(enumerate(content.get("label_specific_str", ())))
+    names |= {label: name for name, label in content.get("catname2label", {}).items()}
+    uses = Counter(names.values())  # ImageNet has two classes called "crane".
+    names = {n: _text(name) + (f" ({n})" if uses[name] > 1 else "") for n, name in names.items()}
+    # Bare numbers often start again from 0 in each split, so they say nothing about shared classes.
+    return [names.get(label) or f"{split}-{label:03d}" for label in labels.ravel().astype(int).tolist()]
+
+
+@dataclasses.dataclass
+class _NpzImages:
+    """Loaded at first use: tieredImageNet's base split is 9.5 GB, and evaluation may not need it."""
+
+    path: epath.Path
+    count: int
+    _pixels: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        with _LOADING:
+            if self._pixels is None:
+                pixels = _pixels(_pick(_load_npz(self.path, _IMAGES), _IMAGES, self.path), self.path)
+                _check_count(len(pixels), self.count, self.path)
+                self._pixels = pixels
+        return self._pixels[index]
+
+    def __reduce__(self) -> tuple[type, tuple[epath.Path, int]]:
+        return _NpzImages, (self.path, self.count)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OpenCvPngs:
+    """OpenCV took the source arrays for BGR, so these PNGs hold them with red and blue swapped."""
+
+    pngs: Sequence[np.ndarray]
+    file: str
+
+    def __len__(self) -> int:
+        return len(self.pngs)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return np.asarray(decode(bytes(self.pngs[index]), f"{index} of {self.file}"))[..., ::-1]
+
+
+def _load_npz(path: epath.Path, keys: Collection[str]) -> dict[str, Any]:
+    """Entries that are not among `keys` are listed, but not loaded."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
+            return {key: stored[key] if key in keys else None for key in stored.files}
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"Cannot read {path} as an npz file of plain arrays: {error}.") from error
+
+
+def _as_dict(content: Any, path: epath.Path) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds a {type(content).__name__}. Expected a dict of images and labels.")
+    return {_text(key): value for key, value in content.items()}
+
+
+def _pick(content: dict[str, Any], keys: Sequence[str], path: epath.Path) -> Any:
+    for key in keys:
+        if key in content:
+            return content[key]
+    raise UserError(f"{path} needs an entry {' or '.join(keys)}, but has {some(list(content)) or 'none'}.")
+
+
+def _pixels(stored: Any, path: epath.Path) -> np.ndarray:
+    try:
+        pixels = np.asarray(stored)
+    except ValueError as error:
+        raise UserError(f"The images in {path} differ in size. Save them as class folders.") from error
+    if pixels.ndim == 4 and pixels.shape[1] in (1, 3) and pixels.shape[3] > 4:
+        pixels = np.moveaxis(pixels, 1, -1)
+    if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[3:] not in ((), (1,), (3,), (4,)):
+        found = f"{pixels.dtype} {list(pixels.shape)}"
+        raise UserError(f"{path} holds {found}. Expected uint8 [image, height, width, 3].")
+    return pixels
+
+
+def _check_count(images: int, labels: int, path: epath.Path) -> None:
+    if images != labels or not images:
+        raise UserError(f"{path} has {images:,} images, with {labels:,} labels.")
+
+
+def _text(value: Any) -> str:
+    return value.decode("latin1") if isinstance(value, bytes) else str(value)

@@ -1,0 +1,27 @@
+"""The CUB-200-2011 download, uncropped, with the 100/50/50 split of Chen et al. (2019)."""
+
+import re
+
+from etils import epath
+
+from fsljax.data.dataset import SPLITS, Dataset
+from fsljax.data.sources import folders
+
+_CYCLE = ("train", "val", "train", "test")  # The splits of species 1, 2, 3 and 4, and so on round.
+
+
+def read(root: epath.Path) -> Dataset | None:
+    marked = root.name == "CUB_200_2011" or (root / "image_class_labels.txt").exists()
+    if not marked or not (root / "images").is_dir():
+        return None
+    species = folders.entries(root / "images")[0]
+    if not species or not all(re.match(r"\d{3}\.", name) for name in species):
+        return None
+    images = folders.classes_under(folders.scan(root, ("images",)), ("images",), root)
+    # By the species' own number, so that a missing folder moves no other to another split.
+    chosen = {
+        split: {name for name in images.classes if _CYCLE[(int(name[:3]) - 1) % 4] == split}
+        for split in SPLITS
+    }
+    splits = {split: images.of_classes(classes) for split, classes in chosen.items() if classes}
+    return Dataset(str(root), "CUB-200-2011 with the split of Chen et al.", splits)

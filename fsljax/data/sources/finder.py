@@ -1,0 +1,104 @@
+"""Finds the images and class folders that a list names, wherever they lie under the root."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from etils import epath
+
+from fsljax.data.sources.folders import Parts, scan
+from fsljax.data.sources.naming import split_named
+from fsljax.data.tables import path_key
+from fsljax.errors import UserError
+
+
+class Entry(NamedTuple):
+    """One line of a list."""
+
+    target: str  # The path of an image or of a class's folder, as written.
+    label: str
+    where: str  # File and line, for messages.
+
+
+class Finder:
+    """Lists hold other machines' paths, or bare names, so only the end of a path is trusted."""
+
+    def __init__(self, root: epath.Path) -> None:
+        self.root = root
+        self._tree = scan(root)
+        self._inside: dict[Parts, list[Parts]] = defaultdict(list)  # Folders with images, by ancestor.
+        self._named: dict[str, list[Parts]] = defaultdict(list)
+        for folder in sorted(folder for folder, files in self._tree.items() if files):
+            for end in range(1, len(folder) + 1):
+                self._inside[folder[:end]].append(folder)
+        for folder in self._inside:
+            self._named[path_key(folder[-1])].append(folder)
+
+    def has_class(self, target: str) -> bool:
+        return _parts(target)[-1] in self._named
+
+    def class_images(self, entry: Entry) -> list[str]:
+        parts = _parts(entry.target)
+        folder = _best(self._named.get(parts[-1], []), parts, entry)
+        inside = [] if folder is None else self._inside[folder]
+        return ["/".join((*below, file)) for below in inside for file in self._tree[below]]
+
+    def images(self, entries: Sequence[Entry]) -> list[str | None]:
+        """Each image's path from the root, or its absolute path if it lies elsewhere."""
+        wanted = [_parts(entry.target) for entry in entries]
+        names, labels = {parts[-1] for parts in wanted}, {entry.label for entry in entries}
+        index: dict[Parts, list[Parts]] = defaultdict(list)  # By folder and name, and by name alone.
+        for folder, files in self._tree.items():
+            parent = tuple(path_key(name) for name in folder[-1:])
+            for file in files:
+                if (name := path_key(file)) in names:
+                    index[*parent, name].append((*folder, file))
+                    if parent and parent[0] not in labels:  # Another class's 1.jpg is no substitute.
+                        index[name,].append((*folder, file))
+
+        found: list[str | None] = []
+        for entry, parts in zip(entries, wanted, strict=True):
+            in_class = index.get((entry.label, *parts)) if len(parts) == 1 else None
+            if best := _best(in_class or index.get(parts[-2:], []), parts, entry):
+                found.append("/".join(best))
+            else:
+                elsewhere = os.path.isabs(entry.target) and os.path.isfile(entry.target)
+                found.append(entry.target if elsewhere else None)
+        return found if any(found) else self._by_rank(entries)
+
+    def _by_rank(self, entries: Sequence[Entry]) -> list[str | None]:
+        """Ravi and Larochelle's names end in a 1-based rank among the class's ILSVRC files, not an id."""
+        ranked: dict[str, dict[int, str]] = {}
+        found: list[str | None] = []
+        for entry in entries:
+            if not (match := re.fullmatch(r"(n\d{8})(\d{8})\.jpg", entry.target)):
+                return [None] * len(entries)
+            wnid, rank = match[1], int(match[2])
+            if wnid not in ranked:
+                files = self.class_images(entry._replace(target=wnid))
+                ids = {int(id[1]): file for file in files if (id := re.search(rf"{wnid}_(\d+)\.\w+$", file))}
+                ranked[wnid] = {place: ids[id] for place, id in enumerate(sorted(ids), start=1)}
+            found.append(ranked[wnid].get(rank))
+        return found
+
+
+def _parts(target: str) -> Parts:
+    return tuple(path_key(target).strip("/").split("/"))
+
+
+def _best(candidates: Sequence[Parts], wanted: Parts, entry: Entry) -> Parts | None:
+    """The longest match. Benchmarks come from ImageNet's `train`, and CUB's masks mirror its `images`."""
+    if len(candidates) < 2:
+        return candidates[0] if candidates else None
+
+    def merit(parts: Parts) -> tuple[int, bool, bool]:
+        shared = len(os.path.commonprefix([[path_key(part) for part in parts[::-1]], list(wanted[::-1])]))
+        return shared, "train" in map(split_named, parts[:-1]), "images" in parts[:-1]
+
+    first, second = sorted(candidates, key=merit, reverse=True)[:2]
+    if merit(first) == merit(second):
+        both = f"{'/'.join(first)} or {'/'.join(second)}"
+        raise UserError(f"{entry.where}: {entry.target} could be {both}. Keep one, or list the full path.")
+    return first

@@ -1,0 +1,165 @@
+"""Our own form: a few large ArrayRecord shards of encoded images, and one index."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from etils import epath
+from PIL import Image
+
+from fsljax import storage
+from fsljax.data import images as codec
+from fsljax.data.boxes import BOXES_FILE, with_boxes
+from fsljax.data.dataset import Dataset, ImageSet
+from fsljax.data.sources.folders import entries
+from fsljax.data.survey import THREADS, digest, survey
+from fsljax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+INDEX = "fsljax-index.npz"
+SHARD_BYTES = 256 * 2**20
+_KIND = "packed data"
+_SUFFIX = ".array_record"
+_COLUMNS = ("labels", "sizes", "digests", "boxes")
+
+
+def read(root: epath.Path) -> Dataset | None:
+    files = entries(root)[1]
+    if INDEX not in files:
+        if any(file.endswith(f"-00000{_SUFFIX}") for file in files):
+            raise UserError(f"{root} has shards but no {INDEX}: packing did not finish. Pack it again.")
+        return None
+    header, arrays = storage.read_arrays(root / INDEX, _KIND)
+    splits = {}
+    for split, about in header["splits"].items():
+        if missing := [shard for shard in about["shards"] if shard not in files]:
+            raise UserError(f"{root} lacks the shard {missing[0]}. Copy or pack the data set again.")
+        splits[split] = ImageSet(
+            names=json.loads(arrays[f"{split}/names"].tobytes()),
+            classes=about["classes"],
+            records=_Shards(root, about["shards"]),
+            **{column: arrays[f"{split}/{column}"] for column in _COLUMNS if f"{split}/{column}" in arrays},
+        )
+    return Dataset(str(root), "packed ArrayRecord shards", splits, header["synthetic"])
+
+
+def pack(
+    dataset: Dataset, out: epath.PathLike, *, max_side: int | None = None, skip_unreadable: bool = False
+) -> None:
+    """Files are stored byte for byte, except those that `max_side` shrinks."""
+    out = storage.locate(out)
+    if max_side is not None and max_side < 1:
+        raise UserError(f"--max-side must be at least 1 pixel, not {max_side}.")
+    if out.exists() and not (out.is_dir() and entries(out) == ([], [])):
+        raise UserError(f"{out} already exists. Pack into a new or empty folder.")
+    splits = {
+        split: _with_any_boxes(survey(images, skip_unreadable=skip_unreadable), dataset)
+        for split, images in dataset.splits.items()
+    }
+    about, arrays = {}, {}
+    for split, images in splits.items():
+        logger.info("Packing %d images of the %s split.", len(images), split)
+        try:
+            images, shards = _write_split(images, out, split, max_side)
+        except (OSError, RuntimeError) as error:  # ArrayRecord raises the latter.
+            raise UserError(f"Cannot write {out}: {error}. Remove it before packing again.") from error
+        about[split] = {"classes": list(images.classes), "shards": shards}
+        arrays[f"{split}/names"] = np.frombuffer(json.dumps(list(images.names)).encode(), np.uint8)
+        arrays |= {f"{split}/{c}": getattr(images, c) for c in _COLUMNS if getattr(images, c) is not None}
+    header = {"splits": about, "synthetic": dataset.synthetic, "max_side": max_side}
+    storage.write_arrays(out / INDEX, _KIND, header, **arrays)  # Last: it marks the pack as whole.
+
+
+class _Shards:
+    """Opens a shard at its first use, also after pickling."""
+
+    def __init__(self, root: epath.Path, counts: dict[str, int]) -> None:
+        from array_record.python.array_record_data_source import ArrayRecordDataSource
+
+        self._root = root
+        self._source = ArrayRecordDataSource([f"{root / name}[0:{count}]" for name, count in counts.items()])
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> bytes:
+        try:
+            return self._source[index]
+        except (RuntimeError, IndexError) as error:
+            raise UserError(
+                f"A shard in {self._root} is damaged. Copy or pack it again. ({error})"
+            ) from error
+
+
+def _with_any_boxes(images: ImageSet, dataset: Dataset) -> ImageSet:
+    path = storage.locate(dataset.path) / BOXES_FILE
+    try:
+        return with_boxes(images, path) if images.boxes is None and path.exists() else images
+    except UserError as error:
+        logger.warning("Packing without boxes. %s", error)
+        return images
+
+
+def _write_split(
+    images: ImageSet, out: epath.Path, split: str, max_side: int | None
+) -> tuple[ImageSet, dict[str, int]]:
+    """The images as they were stored, and how many went into each shard."""
+    sizes, digests = np.array(images.sizes), np.array(images.digests)
+
+    def encode(index: int) -> bytes:
+        if max_side is None or sizes[index].max() <= max_side:
+            content = codec.read(images.records[index], images.names[index])
+            return content if isinstance(content, bytes) else _save(images.open(index), "PNG")
+        factor = sizes[index].max() / max_side
+        sizes[index] = np.maximum(np.rint(sizes[index] / factor), 1)
+        image = images.open(index, reduce=max(int(factor / 2), 1))
+        image = image.resize(tuple(sizes[index].tolist()), Image.Resampling.LANCZOS)
+        content = _save(image, "JPEG", quality=95, subsampling=0)
+        digests[index] = digest(content)
+        return content
+
+    def in_order(pool: ThreadPoolExecutor) -> Iterator[bytes]:
+        for start in range(0, len(images), 4 * THREADS):  # `map` over all would hold the set in memory.
+            yield from pool.map(encode, range(start, min(start + 4 * THREADS, len(images))))
+
+    shards: dict[str, int] = {}
+    with ThreadPoolExecutor(THREADS) as pool:
+        contents = in_order(pool)
+        while sum(shards.values()) < len(images):
+            name = f"{split}-{len(shards):05d}{_SUFFIX}"
+            shards[name] = _write_shard(contents, out / name)
+    return dataclasses.replace(images, sizes=sizes, digests=digests), shards
+
+
+def _write_shard(contents: Iterator[bytes], path: epath.Path) -> int:
+    """Takes images until the shard is full. The writer needs a local file, and `path` may be in a bucket."""
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    count = size = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        local = os.path.join(scratch, path.name)
+        with contextlib.closing(ArrayRecordWriter(local, "group_size:1,uncompressed")) as writer:
+            for content in contents:
+                writer.write(content)
+                count, size = count + 1, size + len(content)
+                if size >= SHARD_BYTES:
+                    break
+        path.parent.mkdir(parents=True, exist_ok=True)
+        epath.Path(local).copy(path)
+    return count
+
+
+def _save(image: Image.Image, format: str, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    image.info.clear()  # A colour profile or transparent colour would no longer fit the RGB pixels.
+    image.save(buffer, format, **options)
+    return buffer.getvalue()

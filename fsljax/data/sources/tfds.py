@@ -1,0 +1,119 @@
+"""TensorFlow Datasets that are already prepared as ArrayRecord. Needs no TensorFlow, downloads nothing."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from fsljax.data.dataset import WHOLE, Dataset, ImageSet
+from fsljax.data.sources.naming import by_split
+from fsljax.errors import UserError
+from fsljax.storage import locate
+
+
+def read_named(name: str) -> Dataset:
+    """Looks under TFDS_DATA_DIR, or else ~/tensorflow_datasets."""
+    if name.startswith(("/", ".", "~")) or "://" in name:
+        if dataset := read(locate(name)):
+            return dataset
+        raise UserError(f"{name} is not a prepared TFDS data set: give the folder with dataset_info.json.")
+    tfds = _import_tfds()
+    try:
+        # `tfds.builder` and `tfds.data_source` may go online. This only looks at the disk.
+        builder = tfds.core.read_only_builder.builder_from_files(name)
+    except (tfds.core.DatasetNotFoundError, ValueError) as error:
+        raise UserError(
+            f"Found no prepared TFDS data set {name!r}. Set TFDS_DATA_DIR to the folder that holds it, "
+            f"or prepare it where TensorFlow is installed: {_prepare(name)}"
+        ) from error
+    return _read_builder(builder, f"tfds:{name}")
+
+
+def read(root: epath.Path) -> Dataset | None:
+    if not ((root / "dataset_info.json").exists() and (root / "features.json").exists()):
+        return None
+    return _read_builder(_import_tfds().builder_from_directory(root), str(root))
+
+
+def _read_builder(builder: Any, path: str) -> Dataset:
+    info, kinds = builder.info, _import_tfds().features
+    if "array_record" not in [form.value for form in info.available_file_formats()]:
+        raise UserError(f"{path} is not stored as ArrayRecord. Prepare it again: {_prepare(info.name)}")
+    image, label = (
+        _feature(info, *wanted) for wanted in (("image", kinds.Image), ("label", kinds.ClassLabel))
+    )
+    # Omniglot's other splits only repeat images.
+    stored = by_split({name: name for name in info.splits}, builder.data_path) or {n: n for n in info.splits}
+    records = _Images(str(builder.data_path), "+".join(stored.values()), image)
+
+    counts = [info.splits[name].num_examples for name in stored.values()]
+    names = [f"{name}/{i:08d}" for name, n in zip(stored.values(), counts, strict=True) for i in range(n)]
+    labels = np.array([records.features(index)[label].int64_list.value[0] for index in range(len(names))])
+    labelled = np.flatnonzero(labels >= 0)  # Withheld test labels are stored as -1.
+    if not len(labelled):
+        raise UserError(f"{path} has no labelled images.")
+    class_names = info.features[label].names
+    classes, numbers = np.unique(np.array(class_names, dtype=object), return_inverse=True)
+    whole = ImageSet(names, numbers[labels].astype(np.int32), classes.tolist(), records)
+
+    def take(indices: np.ndarray) -> ImageSet:
+        return whole.take(indices[np.argsort(whole.labels[indices], kind="stable")])
+
+    parts = np.split(labelled, np.searchsorted(labelled, np.cumsum(counts)[:-1]))
+    splits = {split: take(part) for split, part in zip(stored, parts, strict=True) if len(part)}
+    # TFDS mostly splits by image. Few-shot splits must differ in their classes.
+    pairs = itertools.combinations([set(images.classes) for images in splits.values()], 2)
+    if len(splits) == 1 or not splits.keys() <= {"train", "val", "test"} or any(a & b for a, b in pairs):
+        splits = {WHOLE: take(labelled)}
+    return Dataset(path, "TensorFlow Datasets", splits)
+
+
+@dataclasses.dataclass
+class _Images:
+    folder: str
+    split: str
+    key: str
+
+    @functools.cached_property
+    def _examples(self) -> Any:
+        tfds = _import_tfds()
+        return tfds.builder_from_directory(self.folder, file_format="array_record").as_data_source(
+            self.split, deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
+        )
+
+    def features(self, index: int) -> Any:
+        try:
+            return self._examples[index].features.feature
+        except RuntimeError as error:
+            raise UserError(f"The data set in {self.folder} is damaged or incomplete: {error}") from error
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> bytes:
+        return self.features(index)[self.key].bytes_list.value[0]
+
+    def __reduce__(self) -> tuple[type, tuple[str, str, str]]:
+        return _Images, (self.folder, self.split, self.key)
+
+
+def _feature(info: Any, usual: str, kind: type) -> str:
+    keys = [key for key, feature in info.features.items() if isinstance(feature, kind)]
+    if usual not in keys and len(keys) != 1:
+        raise UserError(f"The TFDS data set {info.name} needs one {usual} feature, but has {keys or 'none'}.")
+    return usual if usual in keys else keys[0]
+
+
+def _prepare(name: str) -> str:
+    return f"tfds build {name} --file_format=array_record"
+
+
+def _import_tfds() -> Any:
+    try:
+        import tensorflow_datasets
+    except ImportError as error:
+        raise UserError("TensorFlow Datasets need the tfds extra: pip install 'fsljax[tfds]'.") from error
+    return tensorflow_datasets

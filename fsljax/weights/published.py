@@ -52,7 +52,7 @@ _CONV4 = [f"trunk.{i}.C.weight" for i in (0, 1, 2, 3)]
 
 LAYOUTS = [
     Layout("LightningFSL", "state_dict", "resnet12", names.RESNET12, _FLAT, {"pooling": "unit"}, LIGHTNING),
-    Layout("LightningFSL", "state_dict", "wrn28_10", names.WRN, _WRN, {}, LIGHTNING),
+    Layout("LightningFSL", "state_dict", "wrn28_10", names.WRN, _WRN, {"pooling": "unit"}, LIGHTNING),
     Layout("S2M2", "state", "wrn28_10", names.WRN, _WRN, _view(92, 80), {"cifar": _view(36, 32)}),
     Layout("CloserLook", "state", "resnet18", names.TRUNK_RESNET18, _RESNET18, _view(257, 224), {}),
     Layout(

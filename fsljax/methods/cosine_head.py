@@ -41,6 +41,7 @@ def cosine_head_scores(
     x = jnp.where(real[..., None], x, 0)
     if normalize_input:
         x, queries = normalize(x), normalize(queries)
+    scale, learning_rate = jnp.asarray(scale, jnp.float32), jnp.asarray(learning_rate, jnp.float32)
     start_key, order_key = jax.random.split(key)
     start = jax.random.uniform(start_key, (way, dim), jnp.float32, -1, 1) / dim**0.5
     order = _shuffles(order_key, real.ravel(), epochs)
@@ -66,8 +67,8 @@ def _train(
     start: Float[Array, "way dim"],
     order: Int[Array, "epoch n"],
     batch_size: int,
-    scale: Real[ArrayLike, ""],
-    learning_rate: Real[ArrayLike, ""],
+    scale: Float[Array, ""],
+    learning_rate: Float[Array, ""],
 ) -> Float[Array, "way dim"]:
     """The weights after training from `start`, taking the flattened support in `order`.
 
@@ -95,12 +96,11 @@ def _sgd(
     start: Float[Array, "way dim"],
     order: Int[Array, "epoch n"],
     batch_size: int,
-    scale: Real[ArrayLike, ""],
-    learning_rate: Real[ArrayLike, ""],
+    scale: Float[Array, ""],
+    learning_rate: Float[Array, ""],
 ) -> Float[Array, "way dim"]:
     way, shot = real.shape
     epochs, n = order.shape
-    scale, learning_rate = jnp.asarray(scale, jnp.float32), jnp.asarray(learning_rate, jnp.float32)
     # Batches have one shape. A slot's share of its batch's mean loss is 0 past the last real image.
     batches = jnp.pad(order, ((0, 0), (0, -n % batch_size))).reshape(-1, batch_size)
     live = (jnp.arange(n + -n % batch_size) < real.sum()).reshape(-1, batch_size).astype(jnp.float32)

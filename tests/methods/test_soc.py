@@ -99,7 +99,7 @@ def test_iterative_search_mostly_finds_the_exact_optimum():
         jax.vmap(lambda x, search=search: shared_features(x, search=search)[1])(classes)
         for search in ("exact", "iterative")
     )
-    assert (exact[:, 0] == found[:, 0]).all(1).mean() > 0.7
+    assert (exact[:, 0] == found[:, 0]).all(1).mean() > 0.9
     assert (np.sort(found, axis=1) == np.arange(7)[:, None]).all()
 
 

@@ -1,5 +1,6 @@
 """SOC's first step: what the images of one class have in common (Luo et al. 2021, Eq. 1 to 3)."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -81,9 +82,10 @@ def _search_padded(
 def _enumerate(features: Float[Array, "shot crop dim"]) -> Int[Array, "crop shot"]:
     """Eq. 2 from the table of cosines. Padding is zero, so it adds nothing to any sum.
 
-    A choice of crops is a 0/1 vector u, and its sum of cosines is ½·uᵀ·table·u. With the images split in
-    two halves, all such sums form one matrix product: a row for each choice in the first half, a column for
-    each in the second. It is made once, and later rounds only rule out rows and columns.
+    Split the images in two halves, and write a choice of crops in each as 0/1 vectors u and v. The cosines
+    across the halves sum to uᵀ·table·v, so one matrix product covers every choice: a row for each u, a column
+    for each v. Cosines within a half add a term to the row or column, and later rounds set that term to -inf
+    where a crop is spent.
     """
     shot, crop, dim = features.shape
     if crop**shot > MAX_TUPLES:
@@ -93,10 +95,11 @@ def _enumerate(features: Float[Array, "shot crop dim"]) -> Int[Array, "crop shot
         )
     flat = features.reshape(-1, dim)
     dot = partial(jnp.matmul, precision=HIGHEST)
-    table = jnp.where(jnp.eye(len(flat), dtype=bool), 0, dot(flat, flat.T))
-    first, second = _choices(range(shot // 2), shot, crop), _choices(range(shot // 2, shot), shot, crop)
+    table = dot(flat, flat.T)
+    halves = range(shot // 2), range(shot // 2, shot)
+    first, second = (_choices(half, shot, crop) for half in halves)
     across = dot(dot(first, table), second.T)
-    in_first, in_second = (jnp.sum(dot(half, table) * half, axis=1) / 2 for half in (first, second))
+    in_first, in_second = (_agreements(table.reshape(shot, crop, shot, crop), half) for half in halves)
 
     def take_best(spent: Array, _: None) -> tuple[Array, Array]:
         rows = jnp.where(first @ spent > 0, -jnp.inf, in_first)
@@ -117,6 +120,15 @@ def _choices(images: range, shot: int, crop: int) -> Float[Array, "choice n"]:
     rows = np.zeros((len(picks), shot, crop), np.float32)
     rows[np.arange(len(picks))[:, None], images, picks] = 1
     return jnp.asarray(rows.reshape(len(picks), -1))
+
+
+def _agreements(table: Float[Array, "shot crop shot crop"], images: range) -> Float[Array, " choice"]:
+    """The sum of the pairwise cosines within each of `_choices`, built with one axis for each image."""
+    crop = table.shape[1]
+    total = jnp.zeros((crop,) * len(images), jnp.float32)
+    for a, b in itertools.combinations(images, 2):
+        total += table[a, :, b].reshape([crop if image in (a, b) else 1 for image in images])
+    return total.ravel()
 
 
 def _ascend(features: Float[Array, "shot crop dim"], real: Bool[Array, " shot"]) -> Int[Array, "crop shot"]:

@@ -114,5 +114,6 @@ def _lloyd(
         moving = (labels != before).any(1) & (jnp.sum((means - centroids) ** 2, axis=(1, 2)) > tolerance)
         return jnp.where(running[:, None, None], means, centroids), labels, running & moving, iteration + 1
 
-    start = seeds, jnp.full((restarts, len(points)), -1), jnp.ones(restarts, bool), jnp.array(0)
+    unlabelled = jnp.full((restarts, len(points)), -1)
+    start: tuple[Array, ...] = seeds, unlabelled, jnp.ones(restarts, bool), jnp.array(0)
     return jax.lax.while_loop(lambda s: s[2].any() & (s[3] < _MAX_ITERATIONS), iterate, start)[0]

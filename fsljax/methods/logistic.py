@@ -69,6 +69,6 @@ def _fit(
         return ahead - descent, velocity, run, steps + 1, moving & (steps + 1 < _MAX_STEPS)
 
     zero = jnp.zeros((dim + 1, way), jnp.float32)
-    start = (zero, zero, jnp.int32(0), jnp.int32(0), jnp.bool(True))
+    start: tuple[Array, ...] = (zero, zero, jnp.int32(0), jnp.int32(0), jnp.bool(True))
     weights = jax.lax.while_loop(lambda state: state[-1], step, start)[0]
     return weights[:-1], weights[-1]

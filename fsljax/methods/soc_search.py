@@ -169,7 +169,7 @@ def _ascend(features: Float[Array, "shot crop dim"], real: Bool[Array, " shot"])
             agreement = jnp.where(usable, jnp.sum(chosen * products, axis=(1, 2)), -jnp.inf)
             return (chosen, products), (agreement.max(), chosen[agreement.argmax()])
 
-        _, (agreements, leaders) = jax.lax.scan(step, (jnp.zeros_like(starts), starts), jnp.array(_LEAVE_OUT))
+        agreements, leaders = jax.lax.scan(step, (jnp.zeros_like(starts), starts), jnp.array(_LEAVE_OUT))[1]
         best = leaders[agreements.argmax()]
         return jnp.where(best > 0, -jnp.inf, spent), jnp.argmax(best, axis=-1)
 

@@ -68,6 +68,11 @@ def barrier(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
+def agree(answer: bool) -> bool:
+    """The leader's answer, for a question about files that it may be writing."""
+    return bool(multihost_utils.broadcast_one_to_all(answer)) if jax.process_count() > 1 else answer
+
+
 def describe() -> str:
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     return f"{len(devices())} × {devices()[0].device_kind}{hosts}"

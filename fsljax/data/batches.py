@@ -53,7 +53,7 @@ class _Loader:
         # Every host draws for the whole batch and keeps its rows, so all agree with a single host.
         draws = rng.random((len(indices), self.views, crops.DRAWS + 1))[self.rows]
         indices = indices[self.rows]
-        sizes, size = self.images.sizes_of(indices)[:, None], self.backbone.image_size
+        sizes, size = np.asarray(self.images.sizes)[indices, None], self.backbone.image_size
         boxes = np.broadcast_to(crops.WHOLE_IMAGE, (*draws.shape[:2], 4))
         if self.fusion:
             boxes = self.fusion.regions(indices, draws[..., -1])

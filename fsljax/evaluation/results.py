@@ -1,0 +1,124 @@
+"""Outcomes as rows of `results.json`, as a table, and as files for comparison with other code."""
+
+import importlib.metadata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+import fsljax
+from fsljax import sharding, storage
+from fsljax.config import EvalConfig
+from fsljax.evaluation.compare import Outcome, Source
+from fsljax.evaluation.statistics import mean_and_interval
+from fsljax.features.files import Features
+
+Row = dict[str, Any]
+
+
+def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> list[Row]:
+    """Every method but the first also gets its paired difference from the first."""
+    result, first = [], dict[int, Outcome]()
+    for outcome in outcomes:
+        shot, (episodes, way, queries) = outcome.episodes.shot, outcome.predictions.shape
+        accuracy, ci95 = mean_and_interval(outcome.accuracies)
+        row = {
+            "method": outcome.method.text,
+            "params": outcome.method.describe(),
+            **columns,
+            "way": way,
+            "shot": shot,
+            "queries": queries,
+            "episodes": episodes,
+            "repeats": protocol.repeats,
+            "disjoint": protocol.disjoint,
+            "transductive": outcome.method.transform.part.transductive,
+            "accuracy": accuracy,
+            "ci95": ci95,
+        }
+        if (baseline := first.setdefault(shot, outcome)) is not outcome:
+            difference, ci95 = mean_and_interval(outcome.accuracies - baseline.accuracies)
+            row["paired"] = {"against": baseline.method.text, "difference": difference, "ci95": ci95}
+        if outcome.trials:
+            row["validation_trials"] = list(outcome.trials)
+        result.append(row)
+    return result
+
+
+def describe_protocol(source: Source, protocol: EvalConfig, base: Source | None = None) -> dict[str, Any]:
+    libraries = {name: importlib.metadata.version(name) for name in ("jax", "flax", "numpy", "pillow")}
+    return {
+        "data_fingerprint": source.origin.get("data_fingerprint") or source.fingerprint,
+        "base_fingerprint": base and (base.origin.get("data_fingerprint") or base.fingerprint),
+        "weights_fingerprint": source.origin.get("weights"),
+        "stored_resolution": source.origin.get("stored_resolution"),
+        "input_resolution": source.origin.get("image_size"),
+        "seed": protocol.seed,
+        "versions": {"fsljax": fsljax.__version__, **libraries},
+        "devices": sharding.describe(),
+    }
+
+
+def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Source) -> None:
+    """Row r of the results has `accuracies_r` and `predictions_r`, and its episodes in `episodes_{shot}`."""
+    arrays = {"labels": source.labels}
+    for row, outcome in enumerate(outcomes):
+        arrays[f"episodes_{outcome.episodes.shot}"] = outcome.episodes.indices
+        arrays[f"accuracies_{row}"] = outcome.accuracies
+        arrays[f"predictions_{row}"] = outcome.predictions.astype(np.int16)
+    names = source.names if isinstance(source, Features) else source.images.names
+    header = {
+        "rows": [{"method": outcome.method.text, "shot": outcome.episodes.shot} for outcome in outcomes],
+        "classes": list(source.classes),
+        "images": list(names),
+    }
+    storage.write_arrays(path, "episodes", header, **arrays)
+
+
+def table(results: Sequence[Row]) -> str:
+    """Markdown, with a line for each data set and method and two columns for each shot."""
+    shots = list(dict.fromkeys(row["shot"] for row in results))
+    several = len({row.get("data") for row in results}) > 1
+    against = next((row["paired"]["against"] for row in results if "paired" in row), None)
+    lines: dict[tuple[str, ...], list[str]] = {}
+    notes = []
+    for row in results:
+        label = row["method"] + " (transductive)" * row["transductive"]
+        cells = lines.setdefault((row["data"], label) if several else (label,), [])
+        cells.append(f"{row['accuracy']:.2f} ± {row['ci95']:.2f}")
+        if against:
+            cells.append("{difference:+.2f} ± {ci95:.2f}".format(**row["paired"]) if "paired" in row else "")
+        if "validation_trials" in row:
+            notes.append(f"{row['method']} at {row['shot']}-shot chose {_spelled(row['params'])}.")
+    header = ["data"] * several + ["method"]
+    for shot in shots:
+        header += [f"{shot}-shot", f"vs {against}"] if against else [f"{shot}-shot"]
+    return "\n".join([_caption(results), "", markdown(header, [[*k, *v] for k, v in lines.items()]), *notes])
+
+
+def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
+    body = [header, ["-" * width for width in widths], *lines]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in body)
+
+
+def _caption(results: Sequence[Row]) -> str:
+    first = results[0]
+    sets = dict.fromkeys(
+        f"{row.get('data')} ({'synthetic, ' * row.get('synthetic', False)}split: {row['split']})"
+        for row in results
+    )
+    counts = " / ".join(dict.fromkeys(f"{row['episodes']:,}" for row in results))
+    warning = " WARNING: the backbone was trained on some of these classes."
+    return (
+        f"{', '.join(sets)}: {first['way']}-way, {first['queries']} queries a class, {counts} "
+        f"{'disjoint ' * first['disjoint']}episodes, one backbone. Accuracy in % with 95% intervals."
+    ) + warning * any(row.get("seen_in_training") for row in results)
+
+
+def _spelled(params: dict[str, Any]) -> str:
+    def spell(name: str, **settings: Any) -> str:
+        return ":".join([name, *(f"{k}={v}" for k, v in settings.items() if k in ("k", "alpha", "beta"))])
+
+    return f"{spell(**params['transform'])}+{spell(**params['classifier'])}"

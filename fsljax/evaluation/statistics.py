@@ -1,0 +1,15 @@
+"""Intervals over episodes."""
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+
+def mean_and_interval(values: Float[np.ndarray, " episode"]) -> tuple[float, float]:
+    """The mean, and half the width of its 95% t interval.
+
+    For a paired comparison, pass the differences between two methods on the same episodes.
+    """
+    count = len(values)
+    half = special.stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / np.sqrt(count)
+    return float(np.mean(values)), float(half)

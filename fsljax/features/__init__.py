@@ -1,0 +1,5 @@
+"""From images to feature vectors, and the files that hold them."""
+
+from fsljax.features.files import Features, load_features, save_features
+
+__all__ = ["Features", "load_features", "save_features"]

@@ -1,0 +1,91 @@
+"""Runs a backbone over boxes of images, on every device."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, UInt8
+
+from fsljax import sharding
+from fsljax.data import crops
+from fsljax.data.batches import prefetched
+from fsljax.data.dataset import ImageSet
+from fsljax.models import Backbone
+
+Readout = Callable[[Backbone, Array], Array]
+
+
+def _feature(backbone: Backbone, pixels: Array) -> Array:
+    return backbone(pixels)
+
+
+@dataclasses.dataclass
+class Embedder:
+    """Every batch has one shape, so there is one compilation, and a feature does not depend on its batch."""
+
+    backbone: Backbone
+    advance: Callable[[int], None] = lambda images: None
+
+    def __post_init__(self) -> None:
+        self._graph, state = nnx.split(self.backbone)
+        self._state = sharding.replicate(state)
+
+    def __call__(
+        self,
+        images: ImageSet,
+        boxes: Float[np.ndarray, "image view 4"],
+        size: int = 0,
+        readout: Readout = _feature,
+    ) -> Float[np.ndarray, "image view *shape"]:
+        size = size or self.backbone.config.image_size
+        total, batch = boxes.shape[0] * boxes.shape[1], _batch_size(size)
+        load = functools.partial(_load, images, boxes, size, self.backbone.config.interpolation, batch)
+        starts = range(0, total, batch)
+        forward = _compiled(self._graph, readout, sharding.replicated())
+        threads, features = 16 if sharding.on_accelerator() else 1, None
+        with prefetched(grain.MapDataset.source(starts).map(load), threads) as batches:
+            results = (forward(self._state, sharding.shard(pixels)) for pixels in batches)
+            ahead = next(results)
+            for start in starts:
+                # The next batch is on its way before this one is waited for.
+                result, ahead = ahead, next(results, ahead)
+                if features is None:
+                    features = np.empty((total, *result.shape[1:]), np.float32)
+                stop = min(start + batch, total)
+                features[start:stop] = np.asarray(result)[: stop - start]
+                self.advance(stop // boxes.shape[1] - start // boxes.shape[1])
+        assert features is not None
+        return features.reshape(*boxes.shape[:2], *features.shape[1:])
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(graph: nnx.GraphDef, readout: Readout, replicated: Any) -> Callable[..., Array]:
+    def forward(state: nnx.State, pixels: UInt8[Array, "batch size size 3"]) -> Array:
+        # Reported features are float32 throughout, on accelerators too.
+        with jax.default_matmul_precision("highest" if sharding.on_accelerator() else None):
+            return readout(nnx.merge(graph, state), pixels / 255)
+
+    return jax.jit(forward, out_shardings=replicated)
+
+
+def _batch_size(size: int) -> int:
+    # A CPU is fastest while a batch stays in its cache, an accelerator when it is full.
+    pixels = 2**21 if sharding.on_accelerator() else 2**16
+    return max(pixels // size**2, 4) * len(sharding.devices())
+
+
+def _load(
+    images: ImageSet, boxes: np.ndarray, size: int, interpolation: str, batch: int, start: int
+) -> UInt8[np.ndarray, "row size size 3"]:
+    rows = np.arange(start, start + batch)[sharding.host_rows(batch)]
+    pixels = np.zeros((len(rows), size, size, 3), np.uint8)
+    image_of, view_of = np.divmod(rows, boxes.shape[1])
+    for index in np.unique(image_of[image_of < len(boxes)]).tolist():
+        own = image_of == index
+        pixels[own] = crops.cut(images.open(index), boxes[index, view_of[own]], size, interpolation)
+    return pixels

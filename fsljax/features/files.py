@@ -1,0 +1,117 @@
+"""Feature files: our own npz, and the pickles and HDF5 files that the field passes around."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+from jaxtyping import Float, Int
+
+from fsljax import storage
+from fsljax.data.pickles import load_pickle
+from fsljax.errors import UserError
+from fsljax.parts import Choice
+
+_HDF5, _PICKLE = (".h5", ".hdf5"), (".plk", ".pkl", ".pickle")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Features:
+    """Raw features of labelled images. They can be evaluated with no images and no backbone."""
+
+    vectors: Float[np.ndarray, "image view dim"]
+    labels: Int[np.ndarray, " image"]
+    classes: Sequence[str]
+    names: Sequence[str] = ()  # Of the images, where known.
+    name: str = "the features"
+    # What they were made from, where known: `backbone`, `weights` (its fingerprint), `views`, `split`...
+    origin: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.vectors.ndim != 3 or 0 in self.vectors.shape or self.labels.shape != self.vectors.shape[:1]:
+            raise UserError(
+                f"{self.name}: expected features [image, view, dim] and one label for each image, "
+                f"but the shapes are {self.vectors.shape} and {self.labels.shape}."
+            )
+        if len(bad := np.flatnonzero(~np.isfinite(self.vectors.sum((1, 2))))):
+            first = self.names[bad[0]] if len(self.names) else f"row {bad[0]}"
+            raise UserError(
+                f"{self.name}: {len(bad)} images have NaN or infinite features, first {first}. "
+                "Check the backbone's weights, and extract them again."
+            )
+
+    @property
+    def dim(self) -> int:
+        return self.vectors.shape[-1]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(np.ascontiguousarray(self.vectors).data)
+        digest.update(self.labels.astype("<i4").tobytes())
+        return digest.hexdigest()[:16]
+
+    def check_views(self, views: Choice) -> None:
+        """The default, `center`, stands for whichever views the file holds."""
+        stored = self.origin.get("views", {"name": "crops" if self.vectors.shape[1] > 1 else "center"})
+        if views.name not in ("center", stored["name"]):
+            raise UserError(
+                f"{self.name} holds the view `{stored['name']}`, not `{views.name}`. "
+                f"Extract again with `fsljax features --views {views.name}`."
+            )
+
+
+def save_features(features: Features, path: epath.PathLike) -> None:
+    header = {"classes": list(features.classes), "names": list(features.names), "origin": features.origin}
+    storage.write_arrays(path, "features", header, vectors=features.vectors, labels=features.labels)
+
+
+def is_feature_file(path: str) -> bool:
+    file = storage.locate(path)
+    return file.suffix.lower() in (".npz", *_HDF5, *_PICKLE) and not file.is_dir()
+
+
+def load_features(path: epath.PathLike) -> Features:
+    file = storage.locate(path)
+    if not file.is_file():
+        raise UserError(f"There is no feature file {path}.")
+    if file.suffix.lower() in (*_HDF5, *_PICKLE):
+        read = _read_hdf5 if file.suffix.lower() in _HDF5 else _read_pickle
+        vectors, labels = read(file)
+        # Classes keep the file's order.
+        names, first, labels = np.unique(labels, return_index=True, return_inverse=True)
+        order = np.argsort(first)
+        vectors = vectors[:, None] if vectors.ndim == 2 else vectors
+        return Features(vectors, np.argsort(order)[labels], [str(n) for n in names[order]], name=str(path))
+    header, arrays = storage.read_arrays(file, "features")
+    stored = header["classes"], header["names"], str(path), header["origin"]
+    return Features(arrays["vectors"], arrays["labels"], *stored)
+
+
+def _read_pickle(file: epath.Path) -> tuple[np.ndarray, np.ndarray]:
+    content = load_pickle(file)
+    try:
+        if isinstance(content, dict):
+            classes = {label: np.asarray(rows, np.float32) for label, rows in content.items() if len(rows)}
+            labels = np.repeat(list(classes), [len(rows) for rows in classes.values()])
+            return np.concatenate(list(classes.values())), labels
+        vectors, labels = content
+        return np.asarray(vectors, np.float32), np.asarray(labels).ravel()
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"{file} holds neither a dict from each label to vectors of one width, nor a pair "
+            "(features, labels). If it holds images, give its folder."
+        ) from error
+
+
+def _read_hdf5(file: epath.Path) -> tuple[np.ndarray, np.ndarray]:
+    import h5py
+
+    try:
+        with file.open("rb") as stream, h5py.File(stream) as stored:
+            count = int(np.ravel(stored["count"])[0]) if "count" in stored else None  # Then comes padding.
+            return stored["all_feats"][:count].astype(np.float32), stored["all_labels"][:count]
+    except (OSError, KeyError) as error:
+        raise UserError(f"{file} is not an HDF5 file with `all_feats` and `all_labels`.") from error

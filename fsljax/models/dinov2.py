@@ -127,7 +127,7 @@ class DinoV2(Backbone):
 
     def _tokens(self, pixels: Pixels, train: Train | None, keep: int | None = None) -> Tokens:
         mix = train.mix if train and train.mix else lambda x, site: x
-        stages = [*self.stages()[:-1], functools.partial(self.blocks[-1], keep=keep)]
+        stages: list[Stage] = [*self.stages()[:-1], functools.partial(self.blocks[-1], keep=keep)]
         x = mix(self.standardize(pixels), 0)
         for site, stage in enumerate(stages, 1):
             x = mix(stage(x, train), site)

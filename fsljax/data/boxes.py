@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 
 import numpy as np
 from etils import epath
@@ -59,11 +60,13 @@ def with_boxes(images: ImageSet, csv_path: epath.PathLike) -> ImageSet:
 
 
 def _edges(cells: list[str], where: str) -> np.ndarray:
+    if unclear := [cell for cell in cells if re.fullmatch(r"[1-9]\d?,\d{3}", cell)]:
+        raise UserError(f"{where}: the comma in {unclear[0]} is ambiguous. Write 1234 or 1.234.")
     try:
-        edges = np.array([float(cell.replace(",", ".")) for cell in cells])
+        edges = np.asarray_chkfinite([float(cell.replace(",", ".")) for cell in cells])
     except ValueError:
         raise UserError(f"{where}: the edges must be four numbers, not {cells}.") from None
-    if not (np.isfinite(edges).all() and (edges[:2] < edges[2:]).all()):
+    if (edges[:2] >= edges[2:]).any():
         raise UserError(f"{where}: a box needs x0 < x1 and y0 < y1 (edges, not sizes), but has {cells}.")
     return edges
 

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 # The benchmarks' usual protocol, against which a set is judged.
 WAY, SHOT, QUERIES, IMAGE_SIZE = 5, 5, 15, 84
+# The share of a split that may also be in another. CIFAR-FS itself has 8 of its 9,600 in two splits.
+TOLERATED = 0.002
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Report:
     def __str__(self) -> str:
         lines = [f"{_count(len(self.errors), 'error')}, {_count(len(self.warnings), 'warning')}."]
         problems = [f"Warning: {text}" for text in self.warnings] + [f"Error: {text}" for text in self.errors]
-        return "\n".join([describe(self.dataset), "", *problems, *lines])
+        return _printable("\n".join([describe(self.dataset), "", *problems, *lines]))
 
 
 def check(data: str) -> Report:
@@ -74,7 +76,7 @@ def describe(dataset: Dataset) -> str:
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     classes = [f"Classes of {split}: {some(images.classes)}" for split, images in dataset.splits.items()]
     title = f"{dataset.path}: {dataset.layout}{' (synthetic)' if dataset.synthetic else ''}"
-    return "\n".join([title, "", *table, "", *classes])
+    return _printable("\n".join([title, "", *table, "", *classes]))
 
 
 def _warn_if_small(images: ImageSet, split: str) -> None:
@@ -99,7 +101,11 @@ def _leaks(first: ImageSet, second: ImageSet, both: str) -> Iterator[str]:
         yield f"{both} share classes, so those are not novel: {some(classes)}. Keep each in one split."
     ours, theirs = _by_content(first), _by_content(second)
     if pairs := [f"{first.names[ours[d][0]]} = {second.names[theirs[d][0]]}" for d in ours if d in theirs]:
-        yield f"{both} share {_count(len(pairs), 'image')}: {some(pairs, 3)}. Keep each in one split."
+        message = f"{both} share {_count(len(pairs), 'image')}: {some(pairs, 3)}."
+        if len(pairs) > TOLERATED * min(len(first), len(second)):
+            yield f"{message} Keep each in one split."
+        else:
+            logger.warning("%s", message)
 
 
 def _by_content(images: ImageSet) -> dict[int, list[int]]:
@@ -116,6 +122,11 @@ def _sides(images: ImageSet) -> np.ndarray:
 def _spread(values: np.ndarray) -> str:
     low, high = values.min(), values.max()
     return f"{low}" if low == high else f"{low} to {high}, median {np.median(values):.0f}"
+
+
+def _printable(text: str) -> str:
+    """A zip file made on Windows can unpack to names that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _count(number: int, noun: str) -> str:

@@ -7,7 +7,6 @@ import logging
 import os
 import threading
 import time
-import unicodedata
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 
 from fsljax.data.dataset import ImageSet, Records
 from fsljax.data.images import UnreadableImage, decode, measure, read
+from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
@@ -88,8 +88,7 @@ def digest(content: bytes | np.ndarray) -> int:
 def fingerprint(images: ImageSet) -> str:
     """Changes with any image's name, class or content, but not with where the set lies."""
     digests = np.asarray(survey(images).digests, "<u8")
-    # macOS and Linux spell the accents in a file's name differently.
-    names = [unicodedata.normalize("NFC", name) for name in (*images.names, *images.classes)]
+    names = [path_key(name) for name in (*images.names, *images.classes)]
     content = json.dumps([names, images.labels.tolist()]).encode() + digests.tobytes()
     return hashlib.sha256(content).hexdigest()[:16]
 
@@ -99,7 +98,7 @@ def warn_if_shrunk(images: ImageSet, image_size: int) -> None:
     side = int(np.median(np.asarray(survey(images).sizes).min(axis=1)))
     if side <= 1.15 * image_size:  # The centre view's own margin: 92 px for 84, 256 for 224.
         logger.warning(
-            "The images are stored at about %d px and the input size is %d px, so COS and SOC will "
+            "The images are stored at about %d px. At an input size of %d px, COS and SOC will "
             "enlarge small crops that have little detail left. Shrunk copies are the suspected cause of "
             "reported shortfalls of 5 points or more. Use the original images if larger ones exist.",
             side,

@@ -31,7 +31,7 @@ def split_rows(text: str, separator: str, path: epath.PathLike) -> list[Row]:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("# ")]
+    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith(("# ", "sep="))]
 
 
 def read_table(path: epath.PathLike, columns: Mapping[str, Collection[str]]) -> list[Row] | None:
@@ -52,7 +52,8 @@ def read_table(path: epath.PathLike, columns: Mapping[str, Collection[str]]) -> 
 
 def path_key(name: str) -> str:
     """One spelling for a path, whether Windows, macOS or Linux wrote it."""
-    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
+    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")  # In any locale.
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ").replace("\\", "/").removeprefix("./")
 
 
 def _places(header: Sequence[str], columns: Mapping[str, Collection[str]]) -> list[int] | None:

@@ -48,7 +48,7 @@ class Finder:
     def images(self, entries: Sequence[Entry]) -> list[str | None]:
         """Each image's path from the root, or its absolute path if it lies elsewhere."""
         wanted = [_parts(entry.target) for entry in entries]
-        names, labels = {parts[-1] for parts in wanted}, {entry.label for entry in entries}
+        names, labels = {parts[-1] for parts in wanted}, {path_key(entry.label) for entry in entries}
         index: dict[Parts, list[Parts]] = defaultdict(list)  # By folder and name, and by name alone.
         for folder, files in self._tree.items():
             parent = tuple(path_key(name) for name in folder[-1:])
@@ -60,7 +60,7 @@ class Finder:
 
         found: list[str | None] = []
         for entry, parts in zip(entries, wanted, strict=True):
-            in_class = index.get((entry.label, *parts)) if len(parts) == 1 else None
+            in_class = index.get((path_key(entry.label), *parts)) if len(parts) == 1 else None
             if best := _best(in_class or index.get(parts[-2:], []), parts, entry):
                 found.append("/".join(best))
             else:
@@ -94,7 +94,8 @@ def _best(candidates: Sequence[Parts], wanted: Parts, entry: Entry) -> Parts | N
         return candidates[0] if candidates else None
 
     def merit(parts: Parts) -> tuple[int, bool, bool]:
-        shared = len(os.path.commonprefix([[path_key(part) for part in parts[::-1]], list(wanted[::-1])]))
+        ending = tuple(map(path_key, parts))
+        shared = sum(ending[-length:] == wanted[-length:] for length in range(1, len(wanted) + 1))
         return shared, "train" in map(split_named, parts[:-1]), "images" in parts[:-1]
 
     first, second = sorted(candidates, key=merit, reverse=True)[:2]

@@ -120,7 +120,7 @@ def _parse_json(path: epath.Path) -> _Listing | None:
         of, (targets, labels) = "classes", _columns(content, "class_roots", "class_names", path)
     elif "image_names" in content:  # CloserLookFewShot and S2M2.
         of, (targets, labels) = "images", _columns(content, "image_names", "image_labels", path)
-        labels = _label_names(labels, content.get("label_names") or [])
+        labels = _label_names(labels, content.get("label_names") or [], path)
     else:
         return None
     pairs = enumerate(zip(targets, labels, strict=True), start=1)
@@ -134,26 +134,30 @@ def _columns(content: dict[str, Any], first: str, second: str, path: epath.Path)
     return [["" if cell is None else str(cell).strip().removesuffix(".0") for cell in c] for c in columns]
 
 
-def _label_names(labels: list[str], names: Sequence[str]) -> list[str]:
+def _label_names(labels: list[str], names: Sequence[str], path: epath.Path) -> list[str]:
     """`names` covers either the whole data set, or only this split, whose labels need not start at 0."""
-    if not all(label.isdecimal() for label in labels):
+    if not any(label.isdecimal() for label in labels):
         return labels
+    if strange := [f"entry {n}: {label!r}" for n, label in enumerate(labels, 1) if not label.isdecimal()]:
+        raise UserError(f"{path}, {strange[0]} is not a whole number, as the other labels are.")
     numbers = sorted({int(label) for label in labels})
     by_number = dict(zip(numbers, names, strict=True) if len(numbers) == len(names) else enumerate(names))
-    return [str(by_number[int(n)]) for n in labels] if by_number.keys() >= set(numbers) else labels
+    if not by_number.keys() >= set(numbers):
+        return labels
+    return [str(by_number[int(label)]).strip() for label in labels]
 
 
 def _find(listing: _Listing, finder: Finder) -> dict[str, str]:
     """Each image's class, by its path."""
     listed = listing.entries
     if unlabelled := [entry for entry in listed if not (entry.label and entry.target)]:
-        raise UserError(f"{unlabelled[0].where}: expected both a file and its class. Fix or remove it.")
+        raise UserError(f"{unlabelled[0].where}: a path or a class is missing. Fix or remove the entry.")
     if listing.of == "classes":
         found = [finder.class_images(entry) for entry in listed]
     else:
         found = [[file] if file else [] for file in finder.images(listed)]
     if missing := [entry for entry, files in zip(listed, found, strict=True) if not files]:
-        what = "folder of images" if listing.of == "classes" else "image"
+        what = "folder of images" if listing.of == "classes" else f"image of class {missing[0].label!r}"
         others = f", nor for {len(missing) - 1:,} more entries" if len(missing) > 1 else ""
         raise UserError(
             f"{missing[0].where}: found no {what} for {missing[0].target!r} under {finder.root}{others}. "

@@ -109,7 +109,7 @@ class _NpzImages:
 
 @dataclasses.dataclass(frozen=True)
 class _OpenCvPngs:
-    """OpenCV took the source arrays for BGR, so these PNGs hold them with red and blue swapped."""
+    """Decoded in OpenCV's channel order, the reverse of Pillow's, to give the pixels of the npz form."""
 
     pngs: Sequence[np.ndarray]
     file: str

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import itertools
+import os
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from fsljax.data.dataset import WHOLE, Dataset, ImageSet
+from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.sources.naming import by_split
 from fsljax.errors import UserError
 from fsljax.storage import locate
@@ -23,7 +24,7 @@ def read_named(name: str) -> Dataset:
     tfds = _import_tfds()
     try:
         # `tfds.builder` and `tfds.data_source` may go online. This only looks at the disk.
-        builder = tfds.core.read_only_builder.builder_from_files(name)
+        builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=os.getenv("TFDS_DATA_DIR"))
     except (tfds.core.DatasetNotFoundError, ValueError) as error:
         raise UserError(
             f"Found no prepared TFDS data set {name!r}. Set TFDS_DATA_DIR to the folder that holds it, "
@@ -66,7 +67,7 @@ def _read_builder(builder: Any, path: str) -> Dataset:
     splits = {split: take(part) for split, part in zip(stored, parts, strict=True) if len(part)}
     # TFDS mostly splits by image. Few-shot splits must differ in their classes.
     pairs = itertools.combinations([set(images.classes) for images in splits.values()], 2)
-    if len(splits) == 1 or not splits.keys() <= {"train", "val", "test"} or any(a & b for a, b in pairs):
+    if len(splits) == 1 or not splits.keys() <= set(SPLITS) or any(a & b for a, b in pairs):
         splits = {WHOLE: take(labelled)}
     return Dataset(path, "TensorFlow Datasets", splits)
 

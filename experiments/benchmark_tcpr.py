@@ -1,7 +1,7 @@
 """Times TCPR and cosine prototypes against PyTorch, on synthetic features.
 
     python experiments/benchmark_tcpr.py                  # miniImageNet's bank: 38,400 x 640
-    python experiments/benchmark_tcpr.py --bank 448695    # tieredImageNet's: fsljax alone, with peak memory
+    python experiments/benchmark_tcpr.py --bank 448695    # tieredImageNet's: fsljax alone, both sizes
 
 The baselines need torch. The prototype rows also need pandas, tqdm and `pip install --no-deps easyfsl`.
 Speed does not depend on what the features show; the accuracies only check that both sides do the same work.
@@ -12,20 +12,16 @@ import importlib.util
 import resource
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
 from unittest import mock
 
-import jax
 import numpy as np
 
-from fsljax.methods.cosine_head import cosine_head_scores
-from fsljax.methods.prototypes import prototype_scores
-from fsljax.methods.tcpr import remove_projection, task_centroid
+from fsljax.data.episodes import Episodes, sample_episodes
+from fsljax.evaluation import evaluate, parse_method
+from fsljax.features import Features
 
-WAY, QUERIES, DIM, K = 5, 15, 640, 10_000
+WAY, QUERIES, DIM, K, MINI_BANK = 5, 15, 640, 10_000, 38_400
 NOVEL_CLASSES, CLASS_SIZE = 20, 600
-CHUNK = {"tcpr": 250, "proto": 20}
 
 
 def synthetic_features(images: int, seed: int) -> np.ndarray:
@@ -38,19 +34,18 @@ def synthetic_features(images: int, seed: int) -> np.ndarray:
     return features
 
 
-def sample_episodes(count: int, shot: int) -> np.ndarray:
-    """Image indices [episode, way, shot + queries], support first."""
-    rng = np.random.default_rng(shot)
-    classes = rng.random((count, NOVEL_CLASSES)).argsort(axis=1)[:, :WAY]
-    # Floyd's algorithm draws a subset without touching the rest of the class; a shuffle then orders it.
-    images = np.empty((shot + QUERIES, count, WAY), np.int32)
-    for i, top in enumerate(range(CLASS_SIZE - len(images), CLASS_SIZE)):
-        draw = rng.integers(0, top + 1, (count, WAY), np.int32)
-        images[i] = np.where((images[:i] == draw).any(axis=0), top, draw)
-    return classes[..., None] * CLASS_SIZE + rng.permuted(images.transpose(1, 2, 0), axis=2)
+def labelled(vectors: np.ndarray) -> Features:
+    labels = np.arange(len(vectors)) // CLASS_SIZE
+    return Features(vectors[:, None], labels, [str(label) for label in range(labels[-1] + 1)])
 
 
-def torch_tcpr(features: np.ndarray, base: np.ndarray, episodes: np.ndarray, shot: int) -> tuple[float, float]:
+def draw(novel: Features, count: int, shot: int) -> Episodes:
+    return sample_episodes(novel.labels, novel.classes, way=WAY, shot=shot, queries=QUERIES, count=count)
+
+
+def torch_tcpr(
+    features: np.ndarray, base: np.ndarray, episodes: np.ndarray, shot: int
+) -> tuple[float, float]:
     """The baseline: seconds an episode and accuracy of a plain PyTorch loop, the bank normalised once."""
     import torch
     import torch.nn.functional as F
@@ -100,32 +95,75 @@ def easyfsl_prototypes(features: np.ndarray, count: int, shot: int) -> tuple[flo
     # The sampler passes its base class an argument that torch ignored, and has since removed.
     with mock.patch.object(torch.utils.data.Sampler, "__init__", lambda self, data_source: None):
         sampler = TaskSampler(dataset, n_way=WAY, n_shot=shot, n_query=QUERIES, n_tasks=count)
-    loader = torch.utils.data.DataLoader(dataset, batch_sampler=sampler, collate_fn=sampler.episodic_collate_fn)
+    loader = torch.utils.data.DataLoader(
+        dataset, batch_sampler=sampler, collate_fn=sampler.episodic_collate_fn
+    )
     start = time.perf_counter()
     accuracy = evaluate(PrototypicalNetworks(feature_normalization=2), loader, device="cpu", use_tqdm=False)
     return (time.perf_counter() - start) / count, accuracy
 
 
-@partial(jax.jit, static_argnames="method")
-def chunk_accuracies(
-    method: str, features: jax.Array, base: jax.Array, episodes: jax.Array, keys: jax.Array
-) -> jax.Array:
-    def episode(indices: jax.Array, key: jax.Array) -> jax.Array:
-        support, query = features[indices[:, :-QUERIES]], features[indices[:, -QUERIES:].ravel()]
-        if method == "tcpr":
-            centroid = task_centroid(support.reshape(-1, DIM), base, k=K)
-            support, query = remove_projection(support, centroid), remove_projection(query, centroid)
-            scores = cosine_head_scores(support, query, key)
-        else:
-            scores = prototype_scores(support, query)
-        return (scores.argmax(axis=1) == np.arange(WAY).repeat(QUERIES)).mean()
-
-    return jax.vmap(episode)(episodes, keys)
+def ours(
+    method: str, novel: Features, bank: Features | None, count: int, shot: int
+) -> tuple[float, np.ndarray]:
+    """Seconds an episode, sampling included and compilation not, and each episode's accuracy."""
+    evaluate(parse_method(method), novel, draw(novel, count, shot), bank)
+    start = time.perf_counter()
+    predictions = evaluate(parse_method(method), novel, draw(novel, count, shot), bank)
+    return (time.perf_counter() - start) / count, (predictions == np.arange(WAY)[:, None]).mean(axis=(1, 2))
 
 
-def ours(method: str, features: jax.Array, base: jax.Array, count: int, shot: int) -> np.ndarray:
-    """Samples `count` episodes and returns each one's accuracy."""
-    chunks = np.resize(np.arange(count), (-(-count // CHUNK[method]), CHUNK[method]))
-    episodes, keys = sample_episodes(count, shot), np.asarray(jax.random.split(jax.random.PRNGKey(0), count))
-    results = [chunk_accuracies(method, features, base, episodes[chunk], keys[chunk]) for chunk in chunks]
-    return np.concatenate(results)[:count]
+def against_pytorch(novel: Features, count: int, loop_count: int) -> None:
+    bank = labelled(synthetic_features(MINI_BANK, seed=0))
+    features, base = novel.vectors[:, 0], bank.vectors[:, 0]
+    print(f"fsljax runs {count:,} episodes. The PyTorch loop runs the first {loop_count}, and the accuracies")
+    print("beside it are on those. easyfsl samples its own episodes. Compilation is not counted.\n")
+    print("| Method | Shot | fsljax, ms an episode | Baseline | ms an episode | Ratio | Accuracies, % |")
+    print("|---|---|---|---|---|---|---|")
+
+    def row(
+        method: str, shot: int, time: float, accuracy: float, name: str, theirs: tuple[float, float]
+    ) -> None:
+        times = f"{1e3 * time:.3f} | {name} | {1e3 * theirs[0]:.2f} | {theirs[0] / time:.0f}"
+        print(f"| {method} | {shot} | {times} | {100 * accuracy:.1f} / {100 * theirs[1]:.1f} |", flush=True)
+
+    for shot in 1, 5:
+        seconds, accuracies = ours(f"tcpr:k={K}", novel, bank, count, shot)
+        theirs = torch_tcpr(features, base, draw(novel, loop_count, shot).indices, shot)
+        row("tcpr", shot, seconds, accuracies[:loop_count].mean(), "PyTorch loop", theirs)
+    if importlib.util.find_spec("easyfsl") is None:
+        print("\neasyfsl is not installed, so prototypes were not timed.")
+        return
+    for shot in 1, 5:
+        seconds, accuracies = ours("proto", novel, None, count, shot)
+        row("proto", shot, seconds, accuracies.mean(), "easyfsl", easyfsl_prototypes(features, count, shot))
+
+
+def by_bank_size(novel: Features, size: int, count: int) -> None:
+    print(f"TCPR with the trained head, {count:,} 5-shot episodes. Compilation is not counted.\n")
+    print("| Bank | ms an episode | ns an episode and base feature | Peak memory so far, GB |")
+    print("|---|---|---|---|")
+    for images in sorted([MINI_BANK, size]):
+        seconds, _ = ours(f"tcpr:k={K}", novel, labelled(synthetic_features(images, seed=0)), count, 5)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+            1e9 if sys.platform == "darwin" else 1e9 / 1024
+        )
+        print(f"| {images:,} | {1e3 * seconds:.2f} | {1e9 * seconds / images:.1f} | {peak:.2f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--bank", type=int, help="time fsljax alone with a bank of this many features")
+    parser.add_argument("--episodes", type=int, help="default: 2,000, or 500 with --bank")
+    parser.add_argument("--loop-episodes", type=int, default=40, help="for the PyTorch loop")
+    args = parser.parse_args()
+    novel = labelled(synthetic_features(NOVEL_CLASSES * CLASS_SIZE, seed=1))
+    if args.bank:
+        by_bank_size(novel, args.bank, args.episodes or 500)
+    else:
+        count = args.episodes or 2000
+        against_pytorch(novel, count, min(args.loop_episodes, count))
+
+
+if __name__ == "__main__":
+    main()

@@ -24,14 +24,14 @@ THREADS = min(os.cpu_count() or 1, 16)
 _SHOWN = 10  # Bad files named in a message.
 
 
-def survey(images: ImageSet, *, skip_unreadable: bool = False) -> ImageSet:
+def survey(images: ImageSet, *, skip_unreadable: bool = False, keep: bool = True) -> ImageSet:
     """Reads every image once and fills `sizes` and `digests`.
 
-    A set that fits in MEMORY stays there: decoded if possible, or else as its files' bytes.
+    With `keep`, a set that fits in MEMORY stays there: decoded if possible, or else as its files' bytes.
     """
     if images.sizes is not None and images.digests is not None:
         return images
-    readable, faults = read_all(images, memory=MEMORY)
+    readable, faults = read_all(images, memory=MEMORY if keep else 0)
     if not faults:
         return readable
     more = [f"And {len(faults) - _SHOWN} more: `fsljax data check` lists them."] * (len(faults) > _SHOWN)

@@ -160,6 +160,13 @@ def test_a_pack_carries_everything_and_needs_no_survey(root, tmp_path, monkeypat
     assert run("check", tmp_path / "moved") == 0
 
 
+def test_a_pack_holds_each_file_byte_for_byte(root, tmp_path):
+    Image.new("RGB", (10, 30), "blue").save(root / "test/owl/4.jpg")
+    run("pack", root, tmp_path / "out")
+    images = novel(tmp_path / "out")
+    assert [images.records[i] for i in range(9)] == [(root / name).read_bytes() for name in images.names]
+
+
 def test_max_side_shrinks_only_larger_images(root, tmp_path):
     Image.new("RGB", (10, 30), "blue").save(root / "test/owl/3.png")
     (root / "test/owl/bad.png").touch()

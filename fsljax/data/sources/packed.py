@@ -62,7 +62,7 @@ def pack(
     if out.exists() and not (out.is_dir() and entries(out) == ([], [])):
         raise UserError(f"{out} already exists. Pack into a new or empty folder.")
     splits = {
-        split: _with_any_boxes(survey(images, skip_unreadable=skip_unreadable), dataset)
+        split: _with_any_boxes(survey(images, skip_unreadable=skip_unreadable, keep=False), dataset)
         for split, images in dataset.splits.items()
     }
     about, arrays = {}, {}

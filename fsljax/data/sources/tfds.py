@@ -82,12 +82,14 @@ class _Images:
     def _examples(self) -> Any:
         tfds = _import_tfds()
         return tfds.builder_from_directory(self.folder, file_format="array_record").as_data_source(
-            self.split, deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
+            self.split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
         )
 
     def features(self, index: int) -> Any:
-        try:
-            return self._examples[index].features.feature
+        from tensorflow_datasets.proto.tf_example_pb2 import Example
+
+        try:  # TFDS's own way to parse without decoding imports TensorFlow.
+            return Example.FromString(self._examples[index]).features.feature
         except RuntimeError as error:
             raise UserError(f"The data set in {self.folder} is damaged or incomplete: {error}") from error
 

@@ -86,10 +86,10 @@ class _Images:
         )
 
     def features(self, index: int) -> Any:
-        from tensorflow_datasets.proto.tf_example_pb2 import Example
+        from tensorflow_datasets.proto import tf_example_pb2
 
         try:  # TFDS's own way to parse without decoding imports TensorFlow.
-            return Example.FromString(self._examples[index]).features.feature
+            return tf_example_pb2.Example.FromString(self._examples[index]).features.feature
         except RuntimeError as error:
             raise UserError(f"The data set in {self.folder} is damaged or incomplete: {error}") from error
 

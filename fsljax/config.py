@@ -62,7 +62,7 @@ class ValidationConfig:
     every: Natural = 1000  # Steps. With 0 there is no validation.
     method: str = "proto"
     shot: Count = 5
-    episodes: Count = 1200
+    episodes: Several = 1200
     keep: Literal["best", "last"] = "best"  # The checkpoint that the next stage takes.
 
 

@@ -70,3 +70,15 @@ def check_format(content: Any, path: epath.PathLike) -> dict[str, Any]:
     if content["format"] > FORMAT:
         raise UserError(f"{path} has format {content['format']}, newer than this fsljax reads. Upgrade.")
     return content
+
+
+def check_replaceable(path: epath.PathLike | None, kind: str) -> None:
+    """Before long work: an output may replace an earlier one of its kind, and nothing else."""
+    if not path or not (file := locate(path)).exists() or (file.is_file() and not file.stat().length):
+        return
+    try:
+        ours = "results" in read_json(file) if kind == "results" else read_arrays(file, kind)
+    except UserError:
+        ours = False
+    if not ours:
+        raise UserError(f"{path} exists and is not an fsljax {kind} file. Choose another name.")

@@ -7,7 +7,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, UInt8
+from jaxtyping import Array, Float, PRNGKeyArray, Real
 
 from fsljax.config import AugmentConfig
 
@@ -16,12 +16,12 @@ Scalar = Float[Array, ""]
 
 
 def augment(
-    pixels: UInt8[Array, "*batch height width 3"],
+    pixels: Real[Array, "*batch height width 3"],
     zoom: Float[Array, "*batch"],
     key: PRNGKeyArray,
     config: AugmentConfig,
 ) -> Float[Array, "*batch height width 3"]:
-    """Shift, colour jitter, greyscale, flip and blur, drawn for each image. The result is in [0, 1]."""
+    """Shift, colour jitter, greyscale, flip and blur, drawn for each image. Takes 0..255, gives 0..1."""
     images = pixels.reshape(-1, *pixels.shape[-3:])
     # One call for all random numbers: each further one would add to the time that compiling takes.
     draws = jax.random.uniform(key, (len(images), 15))
@@ -87,6 +87,11 @@ def blur(x: Planes, sigma: Scalar, zoom: Scalar) -> Planes:
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1)), "reflect")
     x = (1 - 2 * side) * x[:, 1:-1] + side * (x[:, :-2] + x[:, 2:])
     return (1 - 2 * side) * x[..., 1:-1] + side * (x[..., :-2] + x[..., 2:])
+
+
+def quarter_turns(x: Float[Array, "*batch size size 3"]) -> Float[Array, "*batch 4 size size 3"]:
+    """By 0, 90, 180 and 270 degrees anticlockwise."""
+    return jnp.stack([jnp.rot90(x, turns, (-3, -2)) for turns in range(4)], -4)
 
 
 def _luma(x: Planes) -> Float[Array, "height width"]:

@@ -4,6 +4,7 @@ on any number of workers and hosts."""
 import contextlib
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,6 +32,9 @@ class Fusion:
 
     boxes: Float[np.ndarray, "image k 4"]
     probabilities: Float[np.ndarray, "image k"]
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.boxes.tobytes() + self.probabilities.tobytes()).hexdigest()[:16]
 
     def regions(
         self, indices: Int[np.ndarray, " batch"], draws: Float[np.ndarray, "batch view"]

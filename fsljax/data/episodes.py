@@ -10,6 +10,7 @@ from jaxtyping import Int
 from fsljax.errors import UserError
 
 _BLOCK = 250  # Episodes are drawn this many at a time, so episode n does not depend on how many follow it.
+_STREAM = 1  # Sets these random numbers apart from those of the crops, which start from the same seed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +75,12 @@ def sample_episodes(
 ) -> Episodes:
     sampler = Sampler(labels, classes, way, shot + queries, what)
     if disjoint:
-        indices = sampler.draw_disjoint(np.random.default_rng([seed, repeat]), count)
+        indices = sampler.draw_disjoint(np.random.default_rng([seed, repeat, 0, _STREAM]), count)
         if len(indices) < 2:
             raise UserError(f"{what} is too small for two episodes that share no image. Lower the queries.")
     else:
         blocks = grain.MapDataset.range(-(-count // _BLOCK)).map(
-            lambda block: sampler.draw(np.random.default_rng([seed, repeat, block]), _BLOCK)
+            lambda block: sampler.draw(np.random.default_rng([seed, repeat, block, _STREAM]), _BLOCK)
         )
         indices = np.concatenate([blocks[block] for block in range(len(blocks))])[:count]
     return Episodes(indices.astype(np.int32), shot)

@@ -14,6 +14,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from fsljax.methods.sphere import HIGHEST
+
 Map = Float[Array, "batch height width channel"]
 
 
@@ -24,6 +26,7 @@ class Train:
     key: PRNGKeyArray
     step: Int[Array, ""] | int = 0
     groups: int = 1  # BatchNorm takes its statistics within this many runs of consecutive rows.
+    places: Int[Array, " batch"] | None = None  # Groups the rows as if each had been moved to this place.
     mix: Callable[[Map, int], Map] | None = None  # Manifold mixup: sees the map at each numbered site.
 
     def next_key(self) -> PRNGKeyArray:
@@ -85,17 +88,19 @@ class BatchNorm(nnx.Module):
         if train is None:
             gain = self.scale[...] * jax.lax.rsqrt(self.var[...] + self.epsilon)
             return (x * gain + (self.bias[...] - self.mean[...] * gain)).astype(x.dtype)
-        # A leading axis of length one makes XLA's CPU reduction in the gradient fifty times as slow.
-        groups = (train.groups,) if train.groups > 1 else ()
-        rows = x.reshape(*groups, -1, x.shape[-1]).astype(jnp.float32)
-        mean = rows.mean(-2, keepdims=True)
-        var = jnp.maximum(jnp.square(rows).mean(-2, keepdims=True) - jnp.square(mean), 0)
-        count = rows.shape[-2]
+        rows = x.reshape(len(x), -1, x.shape[-1]).astype(jnp.float32)
+        # Moments are taken for each image and then pooled, so shuffling the groups moves no image.
+        places = jnp.arange(len(x)) if train.places is None else train.places
+        member = jax.nn.one_hot(places * train.groups // len(x), train.groups)
+        moments = jnp.stack([rows.mean(1), jnp.square(rows).mean(1)])
+        mean, square = jnp.matmul(member.T / member.sum(0)[:, None], moments, precision=HIGHEST)
+        var = jnp.maximum(square - jnp.square(mean), 0)
+        count = len(x) * rows.shape[1] / train.groups
         for running, value in (self.mean, mean), (self.var, var * count / max(count - 1, 1)):
-            average = value.reshape(train.groups, -1).mean(0)
-            running[...] = self.momentum * running[...] + (1 - self.momentum) * average
+            running[...] = self.momentum * running[...] + (1 - self.momentum) * value.mean(0)
         gain = self.scale[...] * jax.lax.rsqrt(var + self.epsilon)
-        return (rows * gain + (self.bias[...] - mean * gain)).reshape(x.shape).astype(x.dtype)
+        gain, bias = jnp.matmul(member, jnp.stack([gain, self.bias[...] - mean * gain]), precision=HIGHEST)
+        return (rows * gain[:, None] + bias[:, None]).reshape(x.shape).astype(x.dtype)
 
 
 def max_pool(x: Map) -> Map:

@@ -1,0 +1,24 @@
+"""The plain cosine classifier, trained from scratch: COSOC's baseline.
+
+    python -m fsljax.main --config configs/cosine.py                     # demo: synthetic scenes, two cores
+    python -m fsljax.main --config configs/cosine.py:small --data DIR    # real photos, two cores
+    python -m fsljax.main --config configs/cosine.py --data DIR          # paper: an accelerator
+
+`demo` and `small` take as many steps as both training stages of configs/cosoc.py together.
+"""
+
+from fsljax.config import Config, TrainConfig, ValidationConfig
+from fsljax.presets import base_config, shorten
+from fsljax.training.objectives import Cosine
+
+
+def get_config(preset: str = "demo") -> Config:
+    config = base_config("cosine", preset)
+    config.backbone.pooling = "unit"
+    validation = ValidationConfig(every=3500 if preset == "tiered" else 300)
+    config.train = TrainConfig(Cosine(), epochs=60, batch_size=128, validation=validation)
+    if preset == "demo":
+        shorten(config.train, steps=1600, batch_size=64, learning_rate=0.05)
+    if preset == "small":
+        shorten(config.train, steps=14_000, batch_size=64, learning_rate=0.05)
+    return config

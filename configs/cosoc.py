@@ -1,0 +1,45 @@
+"""COSOC (Luo et al. 2021): Exemplar pretraining, COS, a cosine classifier with fusion sampling, then SOC.
+
+    python -m fsljax.main --config configs/cosoc.py                     # demo: synthetic scenes, two cores
+    python -m fsljax.main --config configs/cosoc.py:small --data DIR    # real photos, two cores
+    python -m fsljax.main --config configs/cosoc.py --data DIR          # paper: miniImageNet, an accelerator
+
+`tiered` is the paper's tieredImageNet recipe. `cifar` is `paper` at 32 px, which the paper did not try.
+Measured and published figures are in docs/results.md.
+"""
+
+from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
+from fsljax.presets import base_config, shorten
+from fsljax.training.objectives import Cosine, Exemplar
+
+
+def get_config(preset: str = "demo") -> Config:
+    config = base_config("cosoc", preset)
+    config.backbone.pooling = "unit"
+    tiered = preset == "tiered"
+    config.pretrain = TrainConfig(
+        objective=(exemplar := Exemplar()),
+        steps=900_000 if tiered else 150_000,
+        batch_size=256,
+        augment=AugmentConfig(jitter=0.3, strength=0.8, hue=0.2, grey=0.2, blur=0.2),
+        optimizer=OptimizerConfig(learning_rate=0.1),
+        validation=ValidationConfig(every=10_000 if tiered else 1500),
+    )
+    config.train = TrainConfig(
+        objective=Cosine(),
+        steps=120_000 if tiered else 6000,
+        batch_size=128,
+        foreground="cos",
+        optimizer=OptimizerConfig(learning_rate=0.005),
+        validation=ValidationConfig(every=3500 if tiered else 300, method="soc", shot=1, episodes=600),
+    )
+    if preset == "demo":
+        shorten(config.pretrain, steps=1000, batch_size=64, learning_rate=0.05)
+        shorten(config.train, steps=600, batch_size=64, learning_rate=0.02)
+        exemplar.queue, exemplar.momentum, exemplar.temperature = 1024, 0.99, 0.1
+        config.cos.crops = 20
+    if preset == "small":
+        shorten(config.pretrain, steps=8000, batch_size=64, learning_rate=0.05)
+        shorten(config.train, steps=6000, batch_size=64, learning_rate=0.05)
+        exemplar.queue, exemplar.momentum, exemplar.temperature = 4096, 0.99, 0.1
+    return config

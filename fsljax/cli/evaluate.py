@@ -1,0 +1,143 @@
+"""`fsljax evaluate` and `fsljax features`."""
+
+import argparse
+import dataclasses
+from typing import TYPE_CHECKING
+
+from fsljax.cli import process
+from fsljax.errors import UserError
+
+if TYPE_CHECKING:
+    from fsljax.evaluation.datasets import Opener
+
+_BACKBONE = "a run's folder, a weights file, or a Hugging Face name such as facebook/dinov2-small"
+
+
+class HelpWithMethods(argparse.Action):
+    """Listing the methods imports JAX, so it waits until help is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:  # type: ignore[override]
+        from fsljax.evaluation.method import method_help
+
+        print(f"{parser.format_help()}\n{method_help()}")
+        parser.exit()
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    about = "compare methods on shared few-shot episodes"
+    parser = _shared_flags(
+        commands, "evaluate", about, "+", "data sets or feature files; several give one table"
+    )
+    parser.add_argument("--method", default="proto", help="several are separated by commas (default: proto)")
+    parser.add_argument("--way", default=5, help="classes in an episode (default: 5)")
+    parser.add_argument("--shot", default="1,5", help="support images of each class (default: 1,5)")
+    parser.add_argument("--queries", default=15, help="queries of each class (default: 15)")
+    parser.add_argument("--episodes", default=2000, help="default: 2000")
+    parser.add_argument("--repeats", default=1, help="runs again with fresh crops and episodes")
+    parser.add_argument("--disjoint", action="store_true", help="only as many episodes as share no image")
+    parser.add_argument(
+        "--base", metavar="DATA", help="images or features for the bank (default: DATA's train split)"
+    )
+    parser.add_argument(
+        "--val", metavar="DATA", help="images or features that auto tunes on (default: DATA's val split)"
+    )
+    parser.add_argument("--json", metavar="FILE", help="write the results and their protocol")
+    parser.add_argument("--save-episodes", metavar="FILE.npz", help="write the episodes and every prediction")
+    parser.set_defaults(handler=_evaluate)
+
+    parser = _shared_flags(commands, "features", "write a split's features to a file", None, "a data set")
+    parser.add_argument("--views", default="center", help="such as center (the default) or crops:7")
+    parser.add_argument("--output", required=True, metavar="FILE.npz")
+    parser.set_defaults(handler=_features)
+
+
+def _shared_flags(
+    commands: argparse._SubParsersAction, name: str, about: str, count: str | None, data: str
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=about, description=about, add_help=False)
+    parser.add_argument("-h", "--help", action=HelpWithMethods, nargs=0, help="show this, and the methods")
+    parser.add_argument("data", nargs=count, metavar="DATA", help=data)
+    parser.add_argument("--backbone", metavar="B", help=_BACKBONE)
+    parser.add_argument("--image-size", metavar="PX", help="default: the backbone's own")
+    parser.add_argument(
+        "--split", default="test", help="train, val or test (the default); an unsplit set is taken whole"
+    )
+    parser.add_argument("--seed", default=0, help="of the episodes and crops")
+    parser.add_argument("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
+    process.add_host_flags(parser)
+    return parser
+
+
+def _opener(args: argparse.Namespace) -> "Opener":
+    from fsljax import settings
+    from fsljax.evaluation.datasets import Opener
+    from fsljax.runs import load_backbone, training_splits
+
+    size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
+    backbone = args.backbone and load_backbone(args.backbone, size)
+    return Opener(
+        backbone, args.backbone, training_splits(args.backbone) if backbone else {}, args.skip_unreadable
+    )
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    process.start(args)
+    from fsljax import settings, sharding, storage
+    from fsljax.config import EvalConfig
+    from fsljax.evaluation import parse_method, results
+    from fsljax.evaluation.datasets import evaluate_targets
+
+    flags = {
+        name: getattr(args, name)
+        for name in ("split", "way", "queries", "episodes", "repeats", "seed", "disjoint")
+    }
+    protocol = settings.from_dict(EvalConfig, {"methods": args.method, "shots": args.shot, **flags}, "--")
+    boxes = any(parse_method(text).views.name == "box" for text in protocol.methods)
+    if args.save_episodes and len(args.data) > 1:
+        raise UserError("--save-episodes takes one data set at a time.")
+    storage.check_replaceable(args.json, "results")
+    storage.check_replaceable(args.save_episodes, "episodes")
+
+    opener = _opener(args)
+    base, validation = (
+        args.base and opener.source(args.base, "train"),
+        args.val and opener.source(args.val, "val", boxes),
+    )
+    targets = [opener.target(data, protocol, own_base=not base) for data in args.data]
+    targets = [
+        dataclasses.replace(t, base=base or t.base, validation=validation or t.validation) for t in targets
+    ]
+    content, outcomes = evaluate_targets(targets, protocol)
+    if sharding.is_leader():
+        print(results.table(content["results"]))
+        if args.json:
+            storage.write_json(args.json, content)
+        if args.save_episodes:
+            results.save_episodes(args.save_episodes, outcomes[0], targets[0].source)
+
+
+def _features(args: argparse.Namespace) -> None:
+    process.start(args)
+    from fsljax import settings, sharding, storage
+    from fsljax.config import EvalConfig
+    from fsljax.evaluation import parse_method
+    from fsljax.features import save_features
+    from fsljax.features.extract import Extractor
+
+    protocol = settings.from_dict(EvalConfig, {"split": args.split, "seed": args.seed}, "--")
+    views = parse_method(args.views).views
+    if not args.output.lower().endswith(".npz"):
+        raise UserError(f"A feature file's name must end in .npz, unlike {args.output}.")
+    storage.check_replaceable(args.output, "features")
+    target = _opener(args).target(
+        args.data, dataclasses.replace(protocol, methods=(args.views,)), own_base=False
+    )
+    if not isinstance(target.source, Extractor):
+        raise UserError(f"{args.data} already holds features.")
+    target.source.check_views(views)
+    features = target.source.extract(views, seed=(protocol.seed, 0))
+    if sharding.is_leader():
+        save_features(
+            dataclasses.replace(features, origin={**features.origin, **target.columns}), args.output
+        )
+        print("Wrote {} images × {} views × {} to {}.".format(*features.vectors.shape, args.output))

@@ -1,0 +1,113 @@
+"""`fsljax run`: train and evaluate from a config."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from fsljax.cli import process
+from fsljax.errors import UserError
+
+if TYPE_CHECKING:
+    from fsljax.config import Config
+
+_PREEMPTED = 143  # As if SIGTERM had killed the process, so that a launcher knows to start it again.
+_EPILOG = """\
+Any setting can be overridden, as in --config.seed=1 --config.eval.methods=proto,soc,tcpr.
+--print-config lists them. `fsljax evaluate --help` lists the methods. The same command again resumes.
+"""
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    about = "train and evaluate from a config; the same as python -m fsljax.main"
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = commands.add_parser(
+        "run", help=about, description=about, epilog=_EPILOG, formatter_class=layout, allow_abbrev=False
+    )
+    parser.add_argument(
+        "--config",
+        metavar="FILE[:PRESET]",
+        help="a file, or a shipped config such as cosoc or tcpr. Presets: demo (the default without --data), "
+        "paper (the default with it), tiered, cifar, small (a laptop)",
+    )
+    parser.add_argument(
+        "--data", help="a data set's folder, tfds:NAME, or the synthetic scenes (the default)"
+    )
+    parser.add_argument("--workdir", metavar="RUN", help="the run's folder (default: under runs/)")
+    parser.add_argument(
+        "--mode", choices=("train", "eval"), default="train", help="eval restores and trains nothing"
+    )
+    parser.add_argument("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
+    parser.add_argument("--print-config", action="store_true", help="print every setting, and stop")
+    process.add_host_flags(parser)
+    parser.set_defaults(handler=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    overrides = _overrides(args.extra)
+    overrides |= {"data.path": args.data} if args.data is not None else {}
+    overrides |= {"data.skip_unreadable": "true"} if args.skip_unreadable else {}
+    if not args.config and not (args.mode == "eval" and args.workdir):
+        raise UserError("Give a --config, such as --config cosoc.")
+    process.start(args)
+
+    from fsljax import pipeline, preemption, settings, sharding
+    from fsljax.evaluation.results import table
+
+    config, workdir = _stored(args, overrides) if args.mode == "eval" else _fresh(args, overrides)
+    if args.print_config:
+        print("\n".join(f"--config.{k}={v!r}" for k, v in settings.flatten(settings.to_dict(config)).items()))
+        return 0
+    try:
+        results = (pipeline.evaluate_run if args.mode == "eval" else pipeline.run)(config, workdir)
+    except preemption.Preempted:
+        print("fsljax: stopped on SIGTERM with the work saved. The same command resumes.", file=sys.stderr)
+        return _PREEMPTED
+    if sharding.is_leader():
+        print(table(results["results"]))
+    return 0
+
+
+def _overrides(words: list[str]) -> dict[str, str]:
+    overrides, rest = {}, list(words)
+    while rest:
+        flag, equals, value = rest.pop(0).partition("=")
+        if not flag.startswith("--config."):
+            raise UserError(f"Unknown argument {flag}. See --help; a setting is written --config.NAME=VALUE.")
+        if not equals:
+            value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+        overrides[flag.removeprefix("--config.")] = value
+    return overrides
+
+
+def _fresh(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config", str]:
+    from fsljax import sharding
+    from fsljax.config_files import load_config, takes_preset
+
+    spec = args.config
+    if (
+        ":" not in spec
+        and overrides.get("data.path", "scenes").partition(":")[0] != "scenes"
+        and takes_preset(spec)
+    ):
+        if not (sharding.on_accelerator() or args.print_config or args.mode == "eval"):
+            raise UserError(
+                "With --data the default preset is `paper`, which would take months without an accelerator. "
+                f"Name one: --config {spec}:small suits a laptop, and {spec}:paper insists."
+            )
+        spec += ":paper"
+    config = load_config(spec, overrides)
+    data = config.data.path.rstrip("/").rpartition("/")[2].replace(":", "-")
+    return config, args.workdir or f"runs/{config.name}-{config.preset}-{data}-seed{config.seed}"
+
+
+def _stored(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config", str]:
+    from fsljax.config_files import load_config, with_overrides
+    from fsljax.runs import Run
+
+    workdir = args.workdir or _fresh(args, overrides)[1]
+    config = Run(workdir).config()
+    if args.config:
+        named = load_config(args.config)
+        if named.name != config.name or (":" in args.config and named.preset != config.preset):
+            raise UserError(f"{workdir} was made by {config.name}:{config.preset}, not by {args.config}.")
+    return with_overrides(config, overrides), workdir

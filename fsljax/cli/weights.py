@@ -1,0 +1,40 @@
+"""`fsljax import` and `fsljax export`."""
+
+import argparse
+
+from fsljax.errors import UserError
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    about = "make a run folder from a published PyTorch checkpoint, or from any other weights"
+    parser = commands.add_parser("import", help=about, description=about)
+    parser.add_argument("source", metavar="CHECKPOINT")
+    parser.add_argument("--workdir", required=True, metavar="RUN", help="a new folder")
+    parser.add_argument(
+        "--dataset", default="mini", help="what it was trained on: mini (the default), tiered or cifar"
+    )
+    parser.set_defaults(handler=_import)
+
+    about = "write a backbone as safetensors"
+    parser = commands.add_parser("export", help=about, description=about)
+    parser.add_argument("source", metavar="RUN")
+    parser.add_argument("file", metavar="FILE.safetensors")
+    parser.set_defaults(handler=_export)
+
+
+def _import(args: argparse.Namespace) -> None:
+    from fsljax.runs import import_weights
+
+    import_weights(args.source, args.workdir, args.dataset)
+    print(f"Imported {args.source}. Use it with --backbone {args.workdir}.")
+
+
+def _export(args: argparse.Namespace) -> None:
+    from fsljax.runs import load_backbone
+    from fsljax.storage import locate
+    from fsljax.weights import save_weights
+
+    if locate(args.file).exists():
+        raise UserError(f"{args.file} exists. Choose another name, or remove it.")
+    save_weights(load_backbone(args.source), args.file)
+    print(f"Wrote {args.file}.")

@@ -1,0 +1,55 @@
+"""Finds a config file, and calls its `get_config` with the right preset."""
+
+import dataclasses
+import inspect
+import re
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+
+import fsljax
+from fsljax import settings
+from fsljax.config import Config
+from fsljax.errors import UserError
+
+
+def shipped() -> dict[str, Path]:
+    """A wheel holds the configs inside the package, and a checkout beside it."""
+    package = Path(fsljax.__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
+
+
+def load_config(spec: str, overrides: dict[str, str] | None = None) -> Config:
+    """`spec` is a file or a shipped config's name, optionally with `:preset`. Overrides go by dotted name."""
+    name, _, preset = spec.partition(":")
+    if preset and not takes_preset(name):
+        raise UserError(f"{name} has no presets: its get_config takes no argument.")
+    config = _get_config(name)(*[preset] if preset else [])
+    if not isinstance(config, Config):
+        raise UserError(f"The get_config of {name} must return an fsljax.config.Config.")
+    return with_overrides(config, overrides or {})
+
+
+def takes_preset(name: str) -> bool:
+    return bool(inspect.signature(_get_config(name)).parameters)
+
+
+def _get_config(name: str) -> Callable[..., object]:
+    file = Path(name) if Path(name).is_file() else shipped().get(re.sub(r"^configs/|\.py$", "", name))
+    if file is None:
+        raise UserError(f"There is no config {name!r}. Give a file, or one of: {', '.join(shipped())}.")
+    if file.suffix != ".py" or "get_config" not in (defined := runpy.run_path(str(file))):
+        raise UserError(f"{file} must be a Python file that defines get_config(preset).")
+    return defined["get_config"]
+
+
+def with_overrides(config: Config, overrides: dict[str, str]) -> Config:
+    config = settings.checked(config)
+    # Shorter paths go first, so that choosing an objective does not undo a setting of it.
+    for path, text in sorted(overrides.items(), key=lambda item: item[0].count(".")):
+        settings.override(config, path, text)
+        stage, _, field = path.partition(".")
+        if field == "epochs" and f"{stage}.steps" not in overrides:  # Or a preset's steps would outrank it.
+            setattr(config, stage, dataclasses.replace(getattr(config, stage), steps=0))
+    return config

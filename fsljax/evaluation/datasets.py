@@ -1,0 +1,128 @@
+"""`fsljax evaluate`, as a function: data sets or feature files in, results out."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+
+from fsljax import storage
+from fsljax.config import DataConfig, EvalConfig
+from fsljax.data.benchmark import Benchmark, seen_classes
+from fsljax.data.dataset import WHOLE
+from fsljax.errors import UserError
+from fsljax.evaluation import results
+from fsljax.evaluation.compare import (
+    Outcome,
+    Source,
+    bank_features,
+    check_protocol,
+    compare,
+    warn_about_resolution,
+)
+from fsljax.evaluation.method import parse_method
+from fsljax.features.extract import Extractor
+from fsljax.features.files import is_feature_file, load_features
+from fsljax.models import Backbone
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Classes to evaluate on, with the validation and base classes of the same set if it has them."""
+
+    source: Source
+    columns: dict[str, Any]  # For its rows of the results.
+    base: Source | None = None
+    validation: Source | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Opener:
+    """Opens data for one backbone."""
+
+    backbone: Backbone | None
+    backbone_name: str | None
+    trained_on: dict[str, Any]  # The splits in the `data.json` of the backbone's run, if it has one.
+    skip_unreadable: bool = False
+    cache: epath.Path | None = None
+
+    def benchmark(self, path: str) -> Benchmark:
+        if self.backbone is None:
+            raise UserError(f"{path} is not a feature file, so it needs a --backbone.")
+        data = Benchmark(DataConfig(path, skip_unreadable=self.skip_unreadable))
+        if data.unsplit and self.trained_on:
+            stored = {name: split["classes"] for name, split in self.trained_on.items()}
+            if set().union(*stored.values()) <= set(data.dataset.splits[WHOLE].classes):
+                logger.info("The backbone was trained on %s: using its run's class split.", path)
+                data.use_split(stored)
+        return data
+
+    def extractor(self, data: Benchmark, split: str, boxes: bool = False) -> Extractor:
+        assert self.backbone is not None
+        images = data.with_boxes(split) if boxes else data[split]
+        return Extractor(
+            self.backbone, images, data.name if split == WHOLE else f"{data.name}/{split}", self.cache
+        )
+
+    def source(self, path: str, split: str, boxes: bool = False) -> Source:
+        """`split` of the data, or all of it if it has no splits."""
+        if is_feature_file(path):
+            return load_features(path)
+        data = self.benchmark(path)
+        return self.extractor(data, WHOLE if data.unsplit else split, boxes)
+
+    def target(self, data: str | Benchmark, protocol: EvalConfig, own_base: bool = True) -> Target:
+        if isinstance(data, str) and is_feature_file(data):
+            features = load_features(data)
+            known = {"split": WHOLE, "backbone": self.backbone_name or "unknown"} | dict(features.origin)
+            kept = {
+                name: known[name]
+                for name in ("backbone", "split", "synthetic", "seen_in_training")
+                if name in known
+            }
+            return Target(features, {"data": storage.locate(data).name, **kept})
+
+        data = self.benchmark(data) if isinstance(data, str) else data
+        methods = [parse_method(text) for text in protocol.methods]
+        split = WHOLE if data.unsplit else protocol.split
+        boxes = any(method.views.name == "box" for method in methods)
+        tunes = any(method.transform.name == "auto" for method in methods)
+        banks = own_base and (tunes or any(method.transform.part.needs_bank for method in methods))
+        source = self.extractor(data, split, boxes)
+        seen = seen_classes(source.images, self.trained_on["train"]) if "train" in self.trained_on else []
+        if seen:
+            logger.warning(
+                "The backbone was trained on %d classes of %s, such as %s. This is no few-shot result.",
+                *(len(seen), source.name, seen[0]),
+            )
+        columns = {"data": data.name, "backbone": self.backbone_name, "split": split}
+        return Target(
+            source,
+            columns | {"synthetic": data.dataset.synthetic, "seen_in_training": bool(seen)},
+            self.extractor(data, "train") if banks and "train" in data else None,
+            self.extractor(data, "val", boxes) if tunes and "val" in data else None,
+        )
+
+
+def evaluate_targets(
+    targets: Sequence[Target], protocol: EvalConfig
+) -> tuple[dict[str, Any], list[list[Outcome]]]:
+    """The content of `results.json`, and each target's outcomes."""
+    for target in targets:
+        check_protocol(target.source, protocol, target.base, target.validation)
+    rows, protocols, outcomes = [], [], []
+    banks: dict[int, Source] = {}  # Targets that share a base embed it once.
+    for target in targets:
+        warn_about_resolution(target.source, protocol.methods)
+        if target.base and id(target.base) not in banks:
+            banks[id(target.base)] = bank_features(target.base)
+        outcomes.append(compare(target.source, protocol, banks.get(id(target.base)), target.validation))
+        rows += results.rows(outcomes[-1], protocol, **target.columns)
+        protocols.append(
+            {"data": target.columns["data"]} | results.describe_protocol(target.source, protocol, target.base)
+        )
+    further = {"further_data": protocols[1:]} if len(protocols) > 1 else {}
+    return {"protocol": protocols[0] | further, "results": rows}, outcomes

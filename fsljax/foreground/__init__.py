@@ -1,0 +1,1 @@
+"""Where the objects are in the training images: by COS, or by a saliency detector."""

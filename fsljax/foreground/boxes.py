@@ -1,0 +1,38 @@
+"""Foreground boxes as they are stored: by image name, and relative to the image's size."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+from jaxtyping import Float
+
+from fsljax import storage
+from fsljax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class ForegroundBoxes:
+    """Each image's best boxes, best first."""
+
+    names: Sequence[str]
+    boxes: Float[np.ndarray, "image k 4"]
+    scores: Float[np.ndarray, "image k"]
+    made_from: dict[str, Any]
+
+    def save(self, path: epath.PathLike) -> None:
+        header = {"names": list(self.names), "made_from": self.made_from}
+        storage.write_arrays(path, "boxes", header, boxes=self.boxes, scores=self.scores)
+
+    @classmethod
+    def load(cls, path: epath.PathLike, made_from: dict[str, Any] | None = None) -> "ForegroundBoxes":
+        header, arrays = storage.read_arrays(path, "boxes")
+        if changed := [
+            name for name, value in (made_from or {}).items() if header["made_from"].get(name) != value
+        ]:
+            raise UserError(
+                f"{path} was made from other {' and '.join(changed)} than this run now has. "
+                "Use another --workdir, or move that file away to make it again."
+            )
+        return cls(header["names"], arrays["boxes"], arrays["scores"], header["made_from"])

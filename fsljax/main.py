@@ -1,0 +1,8 @@
+"""`python -m fsljax.main ...` is `fsljax run ...`."""
+
+import sys
+
+from fsljax import cli
+
+if __name__ == "__main__":
+    sys.exit(cli.main(["run", *sys.argv[1:]]))

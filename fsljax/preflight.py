@@ -1,0 +1,70 @@
+"""Everything about a run that can be found wrong before it trains."""
+
+import logging
+
+from fsljax import settings, sharding
+from fsljax.config import Config, EvalConfig, ObjectiveConfig, TrainConfig
+from fsljax.data.benchmark import Benchmark
+from fsljax.data.episodes import Sampler
+from fsljax.errors import UserError
+from fsljax.evaluation.compare import check_protocol
+from fsljax.evaluation.datasets import Opener
+from fsljax.evaluation.method import parse_method
+from fsljax.models import Backbone
+
+logger = logging.getLogger(__name__)
+
+
+def check_config(config: Config) -> Config:
+    """A checked copy."""
+    config, devices, earlier = settings.checked(config), len(sharding.devices()), ObjectiveConfig()
+    for name, stage in config.stages().items():
+        if stage.batch_size % devices:
+            raise UserError(
+                f"{name}.batch_size is {stage.batch_size}, which {devices} devices cannot share. "
+                f"Try --config.{name}.batch_size={sharding.round_up(stage.batch_size)}."
+            )
+        try:
+            stage.objective.check(stage, earlier)
+            parse_method(stage.validation.method)
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from error
+        earlier = stage.objective
+    if config.pretrain.foreground == "cos":
+        raise UserError("COS runs after pretraining. Set train.foreground=cos, not pretrain.foreground.")
+    if config.train.enabled and config.train.foreground == "cos":
+        if not (config.pretrain.enabled or config.init):
+            raise UserError("COS needs a trained backbone: give pretrain an objective, or set --config.init.")
+        if config.cos.top_k > config.cos.crops:
+            raise UserError(f"cos.top_k ({config.cos.top_k}) cannot exceed cos.crops ({config.cos.crops}).")
+    for text in config.eval.methods:
+        parse_method(text)
+    return config
+
+
+def check_data(config: Config, data: Benchmark, backbone: Backbone) -> None:
+    opener, protocols = Opener(backbone, None, {}), [config.eval]
+    if 0 < config.eval.image_size < backbone.min_size:
+        raise UserError(f"eval.image_size must be at least {backbone.min_size} for this backbone.")
+    for name, stage in config.stages().items():
+        images = data.with_boxes("train") if stage.foreground == "boxes" else data["train"]
+        if len(images.classes) < 2:
+            raise UserError(f"Training needs two classes or more, but {data.name}/train has one.")
+        if episode := stage.objective.episode():
+            Sampler(images.labels, images.classes, *episode, what=f"{data.name}/train")
+        if protocol := validation_protocol(config, stage, data):
+            protocols.append(protocol)
+        elif stage.validation.every:
+            logger.warning("%s has no val split, so %s keeps its last checkpoint.", data.name, name)
+    for protocol in protocols:
+        target = opener.target(data, protocol)
+        check_protocol(target.source, protocol, target.base, target.validation)
+
+
+def validation_protocol(config: Config, stage: TrainConfig, data: Benchmark) -> EvalConfig | None:
+    if not stage.validation.every or "val" not in data:
+        return None
+    own, shared = stage.validation, config.eval
+    return EvalConfig(
+        (own.method,), "val", shared.way, (own.shot,), shared.queries, own.episodes, seed=shared.seed
+    )

@@ -1,0 +1,23 @@
+"""Baseline++ (Chen et al. 2019): a cosine classifier with a fixed scale, whose classes learn their gains."""
+
+from dataclasses import dataclass
+
+from fsljax.config import ObjectiveConfig
+from fsljax.models.heads import CosineHead
+from fsljax.settings import Natural, Weight
+from fsljax.training.objective import Objective, Setup
+from fsljax.training.objectives.cosine import Classification
+
+
+@dataclass
+class BaselinePlusPlus(ObjectiveConfig, name="baseline++"):
+    min_outputs: Natural = 200  # The authors' head has this many, however few the classes.
+    scale: Weight = 0.0  # With 0, the authors' rule: 2 up to 200 outputs, and 10 beyond.
+
+    def head(self, setup: Setup) -> CosineHead:
+        outputs = max(setup.classes, self.min_outputs)
+        scale = self.scale or (2 if outputs <= 200 else 10)
+        return CosineHead(setup.backbone.dim, outputs, scale, learn_scale=False, rngs=setup.rngs)
+
+    def build(self, setup: Setup) -> Objective:
+        return Classification(setup, self.head(setup))

@@ -1,0 +1,28 @@
+"""The cosine classifier over all base classes (COSOC, Eq. 5 and 6, with its code's learnt scale)."""
+
+from dataclasses import dataclass
+
+from fsljax.config import ObjectiveConfig
+from fsljax.data.batches import Batch
+from fsljax.models.heads import CosineHead
+from fsljax.models.layers import Train
+from fsljax.settings import Positive
+from fsljax.training.objective import Metrics, Objective, Setup, classification
+
+
+@dataclass
+class Cosine(ObjectiveConfig, name="cosine"):
+    scale: Positive = 10.0  # At the start.
+
+    def build(self, setup: Setup) -> Objective:
+        head = CosineHead(setup.backbone.dim, setup.classes, self.scale, learn_scale=True, rngs=setup.rngs)
+        return Classification(setup, head)
+
+
+class Classification(Objective):
+    def __init__(self, setup: Setup, head: CosineHead):
+        super().__init__(setup)
+        self.head = head
+
+    def __call__(self, batch: Batch, train: Train) -> Metrics:
+        return classification(self.head(self.backbone(self.views(batch, train)[:, 0], train)), batch.labels)

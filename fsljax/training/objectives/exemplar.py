@@ -1,0 +1,80 @@
+"""Exemplar (Zhao et al. 2021): MoCo, with the query's own class left out of the negatives."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from fsljax.config import ObjectiveConfig, TrainConfig
+from fsljax.data.batches import Batch
+from fsljax.errors import UserError
+from fsljax.methods.sphere import normalize
+from fsljax.models.heads import Mlp
+from fsljax.models.layers import Train, normal
+from fsljax.settings import Count, Positive, Share
+from fsljax.training.objective import Metrics, Objective, Setup, classification
+
+
+@dataclasses.dataclass
+class Exemplar(ObjectiveConfig, name="exemplar"):
+    mask_same_class: bool = True  # Without it, this is plain MoCo.
+    queue: Count = 65_536
+    dim: Count = 128
+    temperature: Positive = 0.07
+    momentum: Share = 0.999
+    groups: Count = 2  # Of shuffled BatchNorm. The authors had one on each of two GPUs.
+
+    def views(self) -> int:
+        return 2
+
+    def check(self, stage: TrainConfig, earlier: ObjectiveConfig) -> None:
+        if self.queue < stage.batch_size:
+            raise UserError(f"objective.queue ({self.queue}) must hold a batch ({stage.batch_size}).")
+        if stage.batch_size % self.groups:
+            raise UserError(f"objective.groups ({self.groups}) must divide batch_size ({stage.batch_size}).")
+
+    def build(self, setup: Setup) -> Objective:
+        return Contrast(setup, self)
+
+
+class Contrast(Objective):
+    def __init__(self, setup: Setup, config: Exemplar):
+        super().__init__(setup)
+        self.config = config
+        self.head = Mlp(self.backbone.dim, self.backbone.dim, config.dim, rngs=setup.rngs)
+        self.frozen = nnx.Dict(backbone=nnx.clone(self.backbone), head=nnx.clone(self.head))
+        self.queue = nnx.Variable(normalize(normal(setup.rngs, (config.queue, config.dim))))
+        self.queue_labels = nnx.Variable(jnp.full(config.queue, -1, jnp.int32))
+        self.queue_start = nnx.Variable(jnp.int32(0))
+
+    def __call__(self, batch: Batch, train: Train) -> Metrics:
+        views = self.views(batch, train)
+        keys = jax.lax.stop_gradient(self._keys(views[:, 1], train))
+        train = dataclasses.replace(train, groups=self.config.groups)
+        queries = normalize(self.head(self.backbone(views[:, 0], train), train))
+
+        negatives = queries @ self.queue[...].T
+        if self.config.mask_same_class:
+            negatives = jnp.where(batch.labels[:, None] == self.queue_labels[...], -jnp.inf, negatives)
+        logits = jnp.concatenate([jnp.sum(queries * keys, 1, keepdims=True), negatives], 1)
+        self._enqueue(keys, batch.labels)
+        return classification(logits / self.config.temperature, jnp.zeros(len(keys), int))
+
+    def _keys(self, pixels: Float[Array, "batch size size 3"], train: Train) -> Float[Array, "batch dim"]:
+        momentum = self.config.momentum
+        for name, encoder in self.frozen.items():
+            old, new = nnx.state(encoder, nnx.Param), nnx.state(getattr(self, name), nnx.Param)
+            moved = jax.tree.map(lambda a, b: momentum * a + (1 - momentum) * b, old, new)
+            nnx.update(encoder, jax.lax.stop_gradient(moved))
+        # A key that shared BatchNorm statistics with its query could be recognised by them alone.
+        places = jax.random.permutation(train.next_key(), len(pixels))
+        shuffled = Train(train.next_key(), train.step, self.config.groups, places)
+        return normalize(self.frozen["head"](self.frozen["backbone"](pixels, shuffled), shuffled))
+
+    def _enqueue(self, keys: Float[Array, "batch dim"], labels: Int[Array, " batch"]) -> None:
+        slots = (self.queue_start[...] + jnp.arange(len(keys))) % self.config.queue
+        self.queue[...] = self.queue[...].at[slots].set(keys, unique_indices=True)
+        self.queue_labels[...] = self.queue_labels[...].at[slots].set(labels, unique_indices=True)
+        self.queue_start[...] = (slots[-1] + 1) % self.config.queue

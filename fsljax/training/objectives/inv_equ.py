@@ -1,0 +1,151 @@
+"""Inv-Equ (Rizve et al. 2021): tell 16 geometric transforms apart with one head and ignore them with another."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from fsljax.config import AugmentConfig, ObjectiveConfig, TrainConfig
+from fsljax.data.augment import augment, quarter_turns
+from fsljax.data.batches import Batch
+from fsljax.errors import UserError
+from fsljax.methods.sphere import normalize
+from fsljax.models import Backbone, build_backbone
+from fsljax.models.heads import Mlp
+from fsljax.models.layers import Linear, Train, normal
+from fsljax.settings import Count, Positive, Share, Weight
+from fsljax.training.objective import Metrics, Objective, Setup, classification, cross_entropy
+
+TRANSFORMS = 16
+
+
+@dataclasses.dataclass
+class InvEqu(ObjectiveConfig, name="inv-equ"):
+    distil: bool = False  # Trains a fresh student, with the earlier stage's network as its teacher.
+    weight: Weight = 1.0  # Of the equivariance and invariance losses.
+    dim: Count = 64
+    negatives: Count = 6400
+    temperature: Positive = 1.0
+    memory_momentum: Share = 0.99
+    distil_temperature: Positive = 4.0
+
+    def check(self, stage: TrainConfig, earlier: ObjectiveConfig) -> None:
+        if self.distil and not (isinstance(earlier, InvEqu) and earlier.dim == self.dim):
+            raise UserError("objective.distil needs a teacher: pretrain with inv-equ, at the same dim.")
+
+    def build(self, setup: Setup) -> Objective:
+        return InvariantEquivariant(setup, self)
+
+
+class Outputs(NamedTuple):
+    features: Float[Array, "batch 16 dim"]
+    classes: Float[Array, "batch 16 classes"]
+    transforms: Float[Array, "batch 16 16"]
+    invariant: Float[Array, "batch 16 width"]
+
+
+class Heads(nnx.Module):
+    def __init__(self, dim: int, classes: int, invariant: int, rngs: nnx.Rngs):
+        self.classes = Linear(dim, classes, rngs=rngs)
+        self.transforms = Mlp(dim, dim, dim, TRANSFORMS, batch_norm=True, rngs=rngs)
+        self.invariant = Mlp(dim, dim, dim, invariant, batch_norm=True, rngs=rngs)
+
+    def __call__(
+        self, backbone: Backbone, pixels: Float[Array, "batch 16 size size 3"], train: Train | None
+    ) -> Outputs:
+        x = backbone(pixels.reshape(-1, *pixels.shape[2:]), train)
+        outputs = x, self.classes(x), self.transforms(x, train), self.invariant(x, train)
+        return Outputs(*(y.reshape(len(pixels), TRANSFORMS, -1) for y in outputs))
+
+
+class InvariantEquivariant(Objective):
+    def __init__(self, setup: Setup, config: InvEqu):
+        super().__init__(setup)
+        self.config = config
+        self.heads = Heads(self.backbone.dim, setup.classes, config.dim, setup.rngs)
+        self.memory = nnx.Variable(normalize(normal(setup.rngs, (setup.images, config.dim))))
+        if config.distil:
+            assert isinstance(setup.earlier, InvariantEquivariant)
+            self.frozen = nnx.Dict(backbone=setup.backbone, heads=setup.earlier.heads)
+            seed = int(jax.random.randint(setup.rngs.params(), (), 0, 2**30))
+            self.backbone = build_backbone(setup.backbone.config, seed)
+
+    def __call__(self, batch: Batch, train: Train) -> Metrics:
+        pixels = sixteen_transforms(batch, train.next_key(), self.augmentation)
+        # Drawn with replacement: a shuffle of the whole memory at every step would cost more than the loss.
+        negatives = jax.random.randint(train.next_key(), (self.config.negatives,), 0, len(self.memory[...]))
+        return self.loss(pixels, batch, self.memory[...][negatives], train)
+
+    def loss(self, pixels: Array, batch: Batch, negatives: Float[Array, "n width"], train: Train) -> Metrics:
+        config, out = self.config, self.heads(self.backbone, pixels, train)
+        labels, transforms = jnp.broadcast_arrays(batch.labels[:, None], jnp.arange(TRANSFORMS))
+        remembered, original = self.memory[...][batch.indices], out.invariant[:, 0]
+        metrics = classification(out.classes, labels)
+        metrics["equivariance"] = cross_entropy(out.transforms, transforms)
+        metrics["invariance"] = invariance_loss(out.invariant, remembered, negatives, config.temperature)
+        metrics["loss"] += config.weight * (metrics["equivariance"] + metrics["invariance"])
+        if config.distil:
+            teacher = self.frozen["heads"](self.frozen["backbone"], pixels, None)
+            metrics["distillation"] = distillation_loss(out, teacher, config.distil_temperature)
+            metrics["loss"] += metrics["distillation"]
+        # An image can come twice in the batch that joins two epochs. Adding keeps that deterministic.
+        change = (1 - config.memory_momentum) * (jax.lax.stop_gradient(original) - remembered)
+        self.memory[...] = self.memory[...].at[batch.indices].add(change)
+        return metrics
+
+
+def sixteen_transforms(
+    batch: Batch, key: PRNGKeyArray, config: AugmentConfig
+) -> Float[Array, "batch 16 size size 3"]:
+    """Transform 4·view + turn. The views keep two thirds of no side, the height, the width, or both."""
+    shift_key, offset_key, colour_key = jax.random.split(key, 3)
+    shifted = AugmentConfig(config.crop, padding=config.padding, flip=False)
+    images = 255 * augment(batch.pixels, batch.zoom, shift_key, shifted)[:, 0]
+    size = images.shape[1]
+    short = math.ceil(2 * size / 3)
+
+    def views(image: Array, offsets: Array) -> Array:
+        shapes = (size, size, 3), (short, size, 3), (size, short, 3), (short, short, 3)
+        # `dynamic_slice` clamps the offset along a side that is kept whole.
+        cuts = (
+            jax.lax.dynamic_slice(image, (*at, 0), shape) for at, shape in zip(offsets, shapes, strict=True)
+        )
+        return jnp.stack([jax.image.resize(cut, image.shape, "bilinear") for cut in cuts])
+
+    pixels = jax.vmap(views)(images, jax.random.randint(offset_key, (len(images), 4, 2), 0, size - short))
+    pixels = augment(
+        pixels, jnp.repeat(batch.zoom, 4, 1), colour_key, dataclasses.replace(config, crop="none")
+    )
+    return quarter_turns(pixels).reshape(len(images), TRANSFORMS, size, size, 3)
+
+
+def invariance_loss(
+    z: Float[Array, "batch 16 width"],
+    remembered: Float[Array, "batch width"],
+    negatives: Float[Array, "n width"],
+    temperature: float,
+) -> Float[Array, ""]:
+    """The original is drawn to its memory, and every transform to the original."""
+    z = normalize(z)
+    anchors = jnp.broadcast_to(z[:, :1], z.shape).at[:, 0].set(normalize(remembered))
+    positive = jnp.sum(anchors * z, -1) / temperature
+    negative = jax.nn.logsumexp(z @ normalize(negatives).T / temperature, -1)
+    return jax.nn.softplus(negative - positive).mean()
+
+
+def distillation_loss(student: Outputs, teacher: Outputs, temperature: float) -> Float[Array, ""]:
+    def divergence(ours: Array, theirs: Array) -> Array:
+        logs = jax.nn.log_softmax(ours / temperature), jax.nn.log_softmax(theirs / temperature)
+        return temperature**2 * optax.losses.kl_divergence_with_log_targets(*logs).mean()
+
+    return (
+        divergence(student.classes, teacher.classes)
+        + divergence(student.transforms, teacher.transforms)
+        + jnp.square(student.invariant - teacher.invariant).mean()
+        + jnp.square(student.features - teacher.features).mean()
+    )

@@ -1,0 +1,79 @@
+"""The optimiser, and the one jitted step."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, Int
+
+from fsljax import sharding
+from fsljax.config import OptimizerConfig, Precision
+from fsljax.data.batches import Batch
+from fsljax.models import Backbone
+from fsljax.models.layers import Train
+from fsljax.training.objective import TRAINED, Metrics, Objective
+
+
+class State(NamedTuple):
+    params: nnx.State
+    rest: nnx.State  # BatchNorm's statistics, queues, memories and frozen networks.
+    optimizer: Any
+
+
+def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    rate, warmup = config.learning_rate, min(config.warmup_steps, steps - 1)
+    main = {
+        "cosine": optax.cosine_decay_schedule(rate, steps - warmup),
+        "constant": optax.constant_schedule(rate),
+        "step": lambda n: rate * 0.1 ** sum(n + warmup >= round(at * steps) for at in config.milestones),
+    }[config.schedule]
+    return optax.join_schedules([lambda n: rate * (n + 1) / warmup, main], [warmup]) if warmup else main
+
+
+def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+    descent = (
+        optax.adam(schedule)
+        if config.name == "adam"
+        else optax.sgd(schedule, config.momentum, config.nesterov)
+    )
+    return optax.chain(optax.add_decayed_weights(config.weight_decay), descent)
+
+
+def make_step(
+    objective: Objective, config: OptimizerConfig, steps: int, seed: int, precision: Precision
+) -> tuple[Callable[[State, Batch, Any], tuple[State, Metrics]], State]:
+    """`step(state, batch, n)` and the first state. Step n's randomness comes from the seed and n alone."""
+    schedule = make_schedule(config, steps)
+    optimizer = make_optimizer(config, schedule)
+    computing = nnx.clone(objective)
+    for _, module in nnx.iter_graph(computing):
+        if isinstance(module, Backbone):
+            halved = precision == "bfloat16" or (precision == "auto" and sharding.on_accelerator())
+            module.dtype = "bfloat16" if halved else "float32"
+    graph, params, rest = nnx.split(computing, TRAINED, ...)
+
+    def step(state: State, batch: Batch, n: Int[Array, ""]) -> tuple[State, Metrics]:
+        def loss(params: nnx.State) -> tuple[Array, tuple[Metrics, nnx.State]]:
+            model = nnx.merge(graph, params, state.rest, copy=True)
+            with jax.default_matmul_precision("highest" if precision == "float32" else None):
+                metrics = model(batch, Train(jax.random.fold_in(jax.random.key(seed), n), n))
+            return metrics["loss"], (metrics, nnx.state(model, nnx.Not(TRAINED)))
+
+        gradients, (metrics, rest) = jax.grad(loss, has_aux=True)(state.params)
+        updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
+        params = optax.apply_updates(state.params, updates)
+        return State(params, rest, optimizer_state), metrics | {"learning_rate": schedule(n)}
+
+    everywhere = sharding.replicated()
+    jitted = jax.jit(
+        step,
+        in_shardings=(everywhere, sharding.by_rows(), everywhere),
+        out_shardings=everywhere,
+        donate_argnums=0,
+    )
+    # Copies, because a momentum encoder starts with the backbone's arrays and each can be donated only once.
+    params, rest = sharding.replicate(jax.tree.map(np.array, (params, rest)))
+    return jitted, State(params, rest, jax.jit(optimizer.init, out_shardings=everywhere)(params))

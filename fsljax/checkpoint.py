@@ -100,7 +100,7 @@ class Checkpoints:
             raise Damaged(f"Cannot read the checkpoint {self.folder / str(step)}: {_brief(error)}") from error
 
     def _prune(self, progress: Progress) -> None:
-        """The checkpoint before stays as a fallback, and so does the one that was best when it was written."""
+        """The checkpoint before stays as a fallback, with the one that was best when it was written."""
         wanted = {progress.step, progress.kept_step}
         for step in [step for step in self.steps() if step < progress.step][:1]:
             try:

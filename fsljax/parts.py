@@ -20,6 +20,7 @@ class Part:
     reference: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The authors' settings.
     needs_bank: bool = False
     transductive: bool = False
+    normalizes: bool = True  # A classifier that scales its input to unit length itself.
     per_crop: bool = False  # A classifier that takes each crop, where others take the crops' mean.
 
     @functools.cached_property

@@ -1,6 +1,7 @@
 """Data parallelism: `jit` over a mesh of every device, with batches split and all else replicated."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -47,6 +48,15 @@ def host_rows(count: int) -> slice:
 def shard(rows: Any) -> Any:
     """One batch over all devices, from each host's `host_rows`."""
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(by_rows(), x), rows)
+
+
+def on_each_device(function: Callable[..., Any], shared: int, split: int) -> Callable[..., Any]:
+    """For work with its own loops. A device gets the `shared` first arguments, and its rows of the rest."""
+    inputs = (PartitionSpec(),) * shared + (PartitionSpec("data"),) * split
+    mesh = _mesh(devices())
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=inputs, out_specs=PartitionSpec("data"), check_vma=False
+    )
 
 
 def round_up(count: int) -> int:

@@ -89,7 +89,7 @@ def sample_episodes(
 def _subsets(
     rng: np.random.Generator, totals: Int[np.ndarray, "*batch"], size: int
 ) -> Int[np.ndarray, "*batch size"]:
-    """Distinct numbers below each total, in random order. Floyd's algorithm costs nothing per unchosen one."""
+    """Distinct numbers below each total, in random order. Floyd's algorithm never touches the rest."""
     chosen = np.empty((size, *totals.shape), np.int32)
     draws = rng.random(chosen.shape)
     for i in range(size):

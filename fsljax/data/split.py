@@ -15,8 +15,8 @@ def split_classes(
     val = max(round(val_share * len(classes)), way) if val_share else 0
     if len(classes) - val - test < 2:
         raise UserError(
-            f"{what} has {len(classes)} classes, too few to keep {val} for validation, {test} for testing and "
-            "two or more for training. Add classes, lower --config.eval.way or set --config.data.val_share=0. "
+            f"{what} has {len(classes)} classes, too few to keep {val} for validation, {test} for testing "
+            "and two for training. Add classes, lower --config.eval.way or set --config.data.val_share=0. "
             "To classify a few classes without training, use `fsljax predict`."
         )
     order = np.random.default_rng(seed).permutation(len(classes))

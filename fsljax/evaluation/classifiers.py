@@ -69,7 +69,7 @@ def soc(
 CLASSIFIERS = {
     "proto": Part(proto),
     "euclidean": Part(euclidean),
-    "head": Part(head),
+    "head": Part(head, normalizes=False),
     "logistic": Part(logistic),
     "soc": Part(soc, {"views": "crops"}, {"alpha": 1.0, "reference": True}, per_crop=True),
 }

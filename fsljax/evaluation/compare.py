@@ -40,7 +40,7 @@ class Outcome:
 def compare(
     source: Source, protocol: EvalConfig, base: Source | None = None, validation: Source | None = None
 ) -> list[Outcome]:
-    """Each of the protocol's methods at each of its shots. `base` gives the bank; `auto` needs `validation`."""
+    """Each method at each shot. `base` gives the bank, and `auto` tunes on `validation`."""
     methods = check_protocol(source, protocol := checked(protocol), base, validation)
     bank = bank_features(base) if base and any(_uses_bank(method) for method in methods) else None
     shots = list(dict.fromkeys(protocol.shots))

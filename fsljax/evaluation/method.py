@@ -50,7 +50,9 @@ class Method:
         pooled = pool_views(support), pool_views(query)
         transform = self.transform(Task(pooled[0].reshape(-1, support.shape[-1]), pooled[1], bank))
         inputs = (support, query) if self.classifier.part.per_crop else pooled
-        return self.classifier(Problem(transform(inputs[0]), transform(inputs[1]), mask, key))
+        if self.transform.name != "l2" or not self.classifier.part.normalizes:
+            inputs = transform(inputs[0]), transform(inputs[1])
+        return self.classifier(Problem(*inputs, mask, key))
 
 
 def _split(method: Method) -> tuple[list[Any], Any]:

@@ -1,7 +1,10 @@
 """Runs one method over episodes of cached features, a chunk of episodes in each compiled call."""
 
 import functools
+import os
+import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,6 +18,8 @@ from fsljax.errors import UserError
 from fsljax.evaluation.method import Method, pool_views
 from fsljax.features.files import Features
 
+_copies: weakref.WeakKeyDictionary[Features, dict[Any, Array]] = weakref.WeakKeyDictionary()
+
 
 def evaluate(
     method: Method, features: Features, episodes: Episodes, bank: Features | None = None, seed: int = 0
@@ -23,14 +28,22 @@ def evaluate(
     base = _bank(method, features, bank)
     method = method.with_bank(len(base))
     vectors = _on_device(features, pooled=not method.classifier.part.per_crop)
-    chunk = _chunk_size(method, episodes, vectors.shape, len(base))
+    chunk, block = _chunk_sizes(method, episodes, vectors.shape, len(base))
     # The last chunk wraps round to the first episodes, so that all have one shape.
     numbers = np.arange(len(episodes) + -len(episodes) % chunk, dtype=np.int32).reshape(-1, chunk)
     numbers = numbers[:, sharding.host_rows(chunk)] % len(episodes)
-    predict = _compiled(episodes.shot, sharding.replicated())
+    predict = _compiled(episodes.shot, block, sharding.replicated())
     constants = sharding.replicate((method, np.uint32(seed)))
-    chunks = [predict(*constants, vectors, base, *sharding.shard((episodes.indices[n], n))) for n in numbers]
-    return np.concatenate(jax.device_get(chunks))[: len(episodes)]
+
+    def run(n: Int[np.ndarray, " episode"]) -> np.ndarray:
+        return np.asarray(predict(*constants, vectors, base, *sharding.shard((episodes.indices[n], n))))
+
+    # XLA keeps small kernels on one core, so a lone CPU runs chunks side by side. Not so with a large bank,
+    # whose products fill the cores and the memory.
+    alone = not sharding.on_accelerator() and len(sharding.devices()) == 1 and block * len(base) < 2**23
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8) if alone else 1) as pool:
+        first = run(numbers[0])  # Compiles, once.
+        return np.concatenate([first, *pool.map(run, numbers[1:])])[: len(episodes)]
 
 
 def accuracies(predictions: Int[np.ndarray, "episode way query"]) -> Float[np.ndarray, " episode"]:
@@ -71,30 +84,38 @@ def _bank(method: Method, features: Features, bank: Features | None) -> Float[Ar
 
 
 def _on_device(features: Features, pooled: bool, flat: bool = False) -> Array:
-    vectors = features.vectors
-    if pooled and vectors.shape[1] > 1:
-        vectors = np.asarray(jax.jit(pool_views)(vectors))[:, None]
-    return sharding.replicate(vectors[:, 0] if flat else vectors)
+    """Methods that are compared share this copy, for as long as `features` lives."""
+    pooled = pooled and features.vectors.shape[1] > 1
+    copies, form = _copies.setdefault(features, {}), (pooled, flat, sharding.replicated())
+    if form not in copies:
+        vectors = np.asarray(jax.jit(pool_views)(features.vectors))[:, None] if pooled else features.vectors
+        copies[form] = sharding.replicate(vectors[:, 0] if flat else vectors)
+    return copies[form]
 
 
-def _chunk_size(method: Method, episodes: Episodes, shape: tuple[int, ...], bank: int) -> int:
-    floats = episodes.indices[0].size * shape[1] * shape[2]
+def _chunk_sizes(method: Method, episodes: Episodes, shape: tuple[int, ...], bank: int) -> tuple[int, int]:
+    """The episodes of one call, and how many of them a device works on at once."""
+    floats, devices = episodes.indices[0].size * shape[1] * shape[2] + bank, len(sharding.devices())
     if sharding.on_accelerator():
-        each = 2**27 // (floats + bank)
+        block = min(2**27 // floats, 250)
     elif bank or method.classifier.name in ("head", "logistic"):
-        each = 2**26 // (floats + bank)  # Long loops and large products want many episodes at once.
+        block = min(2**26 // floats, 100)  # Long loops and large products want many episodes at once.
     else:
-        each = 2**21 // floats  # The rest want to stay in the CPU's cache.
-    most = min(max(each, 1), 250) * len(sharding.devices())
-    return sharding.round_up(-(-len(episodes) // -(-len(episodes) // most)))
+        block = 2**19 // floats  # The rest want to stay in the CPU's cache.
+    each = -(-len(episodes) // devices)
+    block = min(max(block, 1), each)
+    return devices * block * max(min(100, each) // block, 1), block
 
 
 @functools.cache
-def _compiled(shot: int, replicated: Any) -> Callable[..., Array]:
-    def predict(method: Method, seed: Array, vectors: Array, bank: Array, indices: Array, n: Array) -> Array:
-        query = vectors[indices[:, shot:].ravel()]
-        key = jax.random.fold_in(jax.random.key(seed), n)
-        scores = method.scores(vectors[indices[:, :shot]], query, bank, key)
-        return scores.argmax(-1).reshape(len(indices), -1).astype(jnp.int32)
+def _compiled(shot: int, block: int, replicated: Any) -> Callable[..., Array]:
+    def predict(method: Method, seed: Array, vectors: Array, bank: Array, *chunk: Array) -> Array:
+        def one(episode: tuple[Array, ...]) -> Array:
+            indices, n = episode
+            support, query = vectors[indices[:, :shot]], vectors[indices[:, shot:].ravel()]
+            scores = method.scores(support, query, bank, jax.random.fold_in(jax.random.key(seed), n))
+            return scores.argmax(-1).reshape(len(indices), -1).astype(jnp.int32)
 
-    return jax.jit(jax.vmap(predict, (None, None, None, None, 0, 0)), out_shardings=replicated)
+        return jax.lax.map(one, chunk, batch_size=block if block > 1 else None)
+
+    return jax.jit(sharding.on_each_device(predict, shared=4, split=2), out_shardings=replicated)

@@ -72,7 +72,7 @@ class Extractor:
     def extract(
         self, views: Choice, rows: Int[np.ndarray, " row"] | None = None, seed: Sequence[int] = (0, 0)
     ) -> Features:
-        """An image's crops depend on `seed` and on its place in the whole set, not on the `rows` asked for."""
+        """An image's crops depend on `seed` and on its place in the whole set, not on `rows`."""
         rows = np.arange(len(self.images)) if rows is None else rows
         step = max(_SHARD // dict(views.settings).get("count", 1), 1)
         vectors = None

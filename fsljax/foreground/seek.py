@@ -108,4 +108,4 @@ def _compiled(
         key = jax.random.fold_in(jax.random.key(seeds[0]), seeds[1])
         return foreground_distances(features, key, clusters=clusters, gamma=gamma, mask=mask, strict=strict)
 
-    return jax.jit(jax.vmap(cluster), out_shardings=replicated)
+    return jax.jit(sharding.on_each_device(jax.vmap(cluster), shared=0, split=3), out_shardings=replicated)

@@ -1,4 +1,4 @@
-"""Inv-Equ (Rizve et al. 2021): tell 16 geometric transforms apart with one head and ignore them with another."""
+"""Inv-Equ (Rizve et al. 2021): one head tells 16 geometric transforms apart, and another ignores them."""
 
 import dataclasses
 import math

@@ -1,5 +1,6 @@
 """A run's stages in order. Those that are finished are not done again."""
 
+import dataclasses
 import json
 import logging
 from collections.abc import Callable
@@ -17,8 +18,9 @@ from fsljax.data.batches import Fusion
 from fsljax.data.benchmark import Benchmark
 from fsljax.errors import UserError
 from fsljax.evaluation import results
-from fsljax.evaluation.compare import compare
+from fsljax.evaluation.compare import bank_features, compare
 from fsljax.evaluation.datasets import Opener, evaluate_targets
+from fsljax.features import Features, save_features
 from fsljax.features.extract import Extractor
 from fsljax.foreground.boxes import ForegroundBoxes
 from fsljax.foreground.fusion import box_overlap, fusion_from_cos, fusion_from_single
@@ -49,7 +51,7 @@ def run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
             seed = (2 * config.seed + (name == "train")) % 2**31
             made_from = {"weights": weights.fingerprint(backbone), "data": survey.fingerprint(data["train"])}
             fusion = _fusion(config, name, stage, folder, data, backbone)
-            made_from["boxes"] = fusion and fusion.fingerprint()
+            made_from["boxes"] = fusion.fingerprint() if fusion else ""
             rngs = nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**31 - 1))
             setup = Setup(
                 backbone, len(data["train"].classes), len(data["train"]), stage.augment, rngs, objective
@@ -154,6 +156,17 @@ def _fusion(
     return fusion_from_cos(found, config.cos.enlarge)
 
 
+def _bank(folder: Run, base: Extractor, keep: bool) -> Features:
+    """The finished run stores its bank, for evaluation on other data."""
+    stored = folder.bank(base.backbone) if sharding.agree(folder.bank_file.exists()) else None
+    if stored and stored.origin["data_fingerprint"] == base.fingerprint:
+        return stored
+    bank = bank_features(base)
+    if keep and sharding.is_leader() and not folder.bank_file.exists():
+        save_features(bank, folder.bank_file)
+    return bank
+
+
 def _evaluate(
     config: Config, folder: Run, data: Benchmark, backbone: Backbone, reuse: bool, finished: bool = True
 ) -> dict[str, Any]:
@@ -181,6 +194,8 @@ def _evaluate(
         cache=folder.folder / "cache" if reuse else None,
     )
     target = opener.target(data, config.eval)
+    if isinstance(target.base, Extractor):
+        target = dataclasses.replace(target, base=_bank(folder, target.base, keep=finished))
     content, (outcomes,) = evaluate_targets([target], config.eval)
     content |= {"made_from": made_from}
     content["protocol"] |= {"training_seed": config.seed}

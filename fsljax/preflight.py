@@ -30,6 +30,8 @@ def check_config(config: Config) -> Config:
         except UserError as error:
             raise UserError(f"{name}: {error}") from error
         earlier = stage.objective
+    if len(config.backbone.mean) != 3 or len(config.backbone.std) != 3:
+        raise UserError("backbone.mean and backbone.std need three values each: red, green and blue.")
     if config.pretrain.foreground == "cos":
         raise UserError("COS runs after pretraining. Set train.foreground=cos, not pretrain.foreground.")
     if config.train.enabled and config.train.foreground == "cos":

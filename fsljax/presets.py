@@ -19,8 +19,8 @@ def base_config(name: str, preset: str) -> Config:
     check_choice("preset", preset, PRESETS)
     config = Config(name=name, preset=preset)
     if preset in LAPTOP:
-        widths = (24, 48, 64, 96) if preset == "demo" else (32, 64, 96, 128)
-        config.backbone = BackboneConfig("conv4", widths, image_size=32)
+        widths, pooling = ((24, 48, 64, 96), "mean") if preset == "demo" else ((32, 64, 96, 128), "flatten")
+        config.backbone = BackboneConfig("conv4", widths, pooling, image_size=32)
         config.eval = EvalConfig(episodes=600 if preset == "demo" else 2000)
     else:
         mean, std = _STATISTICS[preset]

@@ -15,11 +15,12 @@ from fsljax import lock, settings, sharding, storage, weights
 from fsljax.checkpoint import Checkpoints, Progress, backbone_only
 from fsljax.config import Config
 from fsljax.errors import UserError
+from fsljax.features import Features, load_features
 from fsljax.models import Backbone
 
 logger = logging.getLogger(__name__)
 
-_OUTPUTS = ("pretrain", "cos", "train", "results.json", "metrics.jsonl", "cache", "tensorboard")
+_OUTPUTS = ("pretrain", "cos", "train", "results.json", "metrics.jsonl", "bank.npz", "cache", "tensorboard")
 # These may differ when a run is resumed. The data is recognised by its fingerprint, not by its path.
 _FREE = ("eval.", "runtime.", "data.path", "init")
 
@@ -27,6 +28,7 @@ _FREE = ("eval.", "runtime.", "data.path", "init")
 class Run:
     def __init__(self, folder: epath.PathLike):
         self.folder = storage.locate(folder)
+        self.bank_file = self.folder / "bank.npz"
 
     def exists(self) -> bool:
         """A Hugging Face model's folder has a config.json too, but no data.json."""
@@ -92,6 +94,14 @@ class Run:
                     )
                 return checkpoints.load_backbone(progress.kept_step), progress
         raise UserError(f"{self.folder} has no checkpoint yet. Run it without --mode eval to train.")
+
+    def bank(self, backbone: Backbone) -> Features | None:
+        """The stored features of the base images, if these weights made them at this size."""
+        if not self.bank_file.exists():
+            return None
+        bank = load_features(self.bank_file)
+        made_by = bank.origin["weights"], bank.origin["image_size"]
+        return bank if made_by == (weights.fingerprint(backbone), backbone.config.image_size) else None
 
     def results_files(self) -> Iterator[epath.Path]:
         """Every name that results can have, in the order in which they are given out."""

@@ -51,7 +51,7 @@ def shard(rows: Any) -> Any:
 
 
 def on_each_device(function: Callable[..., Any], shared: int, split: int) -> Callable[..., Any]:
-    """For work with its own loops. A device gets the `shared` first arguments, and its rows of the rest."""
+    """For work with its own loops. A device gets the `shared` arguments, then its rows of the rest."""
     inputs = (PartitionSpec(),) * shared + (PartitionSpec("data"),) * split
     mesh = _mesh(devices())
     return jax.shard_map(

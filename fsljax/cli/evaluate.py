@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fsljax.cli import process
 from fsljax.errors import UserError
@@ -16,7 +16,7 @@ _BACKBONE = "a run's folder, a weights file, or a Hugging Face name such as face
 class HelpWithMethods(argparse.Action):
     """Listing the methods imports JAX, so it waits until help is asked for."""
 
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         from fsljax.evaluation.method import method_help
 
         print(f"{parser.format_help()}\n{method_help()}")
@@ -36,7 +36,9 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("--repeats", default=1, help="runs again with fresh crops and episodes")
     parser.add_argument("--disjoint", action="store_true", help="only as many episodes as share no image")
     parser.add_argument(
-        "--base", metavar="DATA", help="images or features for the bank (default: DATA's train split)"
+        "--base",
+        metavar="DATA",
+        help="images or features for the bank (default: the run's, or DATA's train split)",
     )
     parser.add_argument(
         "--val", metavar="DATA", help="images or features that auto tunes on (default: DATA's val split)"
@@ -86,23 +88,26 @@ def _evaluate(args: argparse.Namespace) -> None:
     from fsljax.config import EvalConfig
     from fsljax.evaluation import parse_method, results
     from fsljax.evaluation.datasets import evaluate_targets
+    from fsljax.runs import Run
 
     flags = {
         name: getattr(args, name)
         for name in ("split", "way", "queries", "episodes", "repeats", "seed", "disjoint")
     }
     protocol = settings.from_dict(EvalConfig, {"methods": args.method, "shots": args.shot, **flags}, "--")
-    boxes = any(parse_method(text).views.name == "box" for text in protocol.methods)
+    methods = [parse_method(text) for text in protocol.methods]
     if args.save_episodes and len(args.data) > 1:
         raise UserError("--save-episodes takes one data set at a time.")
     storage.check_replaceable(args.json, "results")
     storage.check_replaceable(args.save_episodes, "episodes")
 
     opener = _opener(args)
-    base, validation = (
-        args.base and opener.source(args.base, "train"),
-        args.val and opener.source(args.val, "val", boxes),
-    )
+    base = args.base and opener.source(args.base, "train")
+    if not base and opener.backbone and any(method.uses_bank for method in methods):
+        base = Run(args.backbone).bank(opener.backbone)
+    validation = args.val and opener.source(args.val, "val", any(m.views.name == "box" for m in methods))
+    if not any(method.uses_bank for method in methods):
+        base = None
     targets = [opener.target(data, protocol, own_base=not base) for data in args.data]
     targets = [
         dataclasses.replace(t, base=base or t.base, validation=validation or t.validation) for t in targets

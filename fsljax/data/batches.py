@@ -20,10 +20,12 @@ from fsljax.models.backbone import BackboneConfig
 
 
 class Batch(NamedTuple):
-    pixels: UInt8[np.ndarray | Array, "batch view size size 3"]
-    zoom: Float[np.ndarray | Array, "batch view"]  # Pixels of the crop for each pixel of the original.
-    labels: Int[np.ndarray | Array, " batch"]
-    indices: Int[np.ndarray | Array, " batch"]
+    """As the step sees it. The loader fills it with NumPy arrays."""
+
+    pixels: UInt8[Array, "batch view size size 3"]
+    zoom: Float[Array, "batch view"]  # Pixels of the crop for each pixel of the original.
+    labels: Int[Array, " batch"]
+    indices: Int[Array, " batch"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +73,7 @@ class _Loader:
             for index, reduce, views in zip(indices.tolist(), spare, boxes, strict=True)
         ]
         zoom = (size / np.sqrt(sides.prod(-1))).astype(np.float32)
-        return Batch(np.stack(pixels), zoom, self.images.labels[indices], indices.astype(np.int32))
+        return Batch._make([np.stack(pixels), zoom, self.images.labels[indices], indices.astype(np.int32)])
 
 
 def training_batches(

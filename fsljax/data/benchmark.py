@@ -10,7 +10,7 @@ from fsljax import storage
 from fsljax.config import DataConfig
 from fsljax.data import survey
 from fsljax.data.boxes import BOXES_FILE, with_boxes
-from fsljax.data.dataset import WHOLE, Dataset, ImageSet
+from fsljax.data.dataset import WHOLE, ImageSet
 from fsljax.data.sources import open_dataset
 from fsljax.data.split import split_classes
 from fsljax.errors import UserError
@@ -69,7 +69,7 @@ class Benchmark:
     def use_split(self, classes: dict[str, list[str]]) -> None:
         whole = self.dataset.splits[WHOLE]
         splits = {name: whole.of_classes(set(part)) for name, part in classes.items()}
-        self.dataset: Dataset = dataclasses.replace(self.dataset, splits=splits)
+        self.dataset = dataclasses.replace(self.dataset, splits=splits)
 
     def describe(self, *splits: str) -> dict[str, Any]:
         """What a run stores as `data.json`."""

@@ -42,9 +42,9 @@ def compare(
 ) -> list[Outcome]:
     """Each method at each shot. `base` gives the bank, and `auto` tunes on `validation`."""
     methods = check_protocol(source, protocol := checked(protocol), base, validation)
-    bank = bank_features(base) if base and any(_uses_bank(method) for method in methods) else None
+    bank = bank_features(base) if base and any(method.uses_bank for method in methods) else None
     shots = list(dict.fromkeys(protocol.shots))
-    chosen = {
+    chosen: dict[tuple[str, int], tuple[Method, list[dict[str, Any]]]] = {
         (m.text, shot): (m.with_bank(len(bank.labels)) if bank else m, []) for m in methods for shot in shots
     }
     if validation and (tunable := [method for method in methods if method.transform.name == "auto"]):
@@ -82,7 +82,7 @@ def check_protocol(
     for method in methods:
         if method.transform.part.needs_bank and base is None:
             raise no_bank(method)
-        if base and _uses_bank(method):
+        if base and method.uses_bank:
             check_bank(source, base)
         sources = [source]
         if method.transform.name == "auto":
@@ -106,10 +106,6 @@ def warn_about_resolution(source: Source, methods: Sequence[str]) -> None:
 def bank_features(base: Source) -> Features:
     """The centre view of every base image."""
     return base if isinstance(base, Features) else base.extract(parse_method("center").views)
-
-
-def _uses_bank(method: Method) -> bool:
-    return method.transform.part.needs_bank or method.transform.name == "auto"
 
 
 def _draw(source: Source, protocol: EvalConfig, repeat: int = 0) -> list[Episodes]:

@@ -78,7 +78,7 @@ class Opener:
         if isinstance(data, str) and is_feature_file(data):
             features = load_features(data)
             known = {"split": WHOLE, "backbone": self.backbone_name or "unknown"} | dict(features.origin)
-            kept = {
+            kept: dict[str, Any] = {
                 name: known[name]
                 for name in ("backbone", "split", "synthetic", "seen_in_training")
                 if name in known
@@ -90,7 +90,7 @@ class Opener:
         split = WHOLE if data.unsplit else protocol.split
         boxes = any(method.views.name == "box" for method in methods)
         tunes = any(method.transform.name == "auto" for method in methods)
-        banks = own_base and (tunes or any(method.transform.part.needs_bank for method in methods))
+        banks = own_base and any(method.uses_bank for method in methods)
         source = self.extractor(data, split, boxes)
         seen = seen_classes(source.images, self.trained_on["train"]) if "train" in self.trained_on else []
         if seen:

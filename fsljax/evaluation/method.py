@@ -28,6 +28,11 @@ class Method:
     classifier: Choice
     text: str = dataclasses.field(default="", compare=False)  # As typed.
 
+    @property
+    def uses_bank(self) -> bool:
+        """`auto` does without one, but tries more with it."""
+        return self.transform.part.needs_bank or self.transform.name == "auto"
+
     def describe(self) -> dict[str, Any]:
         return {role: getattr(self, role).describe() for role in ROLES}
 
@@ -99,7 +104,8 @@ def parse_method(text: str) -> Method:
         names |= ROLES[role][name].implies
     if at and typed.get("classifier", [""])[0] == "head":
         names["transform"] = "power"  # The baseline of TCPR's code.
-    return Method(*(_choose(role, typed.get(role, [names[role]]), bool(at)) for role in ROLES), text.strip())
+    choices = {role: _choose(role, typed.get(role, [names[role]]), bool(at)) for role in ROLES}
+    return Method(**choices, text=text.strip())
 
 
 def _choose(role: str, typed: list[str], reference: bool) -> Choice:

@@ -84,7 +84,7 @@ class Extractor:
                     vectors = np.empty((len(rows), *shard.shape[1:]), np.float32)
                 vectors[start : start + step] = shard
         assert vectors is not None
-        names = [self.images.names[row] for row in rows]
+        names = [self.images.names[row] for row in rows.tolist()]
         origin = self.origin | {"views": views.describe()}
         return Features(vectors, self.labels[rows], self.classes, names, self.name, origin)
 

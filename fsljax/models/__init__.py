@@ -28,6 +28,8 @@ def build_backbone(config: BackboneConfig, seed: int = 0) -> Backbone:
     """An untrained backbone."""
     check_choice("backbone", config.name, BACKBONES)
     check_choice("pooling", config.pooling, POOLINGS)
+    if config.pooling == "token" and config.name != "dinov2":
+        raise UserError(f"{config.name} has no class token. Choose the pooling mean, unit or flatten.")
     backbone = BACKBONES[config.name](config, rngs=nnx.Rngs(seed))
     if config.image_size < backbone.min_size:
         raise UserError(

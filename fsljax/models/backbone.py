@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import jax.numpy as jnp
 from flax import nnx
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from fsljax.errors import check_choice
 from fsljax.methods.sphere import normalize
 from fsljax.models.layers import Map, Train
+from fsljax.settings import Between, Count, Fraction, Natural, Positive
 
 POOLINGS = ("mean", "unit", "flatten", "token")
 Pixels = Float[Array, "batch height width 3"]  # RGB in [0, 1]
@@ -22,22 +23,22 @@ class BackboneConfig:
     """An architecture and its preprocessing. It is stored beside the weights."""
 
     name: str = "resnet12"
-    widths: tuple[int, ...] = ()  # Channels of each stage; empty means the architecture's own.
+    widths: tuple[Count, ...] = ()  # Channels of each stage; empty means the architecture's own.
     # "mean": the spatial mean. "unit": the mean of unit vectors, as COSOC's authors pool.
     # "flatten": the whole map. "token": a transformer's class token.
     pooling: str = "mean"
-    dropout: float = 0.0  # In ResNet-12, the last two blocks use DropBlock at this rate.
-    drop_block: int = 5  # The side of DropBlock's squares.
-    image_size: int = 84
+    dropout: Annotated[float, Between(0, 0.99)] = 0.0  # DropBlock, in ResNet-12's last two blocks.
+    drop_block: Count = 5  # The side of DropBlock's squares.
+    image_size: Count = 84
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
-    interpolation: str = "bilinear"  # Or "bicubic".
-    crop_fraction: float = 84 / 92  # The share of a side that the centre view keeps.
+    std: tuple[Positive, ...] = (0.229, 0.224, 0.225)
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    crop_fraction: Fraction = 84 / 92  # The share of a side that the centre view keeps.
     squash: bool = True  # Whether that is of each side, or a square cut from the shorter one.
     # The rest describe DINOv2 only.
-    heads: int = 0  # 0 means one for every 64 channels.
-    patch: int = 14
-    grid: int = 37  # The side of the stored position embeddings, in patches.
+    heads: Natural = 0  # 0 means one for every 64 channels.
+    patch: Count = 14
+    grid: Count = 37  # The side of the stored position embeddings, in patches.
     swiglu: bool = False  # The giant model's gated MLP.
 
     @classmethod

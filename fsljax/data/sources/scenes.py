@@ -110,7 +110,7 @@ def _split(split: str, seed: int) -> ImageSet:
     classes, count = SHAPES[split]
     class_names = [f"{split}{label:02d}" for label in range(classes) for _ in range(count)]
     names = [f"{split}/{name}/{index % count:03d}" for index, name in enumerate(class_names)]
-    spans = silhouettes.any(1), silhouettes.any(2)
+    spans = silhouettes.max(1), silhouettes.max(2)
     edges = [span.argmax(1) for span in spans] + [SIZE - span[:, ::-1].argmax(1) for span in spans]
     boxes = (np.stack(edges, 1) / SIZE).astype(np.float32)
     return dataclasses.replace(ImageSet.build(names, class_names, pixels), boxes=boxes)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from fsljax.data.augment import quarter_turns
 from fsljax.data.batches import Batch
+from fsljax.models.heads import CosineHead
 from fsljax.models.layers import Linear, Map, Train
 from fsljax.settings import Positive
 from fsljax.training.objective import Metrics, Objective, Setup, classification, cross_entropy
@@ -27,11 +28,12 @@ class RotationMixup(Objective):
     def __init__(self, setup: Setup, config: S2M2):
         super().__init__(setup)
         self.config = config
-        self.head = setup.earlier.head if isinstance(setup.earlier, RotationMixup) else config.head(setup)
+        earlier = setup.earlier
+        self.head: CosineHead = earlier.head if isinstance(earlier, RotationMixup) else config.head(setup)
         self.turn_head = Linear(self.backbone.dim, 4, rngs=setup.rngs)
 
     def __call__(self, batch: Batch, train: Train) -> Metrics:
-        pixels, labels = self.views(batch, train)[:, 0], jnp.asarray(batch.labels)
+        pixels, labels = self.views(batch, train)[:, 0], batch.labels
         if not self.config.mixup:
             return self.rotation(pixels, labels, train)
         share = jax.random.beta(train.next_key(), self.config.alpha, self.config.alpha)

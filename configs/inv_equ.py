@@ -1,0 +1,43 @@
+"""Inv-Equ (Rizve et al. 2021) on ResNet-12 with DropBlock: a teacher, then a distilled student.
+
+    python -m fsljax.main --config configs/inv_equ.py                     # demo: synthetic scenes, two cores
+    python -m fsljax.main --config configs/inv_equ.py:small --data DIR    # real photos, two cores
+    python -m fsljax.main --config configs/inv_equ.py --data DIR          # paper: an accelerator
+
+For the teacher alone, add --config.train.objective=none. Figures are in docs/results.md.
+"""
+
+from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
+from fsljax.presets import LAPTOP, base_config, shorten
+from fsljax.training.objectives import InvEqu
+
+
+def generation(preset: str, distil: bool) -> TrainConfig:
+    epochs, drops = (60, (30, 40, 50)) if preset == "tiered" else (65, (60,))
+    milestones = tuple(drop / epochs for drop in drops)
+    stage = TrainConfig(
+        objective=InvEqu(distil, negatives=512 if preset in LAPTOP else 6400),
+        epochs=epochs,
+        batch_size=64 if preset == "cifar" else 32,
+        augment=AugmentConfig(crop="pad", padding=8 if preset in ("paper", "tiered") else 4, jitter=1.0),
+        optimizer=OptimizerConfig(learning_rate=0.05, nesterov=False, schedule="step", milestones=milestones),
+        validation=ValidationConfig(every=6000, keep="last"),
+    )
+    if preset in LAPTOP:
+        shorten(stage, steps=200 if preset == "demo" else 1000, batch_size=12, learning_rate=0.02)
+    return stage
+
+
+def get_config(preset: str = "demo") -> Config:
+    config = base_config("inv_equ", preset)
+    config.eval.methods = ("logistic", "head", "tcpr")
+    config.pretrain, config.train = generation(preset, distil=False), generation(preset, distil=True)
+    config.backbone.crop_fraction = 1.0
+    if preset in LAPTOP:
+        config.backbone.pooling = "mean"
+    else:
+        config.backbone.dropout, config.backbone.drop_block = 0.1, 2 if preset == "cifar" else 5
+    if preset == "tiered":  # The authors use miniImageNet's pixel statistics for both.
+        mini = base_config("inv_equ", "paper").backbone
+        config.backbone.mean, config.backbone.std = mini.mean, mini.std
+    return config

@@ -1,0 +1,28 @@
+"""Prototypical Networks on ResNet-12, as COSOC's authors train them.
+
+    python -m fsljax.main --config configs/protonet.py                     # demo: synthetic scenes, two cores
+    python -m fsljax.main --config configs/protonet.py:small --data DIR    # real photos, two cores
+    python -m fsljax.main --config configs/protonet.py --data DIR          # paper: an accelerator
+
+Measured and published figures are in docs/results.md.
+"""
+
+from fsljax.config import AugmentConfig, Config, TrainConfig, ValidationConfig
+from fsljax.presets import LAPTOP, base_config, shorten
+from fsljax.training.objectives import ProtoNet
+
+
+def get_config(preset: str = "demo") -> Config:
+    config = base_config("protonet", preset)
+    config.eval.methods = ("proto", "tcpr")
+    # 60 epochs of 1,000 episodes, four to a step.
+    config.train = TrainConfig(
+        ProtoNet(), steps=15_000, batch_size=400, validation=ValidationConfig(every=250)
+    )
+    if preset in LAPTOP:
+        config.train.objective = ProtoNet(way=16, shot=3, queries=3)
+        config.train.augment = AugmentConfig(crop="pad")
+        shorten(config.train, steps=600 if preset == "demo" else 2000, batch_size=96, learning_rate=0.05)
+    else:
+        config.backbone.pooling = "unit"
+    return config

@@ -1,0 +1,42 @@
+"""S2M2 with rotation (Mangla et al. 2020) on WRN-28-10: a rotation phase, then mixup with rotation.
+
+    python -m fsljax.main --config configs/s2m2.py                     # demo: synthetic scenes, two cores
+    python -m fsljax.main --config configs/s2m2.py:small --data DIR    # real photos, two cores
+    python -m fsljax.main --config configs/s2m2.py --data DIR          # paper: an accelerator
+
+`cifar` keeps miniImageNet's lengths. Measured and published figures are in docs/results.md.
+"""
+
+from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
+from fsljax.models import BackboneConfig
+from fsljax.presets import LAPTOP, base_config, shorten
+from fsljax.training.objectives import S2M2
+
+
+def phase(objective: S2M2, epochs: int, batch_size: int) -> TrainConfig:
+    return TrainConfig(
+        objective=objective,
+        epochs=epochs,
+        batch_size=batch_size,
+        augment=AugmentConfig(jitter=1.0, shuffle_jitter=False),
+        optimizer=OptimizerConfig("adam", 1e-3, weight_decay=0, schedule="constant"),
+        validation=ValidationConfig(every=3000, keep="last"),
+    )
+
+
+def get_config(preset: str = "demo") -> Config:
+    config = base_config("s2m2", preset)
+    config.eval.methods = ("head", "tcpr")
+    config.pretrain = phase(S2M2(mixup=False), epochs=100 if preset == "tiered" else 400, batch_size=64)
+    config.train = phase(S2M2(), epochs=50 if preset == "tiered" else 100, batch_size=256)
+    if preset in LAPTOP:
+        steps = 300 if preset == "demo" else 1000
+        shorten(config.pretrain, steps, batch_size=32, learning_rate=0.1)
+        shorten(config.train, steps, batch_size=64, learning_rate=0.05)
+        config.pretrain.objective, config.train.objective = S2M2(scale=10, mixup=False), S2M2(scale=10)
+        config.pretrain.augment.crop = config.train.augment.crop = "pad"
+    elif preset == "cifar":
+        config.backbone = BackboneConfig("wrn28_10", dropout=0.9, image_size=32, crop_fraction=32 / 36)
+    else:
+        config.backbone = BackboneConfig("wrn28_10", dropout=0.5, image_size=80, crop_fraction=80 / 92)
+    return config

@@ -1,0 +1,28 @@
+"""TCPR (Xu et al. 2022): train a backbone, build the bank of base features, and evaluate.
+
+    python -m fsljax.main --config configs/tcpr.py                     # demo: synthetic scenes, two cores
+    python -m fsljax.main --config configs/tcpr.py:small --data DIR    # real photos, two cores
+    python -m fsljax.main --config configs/tcpr.py --data DIR          # paper: an accelerator
+
+The accelerator presets train S2M2 on WRN-28-10, the backbone of the paper's headline. `demo` and `small`
+train a cosine classifier on Conv-4. Measured and published figures are in docs/results.md.
+"""
+
+from fsljax.config import AugmentConfig, Config, TrainConfig
+from fsljax.config_files import load_config
+from fsljax.presets import LAPTOP, base_config, shorten
+from fsljax.training.objectives import Cosine
+
+
+def get_config(preset: str = "demo") -> Config:
+    config = base_config("tcpr", preset) if preset in LAPTOP else load_config(f"s2m2:{preset}")
+    config.name = "tcpr"
+    config.eval.methods = ("head", "tcpr", "tcpr-support", "tcpr-transductive", "simpleshot", "proto", "auto")
+    if preset == "demo":
+        config.train = TrainConfig(Cosine())
+        shorten(config.train, steps=1000, batch_size=64, learning_rate=0.05)
+    if preset == "small":
+        config.backbone.widths, config.backbone.crop_fraction = (64, 64, 64, 64), 1.0
+        config.train = TrainConfig(Cosine(), augment=AugmentConfig(crop="pad"))
+        shorten(config.train, steps=6000, batch_size=128, learning_rate=0.1)
+    return config

@@ -1,0 +1,63 @@
+"""Foreground boxes from saliency detectors that need no training: the baselines of COSOC's Table 2."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Float
+from PIL import Image
+from scipy import ndimage
+
+from fsljax.data import crops
+from fsljax.data.dataset import ImageSet
+from fsljax.errors import check_choice
+from fsljax.foreground.saliency.ft import frequency_tuned
+from fsljax.foreground.saliency.maps import Rgb, SaliencyMap
+from fsljax.foreground.saliency.mbd import minimum_barrier
+from fsljax.foreground.saliency.rbd import robust_background
+from fsljax.settings import Share, convert
+
+__all__ = ["DETECTORS", "saliency_boxes"]
+
+_LONGEST_SIDE = 128  # Larger images are shrunk to this, which is fine enough for a box.
+_LEAST_SIDE = 0.1  # Of a box, relative to the image.
+
+
+@dataclasses.dataclass(frozen=True)
+class Detector:
+    map: Callable[[Rgb], SaliencyMap]
+    threshold: float  # Chosen for mean IoU on the validation scenes and ten species of CUB.
+
+
+DETECTORS = {
+    "ft": Detector(frequency_tuned, 0.3),
+    "rbd": Detector(robust_background, 0.3),
+    "mbd": Detector(minimum_barrier, 0.3),
+}
+
+
+def saliency_boxes(images: ImageSet, detector: str, threshold: float = 0.0) -> Float[np.ndarray, "image 4"]:
+    """One relative box (x0, y0, x1, y1) an image. A threshold of 0 stands for the detector's own."""
+    check_choice("saliency detector", detector, DETECTORS)
+    chosen = DETECTORS[detector]
+    threshold = convert(f"{detector}'s threshold", float(threshold), Share) or chosen.threshold
+    boxes = [salient_box(chosen.map(_shrunk(images.open(i))), threshold) for i in range(len(images))]
+    return np.array(boxes, np.float32).reshape(-1, 4)
+
+
+def salient_box(saliency: SaliencyMap, threshold: float) -> Float[np.ndarray, "4"]:
+    """Around the connected region that holds the most saliency, or the whole image if there is none."""
+    regions, count = ndimage.label(saliency >= threshold, np.ones((3, 3)))
+    if not count:
+        return crops.WHOLE_IMAGE
+    rows, columns = ndimage.find_objects(regions)[np.bincount(regions.ravel(), saliency.ravel())[1:].argmax()]
+    low, high = np.array([[columns.start, rows.start], [columns.stop, rows.stop]]) / saliency.shape[::-1]
+    side = np.maximum(high - low, _LEAST_SIDE)
+    corner = np.clip((low + high - side) / 2, 0, 1 - side)
+    return np.concatenate([corner, corner + side])
+
+
+def _shrunk(image: Image.Image) -> Rgb:
+    scale = min(_LONGEST_SIDE / max(image.size), 1)
+    width, height = (max(round(side * scale), 1) for side in image.size)
+    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))

@@ -10,8 +10,9 @@ from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.errors import UserError
 from fsljax.features.embed import Embedder
+from fsljax.foreground.saliency import DETECTORS, saliency_boxes
 from fsljax.parts import Part
-from fsljax.settings import Count, Fraction, Natural
+from fsljax.settings import Count, Fraction, Natural, Share
 
 Seeds = Int[np.ndarray, "image number"]
 Viewed = Float[np.ndarray, "image view dim"]
@@ -59,8 +60,26 @@ def true_box(embed: Embedder, images: ImageSet, seeds: Seeds | None, *, size: Na
     return embed(images, np.where(np.isnan(images.boxes), crops.WHOLE_IMAGE, images.boxes)[:, None], size)
 
 
+def _salient(detector: str) -> Part:
+    default = DETECTORS[detector].threshold
+
+    def view(
+        embed: Embedder,
+        images: ImageSet,
+        seeds: Seeds | None,
+        *,
+        threshold: Share = default,
+        size: Natural = 0,
+    ) -> Viewed:
+        return embed(images, saliency_boxes(images, detector, threshold)[:, None], size)
+
+    view.__doc__ = f"The box that the {detector.upper()} saliency detector finds."
+    return Part(view)
+
+
 VIEWS = {
     "center": Part(center),
     "crops": Part(random_crops, reference={"flip": True}),
     "box": Part(true_box),
+    **{detector: _salient(detector) for detector in DETECTORS},
 }

@@ -31,7 +31,7 @@ class Detector:
 
 DETECTORS = {
     "ft": Detector(frequency_tuned, 0.3),
-    "rbd": Detector(robust_background, 0.3),
+    "rbd": Detector(robust_background, 0.5),
     "mbd": Detector(minimum_barrier, 0.3),
 }
 

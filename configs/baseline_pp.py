@@ -1,10 +1,10 @@
 """Baseline++ (Chen et al. 2019): ResNet-18 at 224 px, with Adam.
 
-    python -m fsljax.main --config configs/baseline_pp.py                     # demo: synthetic scenes, two cores
+    python -m fsljax.main --config configs/baseline_pp.py                     # demo: synthetic scenes
     python -m fsljax.main --config configs/baseline_pp.py:small --data DIR    # real photos, two cores
     python -m fsljax.main --config configs/baseline_pp.py --data DIR          # paper: an accelerator
 
-The authors published no recipe for `tiered` or `cifar`, so those keep miniImageNet's. `cifar` has a ResNet-12.
+With no published recipe of their own, `tiered` and `cifar` keep miniImageNet's. `cifar` has a ResNet-12.
 Measured and published figures are in docs/results.md.
 """
 

@@ -2,7 +2,9 @@ import tarfile
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
+from PIL import Image
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -25,3 +27,33 @@ def real_data(tmp_path_factory):
         return root / name
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def make_folders():
+    """Writes class folders in which a class is a colour under noise, and images vary in size."""
+
+    def write(root, counts, seed=0):
+        rng = np.random.default_rng(seed)
+        for name, count in counts.items():
+            (root / name).mkdir(parents=True)
+            colour = rng.uniform(90, 165, 3)
+            for index in range(count):
+                pixels = rng.normal(colour + rng.normal(0, 15, 3), 30, (*rng.integers(16, 24, 2), 3))
+                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / name / f"{index}.png")
+        return root
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def tiny_data(tmp_path_factory, make_folders):
+    counts = {f"train/base{i}": 8 + i for i in range(4)}
+    counts |= {f"{split}/{split}{i}": 8 for split in ("val", "test") for i in range(3)}
+    return make_folders(tmp_path_factory.mktemp("data") / "tiny", counts)
+
+
+@pytest.fixture(scope="session")
+def tiny_config():
+    """The argument of --config for all of COSOC in a few seconds."""
+    return f"{Path(__file__).parent / 'tiny_config.py'}:tiny"

@@ -38,7 +38,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--base",
         metavar="DATA",
-        help="images or features for the bank (default: the run's, or DATA's train split)",
+        help="the bank's images or features (default: the run's, or DATA's train)",
     )
     parser.add_argument(
         "--val", metavar="DATA", help="images or features that auto tunes on (default: DATA's val split)"

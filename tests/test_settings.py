@@ -1,0 +1,78 @@
+import json
+
+import pytest
+
+from fsljax import settings
+from fsljax.config import Config
+from fsljax.config_files import load_config, shipped
+from fsljax.errors import UserError
+from fsljax.preflight import check_config
+from fsljax.presets import PRESETS
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_every_preset_is_valid_and_survives_json(name):
+    for preset in PRESETS:
+        config = check_config(load_config(f"{name}:{preset}"))
+        assert settings.from_dict(Config, json.loads(json.dumps(settings.to_dict(config)))) == config
+
+
+def test_the_paper_preset_is_the_papers_recipe():
+    config = load_config("cosoc:paper")
+    recipe = [(s.steps, s.batch_size, s.optimizer.learning_rate) for s in config.stages().values()]
+    assert recipe == [(150_000, 256, 0.1), (6000, 128, 0.005)]
+    assert (config.cos.crops, config.cos.top_k, config.cos.gamma) == (30, 3, 0.5)
+    assert (config.backbone.name, config.backbone.image_size) == ("resnet12", 84)
+    assert (config.eval.repeats, config.eval.episodes) == (5, 2000)
+
+
+@pytest.mark.parametrize("preset", ["demo", "small"])
+def test_the_baseline_gets_as_many_steps_as_cosoc(preset):
+    cosoc, cosine = load_config(f"cosoc:{preset}"), load_config(f"cosine:{preset}")
+    assert cosine.train.steps == cosoc.pretrain.steps + cosoc.train.steps
+    assert (cosine.backbone, cosine.train.batch_size) == (cosoc.backbone, cosoc.train.batch_size)
+
+
+def test_overrides_are_read_as_people_type_them():
+    typed = {
+        "train.objective.way": "10",
+        "train.objective": "protonet",
+        "train.epochs": "2.5",
+        "pretrain.steps": "1e3",
+        "cos.reference": "TRUE",
+        "backbone.widths": "(8, 16)",
+        "eval.shots": "5",
+        "eval.methods": "('proto', 'crops:9+tcpr')",
+    }
+    config = load_config("cosoc", typed)
+    assert (config.train.objective.name, config.train.objective.way) == ("protonet", 10)
+    assert config.train.length(images=640) == 25
+    assert (config.pretrain.steps, config.cos.reference, config.backbone.widths) == (1000, True, (8, 16))
+    assert (config.eval.shots, config.eval.methods) == ((5,), ("proto", "crops:9+tcpr"))
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "message"),
+    [
+        ("sed", "1", "Did you mean 'seed'"),
+        ("train.optimizer.learning_rat", "1", "Did you mean 'train.optimizer.learning_rate'"),
+        ("seed.x", "1", "seed has no parts"),
+        ("train", "1", "train is a group"),
+        ("train.batch_size", "0.5", "train.batch_size must be a whole number"),
+        ("train.batch_size", "6", "4 devices cannot share"),
+        ("train.optimizer.learning_rate", "nan", "must be a number"),
+        ("train.optimizer.learning_rate", "0", "must be above 0"),
+        ("cos.gamma", "1.5", "cos.gamma must be at least 0 and at most 1"),
+        ("cos.top_k", "99", "cannot exceed cos.crops"),
+        ("cos.reference", "maybe", "true or false"),
+        ("precision", "float16", "Choose from"),
+        ("train.objective", "cosin", "Did you mean 'cosine'"),
+        ("pretrain.objective", "none", "COS needs a trained backbone"),
+        ("pretrain.objective.queue", "8", "must hold a batch"),
+        ("backbone.mean", "0.5", "three values"),
+        ("eval.methods", "sok", "Did you mean 'soc'"),
+    ],
+)
+def test_a_bad_setting_is_named(path, text, message):
+    with pytest.raises(UserError, match=message):
+        check_config(load_config("cosoc", {path: text}))

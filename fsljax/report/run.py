@@ -1,5 +1,6 @@
 """A run as one HTML page. It reads only the run's folder: neither the images nor the checkpoints."""
 
+import fnmatch
 import io
 import logging
 from collections.abc import Iterator, Sequence
@@ -37,8 +38,10 @@ def write_report(workdir: epath.PathLike, output: epath.PathLike | None = None) 
     page.check_replaceable(file)
     config = run.config()
     sections = [_summary(run, config), _training(run, config)]
+    # epath's glob would take brackets in the folder's own name for a pattern.
+    stored = [path for path in run.folder.iterdir() if fnmatch.fnmatch(path.name, "results*.json")]
     # By length first, so that results-2 follows results and precedes results-10.
-    stored = sorted(run.folder.glob("results*.json"), key=lambda path: (len(path.name), path.name))
+    stored.sort(key=lambda path: (len(path.name), path.name))
     sections += [*map(_results, stored), _cos(run.folder / "cos")]
     page.write_page(file, f"Run {run.folder.name}", *map(_readable_part, sections))
     return file
@@ -161,9 +164,7 @@ def _cells(row: results.Row) -> list[object]:
 def _cos(folder: epath.Path) -> Iterator[Html]:
     if (folder / "crops.png").exists():
         yield tag("h2", "What COS takes for foreground")
-        yield tag(
-            "p", "Two training images of each class: the original with its top box, then its best crops."
-        )
+        yield tag("p", "A row for each of the first classes: two images with their top box and best crops.")
         yield page.image((folder / "crops.png").read_bytes(), "Training images and their best crops")
     if (folder / "overlap.json").exists():
         text = "The top box's mean IoU with the true box is {top:.3f}; a random crop's is {random:.3f}."

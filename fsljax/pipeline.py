@@ -10,12 +10,14 @@ import jax
 import numpy as np
 from etils import epath
 from flax import nnx
+from jaxtyping import Float
 
 from fsljax import preemption, settings, sharding, storage, weights
 from fsljax.config import Config, TrainConfig
 from fsljax.data import survey
 from fsljax.data.batches import Fusion
 from fsljax.data.benchmark import Benchmark
+from fsljax.data.dataset import ImageSet
 from fsljax.errors import UserError
 from fsljax.evaluation import results
 from fsljax.evaluation.compare import bank_features, compare
@@ -24,6 +26,7 @@ from fsljax.features import Features, save_features
 from fsljax.features.extract import Extractor
 from fsljax.foreground.boxes import ForegroundBoxes
 from fsljax.foreground.fusion import box_overlap, fusion_from_cos, fusion_from_single
+from fsljax.foreground.saliency import saliency_boxes
 from fsljax.foreground.seek import cos_inputs, seek_foreground
 from fsljax.models import Backbone, build_backbone
 from fsljax.preflight import check_config, check_data, validation_protocol
@@ -136,6 +139,8 @@ def _fusion(
         return None
     if stage.foreground == "boxes":
         return fusion_from_single(np.asarray(data.with_boxes("train").boxes), stage.foreground_share)
+    if stage.foreground != "cos":
+        return fusion_from_single(_salient(folder, data["train"], stage.foreground), stage.foreground_share)
     images, file = data["train"], folder.folder / "cos" / "boxes.npz"
     if sharding.agree(file.exists()):
         logger.info("cos: already done.")
@@ -154,6 +159,16 @@ def _fusion(
                 )
             found.save(file)
     return fusion_from_cos(found, config.cos.enlarge)
+
+
+def _salient(folder: Run, images: ImageSet, detector: str) -> Float[np.ndarray, "image 4"]:
+    file, made_from = folder.folder / detector / "boxes.npz", {"data": survey.fingerprint(images)}
+    if sharding.agree(file.exists()):
+        return ForegroundBoxes.load(file, made_from).boxes[:, 0]
+    boxes = saliency_boxes(images, detector)
+    if sharding.is_leader():
+        ForegroundBoxes(images.names, boxes[:, None], np.ones((len(boxes), 1)), made_from).save(file)
+    return boxes
 
 
 def _bank(folder: Run, base: Extractor, keep: bool) -> Features:

@@ -8,6 +8,8 @@ from PIL import Image
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+# The tests spend their time compiling, not computing.
+jax.config.update("jax_disable_most_optimizations", True)
 
 ARCHIVES = Path(__file__).parents[2] / "shared" / "data"
 

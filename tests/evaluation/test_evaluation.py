@@ -1,6 +1,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -89,7 +90,11 @@ def test_soc_after_tcpr_transforms_every_crop():
 )
 def test_only_the_transductive_method_looks_at_other_queries(text):
     method, support = parse_method(text).with_bank(72), NOVEL.vectors[EPISODES.indices[0, :, :2]]
-    score = jax.jit(lambda query: method.scores(support, query, BANK.vectors[:, 0], jax.random.key(0)))
+    score = jax.jit(
+        lambda query: method.scores(
+            jnp.array(support), query, jnp.array(BANK.vectors[:, 0]), jax.random.key(0)
+        )
+    )
     together, apart = score(NOVEL.vectors[[0, 1, 2]])[0], score(NOVEL.vectors[[40, 50, 0]])[2]
     assert np.allclose(together, apart, atol=1e-5) != method.transform.part.transductive
 
@@ -175,12 +180,12 @@ def test_bad_features_and_banks_are_refused():
     tcpr = dataclasses.replace(PROTOCOL, methods=("tcpr",))
     with pytest.raises(UserError, match="tcpr-support"):
         compare(NOVEL, tcpr)
-    with pytest.raises(UserError, match="width 12.* of 8"):
+    with pytest.raises(UserError, match=r"width 12.* of 8"):
         compare(NOVEL, tcpr, make_features(1, dim=8))
     ours, theirs = (dataclasses.replace(NOVEL, origin={"backbone": "conv4", "weights": w}) for w in "ab")
     with pytest.raises(UserError, match="different backbones"):
         compare(ours, tcpr, theirs)
     with pytest.raises(UserError, match="validation classes"):
         compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("auto",)))
-    with pytest.raises(UserError, match="NaN.*row 5"):
+    with pytest.raises(UserError, match=r"NaN.*row 5"):
         dataclasses.replace(NOVEL, vectors=np.where(np.arange(72)[:, None, None] == 5, np.nan, NOVEL.vectors))

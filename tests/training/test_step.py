@@ -101,4 +101,4 @@ def test_the_kernels_lower_for_tpu_at_the_highest_precision():
     arguments = jnp.ones((2, 3, 4, 16)), jnp.ones((5, 4, 16)), jax.random.key(0)
     program = jax.export.export(jax.jit(kernels), platforms=["tpu"])(*arguments).mlir_module()
     products = re.findall(r"stablehlo.dot_general.*", program)
-    assert products and all("HIGHEST" in product for product in products)
+    assert products and not [product for product in products if "HIGHEST" not in product]

@@ -119,7 +119,7 @@ def sixteen_transforms(
 
     pixels = jax.vmap(views)(images, jax.random.randint(offset_key, (len(images), 4, 2), 0, size - short))
     pixels = augment(
-        pixels, jnp.repeat(batch.zoom, 4, 1), colour_key, dataclasses.replace(config, crop="none")
+        pixels, jnp.repeat(batch.zoom[:, :1], 4, 1), colour_key, dataclasses.replace(config, crop="none")
     )
     return quarter_turns(pixels).reshape(len(images), TRANSFORMS, size, size, 3)
 

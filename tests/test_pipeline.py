@@ -1,0 +1,264 @@
+"""The command line on a tiny run, in this process."""
+
+import hashlib
+import json
+import shutil
+import signal
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from orbax.checkpoint import v1 as orbax
+
+from fsljax import cli, lock, methods, storage, weights
+from fsljax.config import CosConfig
+from fsljax.data.sources import open_dataset
+from fsljax.data.survey import survey
+from fsljax.errors import UserError
+from fsljax.features.embed import Embedder
+from fsljax.features.views import random_boxes
+from fsljax.foreground import seek
+from fsljax.foreground.boxes import ForegroundBoxes
+from fsljax.runs import Run, load_backbone
+from fsljax.training.logs import MetricsLog, read_metrics
+
+EPISODES = ["--way", "3", "--shot", "2", "--queries", "3", "--episodes", "20"]
+COSINE_ONLY = [
+    "--config.pretrain.objective=none",
+    "--config.train.foreground=none",
+    "--config.eval.methods=proto",
+]
+
+
+@pytest.fixture(scope="module")
+def command(tiny_config, tiny_data):
+    def run(workdir, *extra):
+        return cli.main(
+            ["run", "--config", tiny_config, "--data", str(tiny_data), "--workdir", str(workdir), *extra]
+        )
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def finished(command, tmp_path_factory):
+    assert command(folder := tmp_path_factory.mktemp("run") / "a") == 0
+    return folder
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def contents(folder):
+    return {str(f): hashlib.md5(f.read_bytes()).hexdigest() for f in folder.rglob("*") if f.is_file()}
+
+
+def accuracies(file):
+    return [row["accuracy"] for row in json.loads(file.read_text())["results"]]
+
+
+def test_a_run_leaves_every_stages_output(finished):
+    content = json.loads((finished / "results.json").read_text())
+    assert content["format"] == 1 and content["protocol"]["input_resolution"] == 8
+    assert [(row["method"], row["shot"], row["episodes"]) for row in content["results"]] == [
+        ("proto", 2, 20),
+        ("soc", 2, 20),
+    ]
+    assert min(accuracies(finished / "results.json")) > 45
+    _, arrays = storage.read_arrays(finished / "results-episodes.npz", "episodes")
+    assert arrays["accuracies_1"].mean() == pytest.approx(content["results"][1]["accuracy"])
+    assert all(
+        (finished / name).exists() for name in ("cos/crops.png", "results-soc.png", "tensorboard/train")
+    )
+    assert [line["step"] for line in read_metrics(finished) if "loss" in line] == [*range(1, 11)] * 2
+
+
+def test_the_best_checkpoint_is_used_and_plain_orbax_reads_it(finished):
+    validations = [m for m in read_metrics(finished) if m["stage"] == "train" and "validation_accuracy" in m]
+    best = max(validations, key=lambda line: line["validation_accuracy"])["step"]
+    backbone, progress = Run(finished).backbone()
+    stored = orbax.load_checkpointables(finished / "train" / str(best))["backbone"]
+    assert progress.kept_step == best
+    np.testing.assert_array_equal(stored["blocks.0.conv.kernel"], backbone.blocks[0].conv.kernel[...])
+
+
+def test_the_same_command_again_changes_nothing(command, copy, capsys):
+    before = contents(copy)
+    assert command(copy) == 0
+    assert contents(copy) == before and "| soc" in capsys.readouterr().out
+
+
+def test_eval_mode_restores_and_writes_beside_the_first_results(copy, capsys):
+    before = contents(copy)
+    assert cli.main(["run", "--workdir", str(copy), "--mode", "eval"]) == 0
+    assert (
+        contents(copy) == before and f"{accuracies(copy / 'results.json')[1]:.2f}" in capsys.readouterr().out
+    )
+    assert (
+        cli.main(["run", "--workdir", str(copy), "--mode", "eval", "--config.eval.methods=proto,tcpr+proto"])
+        == 0
+    )
+    assert before.items() <= contents(copy).items() and (copy / "bank.npz").exists()
+    assert accuracies(copy / "results-2.json")[0] == accuracies(copy / "results.json")[0]
+    assert cli.main(["run", "--workdir", str(copy), "--mode", "eval", "--config.seed=4"]) == 1
+
+
+def test_evaluate_features_export_and_import_all_give_the_runs_numbers(finished, tiny_data, tmp_path):
+    def evaluate(*arguments):
+        assert (
+            cli.main(["evaluate", *map(str, arguments), *EPISODES, "--json", str(tmp_path / "r.json")]) == 0
+        )
+        return accuracies(tmp_path / "r.json")
+
+    expected = accuracies(finished / "results.json")
+    assert evaluate(tiny_data, "--backbone", finished, "--method", "proto,soc") == expected
+    flags = ["--backbone", str(finished), "--views", "crops", "--output", str(tmp_path / "f.npz")]
+    assert cli.main(["features", str(tiny_data), *flags]) == 0
+    assert evaluate(tmp_path / "f.npz", "--method", "soc") == expected[1:]
+    assert cli.main(["export", str(finished), str(tmp_path / "w.safetensors")]) == 0
+    assert cli.main(["import", str(tmp_path / "w.safetensors"), "--workdir", str(tmp_path / "imported")]) == 0
+    assert evaluate(tiny_data, "--backbone", tmp_path / "imported") == expected[:1]
+
+
+def test_training_classes_are_never_scored_silently(finished, tiny_data, tmp_path, capsys):
+    for index in range(3):
+        shutil.copytree(tiny_data / "train" / f"base{index}", tmp_path / f"renamed{index}")
+    assert cli.main(["evaluate", str(tmp_path), "--backbone", str(finished), *EPISODES]) == 0
+    output = capsys.readouterr()
+    assert "trained on 3 classes" in output.err and "WARNING" in output.out
+
+
+def test_an_unsplit_folder_is_split_once_and_evaluated_on_that_split(
+    command, finished, make_folders, tmp_path, capsys
+):
+    data = make_folders(tmp_path / "flat", {f"class{i}": 6 for i in range(9)})
+    tuned = [f"--config.init={finished}", "--config.pretrain.objective=none", "--config.train.steps=2"]
+    assert command(tmp_path / "run", "--data", str(data), *tuned, "--config.eval.methods=proto") == 0
+    assert ", ".join(Run(tmp_path / "run").data()["splits"]["test"]["classes"]) in capsys.readouterr().err
+    flags = ["--backbone", str(tmp_path / "run"), *EPISODES, "--json", str(tmp_path / "r.json")]
+    assert cli.main(["evaluate", str(data), *flags]) == 0
+    assert accuracies(tmp_path / "r.json") == accuracies(tmp_path / "run" / "results.json")
+
+
+def test_cos_boxes_are_the_kernels_top_crops_and_resume_by_class(finished, tiny_data, tmp_path, monkeypatch):
+    images, backbone = (
+        survey(open_dataset(str(tiny_data)).splits["train"]),
+        load_backbone(finished / "pretrain"),
+    )
+    found = ForegroundBoxes.load(finished / "cos" / "boxes.npz")
+    rows = np.flatnonzero(images.labels == 1)
+    boxes = random_boxes(images.take(rows), np.column_stack([0 * rows, rows]), 4)
+    features = Embedder(backbone)(images.take(rows), boxes)
+    scores = np.asarray(
+        methods.foreground_scores(features, jax.random.fold_in(jax.random.key(0), 1), clusters=2)
+    )
+    best = np.argsort(-scores)[:, :3]
+    assert found.names == list(images.names)
+    np.testing.assert_allclose(found.scores[rows], np.take_along_axis(scores, best, 1), atol=1e-5)
+    np.testing.assert_array_equal(found.boxes[rows], np.take_along_axis(boxes, best[..., None], 1))
+
+    arguments = backbone, images, CosConfig(crops=4, clusters=2), 0, storage.locate(tmp_path)
+    seek.seek_foreground(*arguments)
+    next(tmp_path.glob("*-2.npz")).unlink()
+    sought, original = [], seek._seek
+    monkeypatch.setattr(seek, "_seek", lambda *given: sought.append(given[2]) or original(*given))
+    np.testing.assert_array_equal(seek.seek_foreground(*arguments).scores, found.scores)
+    assert sought == [[2]]
+
+
+def test_a_half_written_checkpoint_falls_back_to_the_one_before(command, copy, finished, capsys):
+    for file in (copy / "train" / "10" / "backbone").rglob("*"):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[:20])
+    (copy / "results.json").unlink()
+    assert command(copy) == 0
+    assert "Going back" in capsys.readouterr().err
+    assert weights.fingerprint(load_backbone(copy)) == weights.fingerprint(load_backbone(finished))
+    assert [m.get("loss") for m in read_metrics(copy)] == [m.get("loss") for m in read_metrics(finished)]
+
+
+def test_sigterm_and_a_full_disk_lose_nothing(command, copy, finished, monkeypatch, capsys):
+    shutil.rmtree(copy / "train")
+    (copy / "results.json").unlink()
+    write = MetricsLog.write
+
+    def interrupted(log, step, figures):
+        write(log, step, figures)
+        if step == 4:
+            signal.raise_signal(signal.SIGTERM)
+
+    def no_space(path, *_, **__):
+        path.with_name(f"{path.name}.orbax-checkpoint-tmp").mkdir()
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MetricsLog, "write", interrupted)
+        assert command(copy) == 143 and (copy / "train" / "4").exists()
+        patch.setattr(orbax, "save_checkpointables", no_space)
+        assert command(copy) == 1 and "No space left" in capsys.readouterr().err
+    assert command(copy) == 0
+    assert weights.fingerprint(load_backbone(copy)) == weights.fingerprint(load_backbone(finished))
+    assert accuracies(copy / "results.json") == accuracies(finished / "results.json")
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(command, tmp_path, capsys):
+    rate = "--config.train.optimizer.learning_rate=1e12"
+    assert (
+        command(
+            tmp_path,
+            *COSINE_ONLY,
+            rate,
+            "--config.runtime.checkpoint_every=1",
+            "--config.train.validation.every=0",
+        )
+        == 1
+    )
+    assert "last good checkpoint" in capsys.readouterr().err and not (tmp_path / "results.json").exists()
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(nnx.state(load_backbone(tmp_path))))
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["--data", "nowhere"], "no folder 'nowhere'"),
+        (["--config.eval.way=4"], "3 classes, too few for 4-way"),
+        (["--config.train.validation.shot=6"], "'val0' (8)"),
+        (["--config.backbone.image_size=2"], "at least 4"),
+        (["--config.train.foreground=boxes"], "boxes.csv"),
+        (["--mode", "eval"], "no checkpoint"),
+        (["--wrokdir", "x"], "Unknown argument --wrokdir"),
+        (["--config", "cosoc"], "cosoc:small"),
+        (["--config", "cosoc:smal"], "Did you mean 'small'"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(command, tmp_path, capsys, extra, message):
+    assert command(tmp_path / "run", *extra) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_another_config_other_data_or_a_second_run_is_refused(command, copy, tiny_data, tmp_path, capsys):
+    before = contents(copy)
+    assert command(copy, "--config.seed=1") == 1 and "seed is 0 there and 1 here" in capsys.readouterr().err
+    with lock.exclusive(storage.locate(copy)):
+        assert command(copy) == 1 and "Another run" in capsys.readouterr().err
+    moved = shutil.copytree(tiny_data, tmp_path / "moved")
+    shutil.copy(moved / "train/base0/0.png", moved / "train/base0/1.png")
+    assert command(copy, "--data", str(moved)) == 1 and "are not those" in capsys.readouterr().err
+    (moved / "test/test0/0.png").write_bytes(b"no image")
+    assert command(copy, "--data", str(moved)) == 1 and "test/test0/0.png" in capsys.readouterr().err
+    assert contents(copy) == before
+
+
+def test_a_lease_keeps_others_out_only_while_its_holder_lives(tmp_path):
+    folder = storage.locate(tmp_path)
+    (folder / ".lease").write_text("left by a killed run")
+    with (
+        lock.lease(folder, period=0.02),
+        pytest.raises(UserError, match="Another run"),
+        lock.lease(folder, 0.5),
+    ):
+        pass
+    assert not (folder / ".lease").exists()

@@ -1,6 +1,7 @@
 """Grad-CAM (Selvaraju et al. 2017): where in an image a score comes from, as in TCPR's Figure 6."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ def _split_at_last_attention(backbone: DinoV2, pixels: Pixels) -> tuple[Map, Hea
     rows, columns = (side // backbone.config.patch for side in pixels.shape[1:3])
 
     def head(patches: Map) -> Float[Array, "batch dim"]:
-        block = nnx.clone(backbone.blocks[-1])
+        block: Any = nnx.clone(backbone.blocks[-1])
         block.norm1 = _Given(attended.at[:, 0, 1:].set(patches.reshape(len(x), rows * columns, -1)))
         return backbone.norm(block(x, None, keep=1).astype(jnp.float32))[:, 0, 0]
 

@@ -1,3 +1,20 @@
 """Few-shot image classification in JAX and Flax."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fsljax.classifier import Classifier
+    from fsljax.runs import load_backbone
+
+__all__ = ["Classifier", "load_backbone"]
 __version__ = "0.1.0"
+
+_HOMES = {"Classifier": "fsljax.classifier", "load_backbone": "fsljax.runs"}
+
+
+def __getattr__(name: str) -> Any:
+    """These import JAX, which takes seconds, so they wait until they are used."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fsljax' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 
 import fsljax
-from fsljax.cli import data, evaluate, process, report, run, weights
+from fsljax.cli import data, evaluate, predict, process, report, run, weights
 from fsljax.errors import UserError
 
-_COMMANDS = (run, evaluate, report, data, weights)
+_COMMANDS = (run, evaluate, predict, report, data, weights)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,82 @@
+"""Compares backbones, input sizes and methods for `fsljax predict`, with what each costs a photo.
+
+    python experiments/choose_default.py birds20 --classes 10 --images 24 --cache runs/default
+
+Only the first classes and images in sorted order are used, so that the other classes stay unseen by the
+choice. Every episode has all of those classes.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+
+from fsljax.cli.process import keep_freed_memory
+from fsljax.data.dataset import ImageSet
+from fsljax.data.episodes import sample_episodes
+from fsljax.data.sources import open_dataset
+from fsljax.data.survey import survey
+from fsljax.evaluation import evaluate, mean_and_interval, parse_method
+from fsljax.evaluation.runner import accuracies
+from fsljax.features import Features, load_features, save_features
+from fsljax.features.embed import Embedder
+from fsljax.runs import load_backbone
+
+DINO = "facebook/dinov2-small"
+CENTER = ("proto", "tcpr-support+proto", "logistic", "head")
+CANDIDATES = (
+    ("timm/resnet18.a1_in1k", 224, CENTER),
+    ("timm/resnet50.a1_in1k", 224, CENTER),
+    (DINO, 112, CENTER),
+    (DINO, 168, CENTER),
+    (DINO, 224, CENTER),
+    (DINO, 112, ("multicrop", "soc")),
+    (DINO, 336, CENTER),
+)
+
+
+def embedded(images: ImageSet, source: str, size: int, method: str, cache: Path) -> Features:
+    """With `predict`'s fixed boxes. The CPU time leaves out compilation."""
+    views = parse_method(method).views
+    file = cache / f"{len(images.classes)}x{len(images)}-{Path(source).name}-{size}-{views.name}.npz"
+    if not file.exists():
+        embed = Embedder(load_backbone(source, size))
+        views(embed, images.take(np.arange(1)), None)
+        start = time.process_time()
+        vectors = views(embed, images, None)
+        cost = {"milliseconds": 1000 * (time.process_time() - start) / len(images)}
+        save_features(Features(vectors, images.labels, images.classes, origin=cost), file)
+    return load_features(file)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="class folders")
+    parser.add_argument("--classes", type=int, default=10)
+    parser.add_argument("--images", type=int, default=24, help="of each class")
+    parser.add_argument("--episodes", type=int, default=200)
+    parser.add_argument("--candidates", type=int, default=len(CANDIDATES), help="only the first few")
+    parser.add_argument("--cache", type=Path, required=True, help="a folder for the features")
+    args = parser.parse_args()
+    keep_freed_memory()
+
+    (whole,) = open_dataset(str(args.data)).splits.values()
+    rows = [np.flatnonzero(whole.labels == label)[: args.images] for label in range(args.classes)]
+    images = survey(whole.take(np.concatenate(rows)))
+    protocol = {"way": args.classes, "queries": args.images - 5, "count": args.episodes, "seed": 0}
+    episodes = [sample_episodes(images.labels, images.classes, shot=shot, **protocol) for shot in (1, 5)]
+    print("| Backbone | px | Method | CPU ms a photo | 1-shot | 5-shot |\n|---|---|---|---|---|---|")
+    for source, size, methods in CANDIDATES[: args.candidates]:
+        features = embedded(images, source, size, methods[0], args.cache / args.data.name)
+        for method in methods:
+            results = (accuracies(evaluate(parse_method(method), features, each)) for each in episodes)
+            cells = " | ".join("{:.1f} ± {:.1f}".format(*mean_and_interval(result)) for result in results)
+            print(
+                f"| {source} | {size} | {method} | {features.origin['milliseconds']:.0f} | {cells} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+"""A classifier of people's own photos: a few of each class in, named predictions out."""
+
+from fsljax.classifier.classifier import Classifier, Prediction
+
+__all__ = ["Classifier", "Prediction"]

@@ -1,0 +1,93 @@
+"""What the support says about itself: held-out scores, their scale as probabilities, and what is too far."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import optimize, special
+
+from fsljax.classifier.fitting import Scorer, fit
+from fsljax.classifier.photos import Photos, unit
+from fsljax.errors import UserError
+from fsljax.evaluation.method import Method
+
+FOLDS = 5
+_REJECTED = 0.05  # The share of photos from the classes themselves that an automatic threshold gives up.
+_PRIOR_LOGITS = 10.0  # By which a support photo's class leads the average other, before any is held out.
+_PRIOR_SPREAD = 0.5  # Of the scale's logarithm.
+_SAMPLE = 2048  # Photos that are plenty for fitting one number.
+
+
+class HeldOut(NamedTuple):
+    """The scores of photos, each from a classifier that had seen neither it nor an identical copy."""
+
+    rows: Int[np.ndarray, " held"]
+    scores: Float[np.ndarray, "held way"]
+
+
+def cross_validate(method: Method, photos: Photos, bank: Float[np.ndarray, "base dim"]) -> HeldOut:
+    """Each fold takes every fifth photo of each class. The only photo of a class is never held out."""
+    rank, distinct = _ranks(photos)
+    folds = np.where(distinct > 1, rank % FOLDS, -1)
+    scores = np.zeros((len(photos), len(photos.classes)), np.float32)
+    for fold in np.unique(folds[folds >= 0]):
+        held = folds == fold
+        scores[held] = fit(method, photos.features, photos.labels, bank, ~held)(photos.features[held]).scores
+    return HeldOut(np.flatnonzero(folds >= 0), scores[folds >= 0])
+
+
+def softmax_scale(score: Scorer, photos: Photos, held: HeldOut) -> float:
+    """Temperature scaling (Guo et al. 2017) with a prior, which decides alone when no photo can be held out.
+
+    The prior also keeps the scale finite when every held-out photo is right. Methods and backbones score on
+    different scales, so it is stated relative to the lead that support photos give their own classes.
+    """
+    if (way := len(photos.classes)) == 1:
+        return 1.0
+    rows = _sample(len(photos))
+    lead = -_behind(score(photos.features[rows]).scores, photos.labels[rows]).mean() * way / (way - 1)
+    prior = np.log(_PRIOR_LOGITS / max(lead, 1e-6))
+    rows = _sample(len(held.rows))
+    behind = _behind(held.scores[rows], photos.labels[held.rows[rows]])
+
+    def loss(log_scale: float) -> float:
+        surprise = special.logsumexp(np.exp(log_scale) * behind, axis=1).sum()
+        return surprise + ((log_scale - prior) / _PRIOR_SPREAD) ** 2 / 2
+
+    return float(np.exp(optimize.minimize_scalar(loss, bounds=(prior - 6, prior + 4)).x))
+
+
+def least_similarity(photos: Photos) -> float:
+    """The cosine with the nearest class mean that 95% of new photos from the classes reach.
+
+    It is the conformal quantile of leave-one-out cosines. The softmax would not do: it only compares the
+    classes, and may be sure of a photo that is far from all of them.
+    """
+    rank, distinct = _ranks(photos)
+    _, rows, copies = np.unique(photos.labels * len(photos) + rank, return_index=True, return_counts=True)
+    rows, copies = rows[distinct[rows] > 1], copies[distinct[rows] > 1]
+    if not (place := int(_REJECTED * (len(rows) + 1))):
+        raise UserError(
+            f"An automatic threshold needs {round(1 / _REJECTED) - 1} different photos in classes of two or "
+            f"more, and there are {len(rows)}. Add photos, or give a number between 0 and 1."
+        )
+    x, labels = photos.units[rows], photos.labels[rows]
+    cosines = x @ unit(photos.class_sums).T.astype(np.float32)
+    cosines[np.arange(len(x)), labels] = (x * unit(photos.class_sums[labels] - copies[:, None] * x)).sum(1)
+    return float(np.sort(cosines.max(1))[place - 1])
+
+
+def _ranks(photos: Photos) -> tuple[Int[np.ndarray, " photo"], Int[np.ndarray, " photo"]]:
+    """Each photo's place among the different photos of its class, and how many of those there are."""
+    first = np.diff(photos.labels, prepend=-1) > 0
+    new = first | (photos.digests != np.roll(photos.digests, 1))
+    count = np.cumsum(new)
+    return count - count[first][photos.labels], np.bincount(photos.labels[new])[photos.labels]
+
+
+def _behind(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return scores.astype(np.float64) - np.take_along_axis(scores, labels[:, None], 1)
+
+
+def _sample(count: int) -> Int[np.ndarray, " row"]:
+    return np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)

@@ -1,0 +1,70 @@
+"""What may be wrong with the support: confused classes, copies, and photos that look mislabelled."""
+
+import dataclasses
+import io
+from collections import Counter
+
+import numpy as np
+from PIL import Image
+from scipy import special
+
+from fsljax.classifier.calibration import HeldOut
+from fsljax.classifier.photos import Photos
+
+_OWN, _OTHER = (
+    0.1,
+    0.5,
+)  # A suspect's held-out score is below one for its label and above the other elsewhere.
+_COPY = 0.15  # How far the pixels of copies may differ, as a share of their contrast.
+
+
+@dataclasses.dataclass(frozen=True)
+class Review:
+    """Photos are given by their place in `Classifier.photos`."""
+
+    tested: dict[str, tuple[int, int]]  # For each class, the held-out photos that were right, and all.
+    confused: list[tuple[str, str, int]]  # A class, the one it was taken for, and how often; commonest first.
+    suspects: list[tuple[int, str, float]]  # A photo, the class that it looks like, and that class's score.
+    duplicates: list[tuple[int, int]]
+
+    @property
+    def accuracy(self) -> float | None:
+        """Cross-validated, in percent. None if no class has two different photos."""
+        right, count = map(sum, zip(*self.tested.values(), strict=True))
+        return 100 * right / count if count else None
+
+
+def review(photos: Photos, held: HeldOut, scale: float) -> Review:
+    classes, labels, answers = photos.classes, photos.labels[held.rows], held.scores.argmax(1)
+    right, count = (
+        np.bincount(x, minlength=len(classes)).tolist() for x in (labels[labels == answers], labels)
+    )
+    mistakes = Counter((classes[a], classes[b]) for a, b in zip(labels, answers, strict=True) if a != b)
+    suspects = []
+    for i in np.flatnonzero(labels != answers):
+        scores = special.softmax(scale * held.scores[i])
+        if scores[labels[i]] < _OWN and scores.max() > _OTHER:
+            suspects.append((int(held.rows[i]), classes[answers[i]], float(scores.max())))
+    return Review(
+        {name: (right[label], count[label]) for label, name in enumerate(classes)},
+        [(*pair, times) for pair, times in mistakes.most_common()],
+        sorted(suspects, key=lambda suspect: -suspect[2]),
+        _duplicates(photos),
+    )
+
+
+def _duplicates(photos: Photos) -> list[tuple[int, int]]:
+    """Features propose each photo's nearest, and pixels decide, so resized and recompressed copies count."""
+    pairs = set()
+    for start in range(0, len(photos), 256):
+        cosines = photos.units[start : start + 256] @ photos.units.T
+        np.fill_diagonal(cosines[:, start:], -np.inf)
+        pairs |= {(min(a, b), max(a, b)) for a, b in enumerate(cosines.argmax(1).tolist(), start) if a != b}
+
+    def same(pair: tuple[int, int]) -> bool:
+        a, b = (
+            np.asarray(Image.open(io.BytesIO(photos.thumbnails[i])).resize((16, 16)), float) for i in pair
+        )
+        return bool(np.linalg.norm(a - b) <= _COPY * np.linalg.norm(a - a.mean((0, 1))))
+
+    return sorted(filter(same, pairs))

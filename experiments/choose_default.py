@@ -11,7 +11,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+from scipy import special
 
+from fsljax.classifier import calibration, fitting
+from fsljax.classifier.photos import Photos
 from fsljax.cli.process import keep_freed_memory
 from fsljax.data.dataset import ImageSet
 from fsljax.data.episodes import sample_episodes
@@ -50,6 +53,20 @@ def embedded(images: ImageSet, source: str, size: int, method: str, cache: Path)
     return load_features(file)
 
 
+def confidence(features: Features, indices: np.ndarray, shot: int) -> tuple[float, float]:
+    """The mean `score` that `predict` gives in one episode, and the share of its answers that are right."""
+    support, query = indices[:, :shot].ravel(), indices[:, shot:].ravel()
+    names = [f"{label:04}" for label in range(len(indices)) for _ in range(shot)]
+    photos = Photos(names, names, support, features.vectors[support], [])
+    method, bank = parse_method("proto"), np.zeros((0, features.dim), np.float32)
+    score = fitting.fit(method, photos.features, photos.labels, bank)
+    scale = calibration.softmax_scale(score, photos, calibration.cross_validate(method, photos, bank))
+    scores = special.softmax(scale * score(features.vectors[query]).scores, axis=1)
+    return scores.max(1).mean(), (
+        scores.argmax(1) == np.arange(len(query)) // (indices.shape[1] - shot)
+    ).mean()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="class folders")
@@ -57,6 +74,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=24, help="of each class")
     parser.add_argument("--episodes", type=int, default=200)
     parser.add_argument("--candidates", type=int, default=len(CANDIDATES), help="only the first few")
+    parser.add_argument("--scores", action="store_true", help="compare scores with accuracy instead")
     parser.add_argument("--cache", type=Path, required=True, help="a folder for the features")
     args = parser.parse_args()
     keep_freed_memory()
@@ -66,6 +84,13 @@ def main() -> None:
     images = survey(whole.take(np.concatenate(rows)))
     protocol = {"way": args.classes, "queries": args.images - 5, "count": args.episodes, "seed": 0}
     episodes = [sample_episodes(images.labels, images.classes, shot=shot, **protocol) for shot in (1, 5)]
+    if args.scores:
+        for source in DINO, CANDIDATES[0][0]:
+            features = embedded(images, source, 224, "proto", args.cache / args.data.name)
+            for each in episodes:
+                score, right = np.mean([confidence(features, e, each.shot) for e in each.indices], axis=0)
+                print(f"{source}, {each.shot}-shot: mean score {score:.2f}, accuracy {right:.2f}")
+        return
     print("| Backbone | px | Method | CPU ms a photo | 1-shot | 5-shot |\n|---|---|---|---|---|---|")
     for source, size, methods in CANDIDATES[: args.candidates]:
         features = embedded(images, source, size, methods[0], args.cache / args.data.name)

@@ -13,7 +13,7 @@ from fsljax.evaluation.method import Method
 
 FOLDS = 5
 _REJECTED = 0.05  # The share of photos from the classes themselves that an automatic threshold gives up.
-_PRIOR_LOGITS = 10.0  # By which a support photo's class leads the average other, before any is held out.
+_PRIOR_LOGITS = 14.0  # By which a support photo's class leads the average other, before any is held out.
 _PRIOR_SPREAD = 0.5  # Of the scale's logarithm.
 _SAMPLE = 2048  # Photos that are plenty for fitting one number.
 

@@ -23,6 +23,7 @@ from fsljax.errors import UserError
 from fsljax.evaluation.method import Method
 from fsljax.models import Backbone
 from fsljax.progress import progress
+from fsljax.report.predictions import write_report
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ class Classifier:
     `threshold` turns on the answer "unknown": below that score or, with "auto", for an image that is further
     from every class than 95% of the support photos are. `base` is the bank of a method that needs one.
     """
+
+    _fit: "_Fit | None" = None
 
     def __init__(
         self,
@@ -121,8 +124,6 @@ class Classifier:
         self, path: epath.PathLike, images: Any = (), predictions: Iterable[Prediction] | None = None
     ) -> None:
         """Writes `review` and the `predictions` for `images`, made now if not given, as one HTML page."""
-        from fsljax.report.predictions import write_report  # It imports this module.
-
         settings = {
             "Backbone": os.path.basename(self._source or self.backbone.config.name),
             "Input size": f"{self._method.views['size'] or self.backbone.config.image_size} px",
@@ -180,7 +181,6 @@ class Classifier:
             self._source = os.fspath(file if file.exists() else backbone)
         checks.view_size(self._method, self.backbone)
         self._viewer = Viewer(self.backbone)
-        self._fit: _Fit | None = None
 
     @property
     def _fitted(self) -> "_Fit":

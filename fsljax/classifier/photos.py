@@ -2,19 +2,16 @@
 
 import dataclasses
 import functools
-import io
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Int
-from PIL import Image
 
 from fsljax.data.dataset import ImageSet
 from fsljax.errors import UserError
 from fsljax.features.embed import Embedder
 from fsljax.parts import Choice
-
-THUMBNAIL = 128  # Pixels on the longer side.
+from fsljax.report.predictions import THUMBNAIL, thumbnail
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,7 +104,7 @@ def embed_photos(viewer: Viewer, views: Choice, images: ImageSet) -> Photos:
         f"{class_name}#{digest >> 32:08x}" if name[0] == "#" and name[1:].isdigit() else name
         for name, class_name, digest in zip(images.names, class_names, digests.tolist(), strict=True)
     ]
-    small = [jpeg(images.open(i, max(int(size.max()) // THUMBNAIL, 1))) for i, size in enumerate(sizes)]
+    small = [thumbnail(images.open(i, max(int(size.max()) // THUMBNAIL, 1))) for i, size in enumerate(sizes)]
     return Photos(names, class_names, digests, viewer.view(views, images)[0], small)
 
 

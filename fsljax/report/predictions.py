@@ -1,21 +1,25 @@
 """The page that `fsljax predict --report` writes."""
 
+from __future__ import annotations
+
 import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etils import epath
 from PIL import Image, ImageDraw
 
-from fsljax.classifier import Prediction
-from fsljax.classifier.calibration import FOLDS
-from fsljax.classifier.inputs import Sources
-from fsljax.classifier.photos import Photos, jpeg
-from fsljax.classifier.review import Review
+from fsljax.data.dataset import Records
 from fsljax.data.images import UnreadableImage, decode
 from fsljax.report.page import Html, check_replaceable, image, join, table, tag, write_page
 
+if TYPE_CHECKING:
+    from fsljax.classifier import Prediction
+    from fsljax.classifier.photos import Photos
+    from fsljax.classifier.review import Review
+
+THUMBNAIL = 128  # Pixels on the longer side.
 _PICTURED = 1000  # Later predictions have names only, so that a browser can still open the page.
 _LISTED = 200  # Of each kind of finding.
 
@@ -25,7 +29,7 @@ def write_report(
     settings: Mapping[str, object],
     photos: Photos,
     review: Review,
-    queries: Sources,
+    queries: Records,
     predictions: Iterable[Prediction],
 ) -> None:
     check_replaceable(path)
@@ -63,7 +67,7 @@ def _accuracy(photos: Photos, review: Review) -> Iterator[Html]:
     yield tag(
         "p",
         tag("strong", f"{review.accuracy:.1f}%"),
-        f" of {tested:,} support photos were classified correctly while held out, in up to {FOLDS} folds. ",
+        f" of {tested:,} support photos were classified correctly while held out. ",
         "The only photo of a class is not tested.",
     )
     sizes = Counter(photos.class_names)
@@ -81,7 +85,7 @@ def _findings(title: str, header: Sequence[str], rows: Sequence[Any], found: Seq
     yield table(header, rows) if rows else tag("p", "None found.")
 
 
-def _predictions(photos: Photos, queries: Sources, predictions: Iterable[Prediction]) -> Iterator[Html]:
+def _predictions(photos: Photos, queries: Records, predictions: Iterable[Prediction]) -> Iterator[Html]:
     row_of = {name: row for row, name in enumerate(photos.names)}
     statuses: Counter[str] = Counter()
 
@@ -112,9 +116,9 @@ def _photo(photos: Photos, row: int) -> Html:
     return tag("figure", picture, tag("figcaption", photos.names[row]))
 
 
-def _query(queries: Sources, index: int, answer: Prediction) -> Html:
+def _query(queries: Records, index: int, answer: Prediction) -> Html:
     try:
-        picture = Image.open(io.BytesIO(jpeg(decode(queries[index], answer.path))))
+        picture = Image.open(io.BytesIO(thumbnail(decode(queries[index], answer.path))))
     except UnreadableImage:  # It has gone since it was answered.
         return join([answer.path])
     if answer.crop:

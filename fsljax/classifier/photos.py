@@ -108,13 +108,6 @@ def embed_photos(viewer: Viewer, views: Choice, images: ImageSet) -> Photos:
     return Photos(names, class_names, digests, viewer.view(views, images)[0], small)
 
 
-def jpeg(image: Image.Image) -> bytes:
-    scale = THUMBNAIL / max(image.size)
-    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-    image.resize(size, reducing_gap=3).save(buffer := io.BytesIO(), "JPEG", quality=80)
-    return buffer.getvalue()
-
-
 def unit(x: Float[np.ndarray, "*batch dim"]) -> Float[np.ndarray, "*batch dim"]:
     return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
 

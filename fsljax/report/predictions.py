@@ -58,6 +58,13 @@ def write_report(
     )
 
 
+def thumbnail(image: Image.Image) -> bytes:
+    scale = THUMBNAIL / max(image.size)
+    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    image.resize(size, reducing_gap=3).save(buffer := io.BytesIO(), "JPEG", quality=80)
+    return buffer.getvalue()
+
+
 def _accuracy(photos: Photos, review: Review) -> Iterator[Html]:
     yield tag("h2", "Cross-validated accuracy")
     if review.accuracy is None:

@@ -30,5 +30,5 @@ def get_config(preset: str = "demo") -> Config:
     if preset in LAPTOP:
         # The gains would need far longer to grow from the published scale of 2.
         config.train.objective, config.train.augment.crop = BaselinePlusPlus(scale=10), "pad"
-        shorten(config.train, steps=900 if preset == "demo" else 3000, batch_size=64, learning_rate=0.05)
+        shorten(config.train, steps=900 if preset == "demo" else 2400, batch_size=64, learning_rate=0.05)
     return config

@@ -24,7 +24,7 @@ def generation(preset: str, distil: bool) -> TrainConfig:
         validation=ValidationConfig(every=6000, keep="last"),
     )
     if preset in LAPTOP:
-        shorten(stage, steps=200 if preset == "demo" else 1000, batch_size=12, learning_rate=0.02)
+        shorten(stage, steps=200 if preset == "demo" else 600, batch_size=12, learning_rate=0.02)
     return stage
 
 

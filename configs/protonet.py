@@ -22,7 +22,7 @@ def get_config(preset: str = "demo") -> Config:
     if preset in LAPTOP:
         config.train.objective = ProtoNet(way=16, shot=3, queries=3)
         config.train.augment = AugmentConfig(crop="pad")
-        shorten(config.train, steps=600 if preset == "demo" else 2000, batch_size=96, learning_rate=0.05)
+        shorten(config.train, steps=600 if preset == "demo" else 1500, batch_size=96, learning_rate=0.05)
     else:
         config.backbone.pooling = "unit"
     return config

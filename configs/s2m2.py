@@ -30,7 +30,7 @@ def get_config(preset: str = "demo") -> Config:
     config.pretrain = phase(S2M2(mixup=False), epochs=100 if preset == "tiered" else 400, batch_size=64)
     config.train = phase(S2M2(), epochs=50 if preset == "tiered" else 100, batch_size=256)
     if preset in LAPTOP:
-        steps = 300 if preset == "demo" else 1000
+        steps = 300 if preset == "demo" else 700
         shorten(config.pretrain, steps, batch_size=32, learning_rate=0.1)
         shorten(config.train, steps, batch_size=64, learning_rate=0.05)
         config.pretrain.objective, config.train.objective = S2M2(scale=10, mixup=False), S2M2(scale=10)

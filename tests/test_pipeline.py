@@ -43,7 +43,8 @@ def command(tiny_config, tiny_data):
 
 @pytest.fixture(scope="module")
 def finished(command, tmp_path_factory):
-    assert command(folder := tmp_path_factory.mktemp("run") / "a") == 0
+    folder = tmp_path_factory.mktemp("run") / "a"
+    assert command(folder) == 0
     return folder
 
 

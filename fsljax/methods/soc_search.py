@@ -102,8 +102,8 @@ def _enumerate(features: Float[Array, "shot crop dim"]) -> Int[Array, "crop shot
     in_first, in_second = (_agreements(table.reshape(shot, crop, shot, crop), half) for half in halves)
 
     def take_best(spent: Array, _: None) -> tuple[Array, Array]:
-        rows = jnp.where(first @ spent > 0, -jnp.inf, in_first)
-        columns = jnp.where(second @ spent > 0, -jnp.inf, in_second)
+        rows = jnp.where(dot(first, spent) > 0, -jnp.inf, in_first)
+        columns = jnp.where(dot(second, spent) > 0, -jnp.inf, in_second)
         # A max over everything and two short argmaxes cost much less than an argmax over everything.
         row = jnp.argmax(jnp.max(across + columns, axis=1) + rows)
         chosen = first[row] + second[jnp.argmax(across[row] + columns)]

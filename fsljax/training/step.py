@@ -53,7 +53,8 @@ def make_step(
         if isinstance(module, Backbone):
             halved = precision == "bfloat16" or (precision == "auto" and sharding.on_accelerator())
             module.dtype = "bfloat16" if halved else "float32"
-    graph, params, rest, *_ = nnx.split(computing, TRAINED, ...)
+    graph, variables = nnx.split(computing)
+    params, rest = nnx.filter_state(variables, TRAINED), nnx.filter_state(variables, nnx.Not(TRAINED))
 
     def step(state: State, batch: Batch, n: Int[Array, ""]) -> tuple[State, Metrics]:
         def loss(params: nnx.State) -> tuple[Array, tuple[Metrics, nnx.State]]:

@@ -37,7 +37,6 @@ def get_config(preset: str = "demo") -> Config:
         config.backbone.pooling = "mean"
     else:
         config.backbone.dropout, config.backbone.drop_block = 0.1, 2 if preset == "cifar" else 5
-    if preset == "tiered":  # The authors use miniImageNet's pixel statistics for both.
-        mini = base_config("inv_equ", "paper").backbone
-        config.backbone.mean, config.backbone.std = mini.mean, mini.std
+    if preset in ("paper", "tiered"):  # The authors use one set of pixel statistics for both.
+        config.backbone.mean, config.backbone.std = (0.47214, 0.45331, 0.40996), (0.27718, 0.26775, 0.28449)
     return config

@@ -46,11 +46,16 @@ class Checkpoints:
     folder: epath.Path
 
     def steps(self) -> list[int]:
-        """Newest first. Orbax gives a folder its name only once it is complete."""
-        names = [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
-        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+        """Newest first. Orbax names a local folder once it is complete; in a bucket it adds a marker."""
+        paths = (
+            [path for path in self.folder.iterdir() if path.name.isdecimal()] if self.folder.is_dir() else []
+        )
+        if storage.in_bucket(self.folder):
+            paths = [path for path in paths if (path / "commit_success.txt").exists()]
+        return sharding.agree(sorted((int(path.name) for path in paths), reverse=True))
 
-    def save(self, state: Any, progress: Progress) -> None:
+    def save(self, state: Any, progress: Progress, before: Progress | None = None) -> None:
+        """The checkpoint `before` stays as a fallback, with the one that was best when it was written."""
         items: dict[str, Any] = {name: arrays for name, arrays in _items(state).items() if arrays}
         items["progress"] = {"format": storage.FORMAT, **dataclasses.asdict(progress)}
         try:
@@ -60,7 +65,7 @@ class Checkpoints:
                 f"Cannot write a checkpoint in {self.folder}: {_brief(error)}\nThe earlier ones are intact. "
                 "If the disk is full, make room and run the same command again."
             ) from error
-        self._prune(progress)
+        self._prune({step for each in (progress, before or progress) for step in (each.step, each.kept_step)})
 
     def progress(self, step: int) -> Progress:
         stored = storage.check_format(
@@ -99,15 +104,7 @@ class Checkpoints:
         except Exception as error:
             raise Damaged(f"Cannot read the checkpoint {self.folder / str(step)}: {_brief(error)}") from error
 
-    def _prune(self, progress: Progress) -> None:
-        """The checkpoint before stays as a fallback, with the one that was best when it was written."""
-        wanted = {progress.step, progress.kept_step}
-        for step in [step for step in self.steps() if step < progress.step][:1]:
-            try:
-                wanted |= {step, self.progress(step).kept_step}
-            except Damaged:
-                return
-        sharding.barrier("read before pruning")
+    def _prune(self, wanted: set[int]) -> None:
         if sharding.is_leader():
             for path in list(self.folder.iterdir()):
                 if re.match(r"\d+(\.orbax.*)?$", path.name) and path.name not in map(str, wanted):

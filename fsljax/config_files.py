@@ -25,7 +25,9 @@ def load_config(spec: str, overrides: dict[str, str] | None = None) -> Config:
     name, _, preset = spec.partition(":")
     if preset and not takes_preset(name):
         raise UserError(f"{name} has no presets: its get_config takes no argument.")
-    config = _get_config(name)(*[preset] if preset else [])
+    get_config = _get_config(name)
+    required = [p for p in inspect.signature(get_config).parameters.values() if p.default is p.empty]
+    config = get_config(preset or "demo") if preset or required else get_config()
     if not isinstance(config, Config):
         raise UserError(f"The get_config of {name} must return an fsljax.config.Config.")
     return with_overrides(config, overrides or {})
@@ -47,7 +49,7 @@ def _get_config(name: str) -> Callable[..., object]:
 def with_overrides(config: Config, overrides: dict[str, str]) -> Config:
     config = settings.checked(config)
     # Shorter paths go first, so that choosing an objective does not undo a setting of it.
-    for path, text in sorted(overrides.items(), key=lambda item: item[0].count(".")):
+    for path, text in sorted(overrides.items(), key=lambda item: item[0].removesuffix(".name").count(".")):
         settings.override(config, path, text)
         stage, _, field = path.partition(".")
         if field == "epochs" and f"{stage}.steps" not in overrides:  # Or a preset's steps would outrank it.

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from etils import epath
 
+from fsljax import storage
 from fsljax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -60,4 +61,4 @@ def lease(folder: epath.Path, period: float = 10) -> Iterator[None]:
 
 
 def exclusive(folder: epath.Path) -> contextlib.AbstractContextManager[None]:
-    return lease(folder) if "://" in str(folder) else file_lock(folder)
+    return lease(folder) if storage.in_bucket(folder) else file_lock(folder)

@@ -1,6 +1,8 @@
 """Everything about a run that can be found wrong before it trains."""
 
 import logging
+import math
+from typing import Any
 
 from fsljax import settings, sharding
 from fsljax.config import Config, EvalConfig, ObjectiveConfig, TrainConfig
@@ -11,6 +13,7 @@ from fsljax.evaluation.compare import check_protocol
 from fsljax.evaluation.datasets import Opener
 from fsljax.evaluation.method import parse_method
 from fsljax.models import Backbone
+from fsljax.runs import lineage
 
 logger = logging.getLogger(__name__)
 
@@ -20,9 +23,10 @@ def check_config(config: Config) -> Config:
     config, devices, earlier = settings.checked(config), len(sharding.devices()), ObjectiveConfig()
     for name, stage in config.stages().items():
         if stage.batch_size % devices:
+            unit = math.lcm(devices, math.prod(stage.objective.episode() or ()))
             raise UserError(
                 f"{name}.batch_size is {stage.batch_size}, which {devices} devices cannot share. "
-                f"Try --config.{name}.batch_size={sharding.round_up(stage.batch_size)}."
+                f"Try --config.{name}.batch_size={stage.batch_size + -stage.batch_size % unit}."
             )
         try:
             stage.objective.check(stage, earlier)
@@ -44,29 +48,32 @@ def check_config(config: Config) -> Config:
     return config
 
 
-def check_data(config: Config, data: Benchmark, backbone: Backbone) -> None:
-    opener, protocols = Opener(backbone, None, {}), [config.eval]
+def check_data(config: Config, data: Benchmark, backbone: Backbone, record: dict[str, Any]) -> None:
+    """`record` is what the run will store as `data.json`."""
     if 0 < config.eval.image_size < backbone.min_size:
         raise UserError(f"eval.image_size must be at least {backbone.min_size} for this backbone.")
+    protocols = [config.eval]
     for name, stage in config.stages().items():
         images = data.with_boxes("train") if stage.foreground == "boxes" else data["train"]
         if len(images.classes) < 2:
             raise UserError(f"Training needs two classes or more, but {data.name}/train has one.")
         if episode := stage.objective.episode():
             Sampler(images.labels, images.classes, *episode, what=f"{data.name}/train")
-        if protocol := validation_protocol(config, stage, data):
+        if protocol := validation_protocol(config.eval, stage, data):
             protocols.append(protocol)
         elif stage.validation.every:
             logger.warning("%s has no val split, so %s keeps its last checkpoint.", data.name, name)
     for protocol in protocols:
-        target = opener.target(data, protocol)
+        # This also warns if test classes are among those to be trained on.
+        target = Opener(backbone, None, lineage(record) if protocol is config.eval else {}).target(
+            data, protocol
+        )
         check_protocol(target.source, protocol, target.base, target.validation)
 
 
-def validation_protocol(config: Config, stage: TrainConfig, data: Benchmark) -> EvalConfig | None:
+def validation_protocol(test: EvalConfig, stage: TrainConfig, data: Benchmark) -> EvalConfig | None:
+    """Episodes shaped like the test's, with fewer ways if the validation classes are too few."""
     if not stage.validation.every or "val" not in data:
         return None
-    own, shared = stage.validation, config.eval
-    return EvalConfig(
-        (own.method,), "val", shared.way, (own.shot,), shared.queries, own.episodes, seed=shared.seed
-    )
+    own, way = stage.validation, max(min(test.way, len(data["val"].classes)), 2)
+    return EvalConfig((own.method,), "val", way, (own.shot,), test.queries, own.episodes, seed=test.seed)

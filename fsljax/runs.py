@@ -17,6 +17,7 @@ from fsljax.config import Config
 from fsljax.errors import UserError
 from fsljax.features import Features, load_features
 from fsljax.models import Backbone
+from fsljax.weights.export import read_training_splits
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ _FREE = ("eval.", "runtime.", "data.path", "init")
 class Run:
     def __init__(self, folder: epath.PathLike):
         self.folder = storage.locate(folder)
-        self.bank_file = self.folder / "bank.npz"
+        self.bank_file, self.cache = self.folder / "bank.npz", self.folder / "cache"
 
     def exists(self) -> bool:
         """A Hugging Face model's folder has a config.json too, but no data.json."""
@@ -67,19 +68,25 @@ class Run:
     def claimed(self, config: Config, data: dict[str, Any]) -> Iterator[None]:
         """Creates the run, or checks that it is this one, and keeps other processes out."""
         with contextlib.ExitStack() as stack:
-            if sharding.is_leader():
-                try:
-                    self.folder.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(lock.exclusive(self.folder))
-                except OSError as error:
-                    raise UserError(f"Cannot write in {self.folder}: {error.strerror or error}.") from error
-                self.check_config(config)
-                self.check_data(data)
-                if not self.exists():
-                    storage.write_json(self.folder / "data.json", data)
-                    storage.write_json(self.folder / "config.json", settings.to_dict(config))
-            sharding.barrier("claimed")
+            with sharding.refusing_together():
+                if sharding.is_leader():
+                    self._claim(stack, config, data)
+            if not self.exists():
+                raise UserError(f"This host cannot see {self.folder}. Give a --workdir that all hosts share.")
+            self.check_data(data)  # Each host has read its own copy.
             yield
+
+    def _claim(self, stack: contextlib.ExitStack, config: Config, data: dict[str, Any]) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock.exclusive(self.folder))
+        except OSError as error:
+            raise UserError(f"Cannot write in {self.folder}: {error.strerror or error}.") from error
+        self.check_config(config)
+        self.check_data(data)
+        if not self.exists():
+            storage.write_json(self.folder / "data.json", data)
+            storage.write_json(self.folder / "config.json", settings.to_dict(config))
 
     def backbone(self, stage: str | None = None) -> tuple[Backbone, Progress]:
         """The kept checkpoint of `stage`, or of the last stage that has one."""
@@ -129,10 +136,20 @@ def load_backbone(source: epath.PathLike, image_size: int | None = None) -> Back
 
 
 def training_splits(source: epath.PathLike) -> dict[str, Any]:
-    """The splits of the run that `load_backbone` would read, or none for other weights."""
+    """What the weights that `load_backbone` would read were trained on, where that is recorded."""
     path = storage.locate(source)
     runs = [Run(path), Run(path.parent)] if path.name in ("pretrain", "train") else [Run(path)]
-    return next((run.data()["splits"] for run in runs if run.exists()), {})
+    return next((lineage(run.data()) for run in runs if run.exists()), None) or read_training_splits(source)
+
+
+def lineage(record: dict[str, Any]) -> dict[str, Any]:
+    """A run's splits and, as `earlier`, every class that its first weights had been trained on."""
+    inherited = record.get("inherited", {})
+    if not record["splits"]:
+        return inherited
+    trained = [inherited[name] for name in ("train", "earlier") if name in inherited]
+    earlier = {key: [item for split in trained for item in split[key]] for key in ("classes", "marks")}
+    return record["splits"] | {"earlier": earlier}
 
 
 def resized(backbone: Backbone, image_size: int | None) -> Backbone:
@@ -153,7 +170,7 @@ def import_weights(source: str, workdir: epath.PathLike, dataset: str = "mini") 
         raise UserError(f"{run.folder} is not empty. Import into a new folder.")
     config = Config(name="imported", backbone=backbone.config, init=source)
     config.data.path = ""
-    with run.claimed(config, {"path": "", "splits": {}}):
+    with run.claimed(config, {"path": "", "splits": {}, "inherited": read_training_splits(source)}):
         progress = Progress(
             dataclasses.asdict(backbone.config), {"weights": weights.fingerprint(backbone)}, 0
         )

@@ -71,14 +71,17 @@ def checked(settings: T) -> T:
 
 def override(settings: Any, path: str, text: str) -> None:
     """Sets the field at a dotted path from text, as typed on a command line."""
-    prefix = ""
+    root, prefix = settings, ""
     *parents, name = path.split(".")
     for step in *parents, name:
         if not dataclasses.is_dataclass(settings):
             raise UserError(f"Unknown setting {path!r}: {prefix[:-1]} has no parts.")
+        if isinstance(settings, Variant) and step == "name":
+            return override(root, prefix[:-1], text)
         check_choice("setting", prefix + step, [prefix + known for known in _hints(type(settings))])
         holder, settings, prefix = settings, getattr(settings, step), f"{prefix}{step}."
-    setattr(holder, name, convert(path, text, _hints(type(holder))[name]))
+    if not (isinstance(settings, Variant) and settings.name == text):  # The same kind keeps its values.
+        setattr(holder, name, convert(path, text, _hints(type(holder))[name]))
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,13 +1,21 @@
 """Data parallelism: `jit` over a mesh of every device, with batches split and all else replicated."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fsljax.errors import UserError
+
+T = TypeVar("T")
+_ANSWER_BYTES = 8192
 
 
 @functools.cache
@@ -59,9 +67,9 @@ def on_each_device(function: Callable[..., Any], shared: int, split: int) -> Cal
     )
 
 
-def round_up(count: int) -> int:
-    """To a number of rows that the devices can share."""
-    return count + -count % len(devices())
+def cores() -> int:
+    """Those that this process may use, which under Slurm are fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def on_accelerator() -> bool:
@@ -78,9 +86,26 @@ def barrier(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
-def agree(answer: bool) -> bool:
-    """The leader's answer, for a question about files that it may be writing."""
-    return bool(multihost_utils.broadcast_one_to_all(answer)) if jax.process_count() > 1 else answer
+def agree(answer: T) -> T:
+    """The leader's answer, which must suit JSON. Hosts that read files may see them differently."""
+    if jax.process_count() == 1:
+        return answer
+    text = json.dumps(answer).encode().ljust(_ANSWER_BYTES)
+    return json.loads(
+        multihost_utils.broadcast_one_to_all(np.frombuffer(text, np.uint8)).astype(np.uint8).tobytes()
+    )
+
+
+@contextlib.contextmanager
+def refusing_together() -> Iterator[None]:
+    """If the leader refuses to go on, so do the others, who would otherwise wait for it."""
+    try:
+        yield
+    except UserError as error:
+        agree(str(error)[: _ANSWER_BYTES // 13])
+        raise
+    if message := agree(""):
+        raise UserError(message)
 
 
 def describe() -> str:

@@ -16,8 +16,17 @@ FORMAT = 1
 
 def locate(path: epath.PathLike) -> epath.Path:
     """An absolute path, or a bucket's URL as it is."""
-    text = os.fspath(path)
-    return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+    if not in_bucket(path):
+        return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    import fsspec.config
+
+    # gcsfs would cache listings for ever, and so never see what Orbax or another host writes.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return epath.Path(path)
+
+
+def in_bucket(path: epath.PathLike) -> bool:
+    return "://" in os.fspath(path)
 
 
 def write_bytes(path: epath.PathLike, content: bytes) -> None:

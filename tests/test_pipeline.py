@@ -12,6 +12,7 @@ from flax import nnx
 from orbax.checkpoint import v1 as orbax
 
 from fsljax import cli, lock, methods, storage, weights
+from fsljax.checkpoint import Checkpoints
 from fsljax.config import CosConfig
 from fsljax.data.sources import open_dataset
 from fsljax.data.survey import survey
@@ -130,6 +131,41 @@ def test_training_classes_are_never_scored_silently(finished, tiny_data, tmp_pat
     assert cli.main(["evaluate", str(tmp_path), "--backbone", str(finished), *EPISODES]) == 0
     output = capsys.readouterr()
     assert "trained on 3 classes" in output.err and "WARNING" in output.out
+
+
+def test_exported_and_inherited_weights_remember_their_training_classes(
+    command, finished, tiny_data, tmp_path, capsys
+):
+    export = tmp_path / "w.safetensors"
+    assert cli.main(["export", str(finished), str(export)]) == 0
+    swapped = shutil.copytree(tiny_data / "train", tmp_path / "swapped" / "test").parent
+    shutil.copytree(tiny_data / "test", swapped / "train")
+    idle = "--config.pretrain.objective=none", "--config.train.objective=none", "--config.eval.methods=proto"
+    assert command(tmp_path / "run", "--data", str(swapped), f"--config.init={export}", *idle) == 0
+    assert "trained on 4 classes" in capsys.readouterr().err
+
+
+def test_a_bank_of_the_scored_images_is_marked_and_like_named_sets_stay_apart(finished, tiny_data, capsys):
+    test, val = str(tiny_data / "test"), str(tiny_data / "val")
+    flags = ["--backbone", str(finished), "--method", "tcpr+proto", "--base", test, *EPISODES]
+    assert cli.main(["evaluate", test, val, val, *flags]) == 0
+    lines = capsys.readouterr().out.splitlines()[-3:]
+    assert ["transductive" in line for line in lines] == [True, False, False] and "val (2)" in lines[2]
+
+
+def test_a_log_in_a_bucket_is_written_whole(tmp_path, monkeypatch):
+    run = storage.locate(tmp_path)
+    monkeypatch.setattr(storage, "locate", lambda path: path)
+    monkeypatch.setattr(storage, "in_bucket", lambda path: True)
+    log = MetricsLog(run, "train", 0)
+    for step in 1, 2:
+        log.write(step, {"loss": 0.5})
+    assert read_metrics(run) == []
+    log.flush()
+    log.close()
+    assert [line["step"] for line in read_metrics(run)] == [1, 2]
+    (run / "7").mkdir()
+    assert Checkpoints(run).steps() == []  # It lacks Orbax's marker.
 
 
 def test_an_unsplit_folder_is_split_once_and_evaluated_on_that_split(

@@ -51,6 +51,23 @@ def test_overrides_are_read_as_people_type_them():
     assert (config.eval.shots, config.eval.methods) == ((5,), ("proto", "crops:9+tcpr"))
 
 
+def test_naming_the_objective_that_is_set_keeps_its_values():
+    assert load_config("inv_equ", {"train.objective": "inv-equ"}).train.objective.distil
+    assert (
+        load_config(
+            "cosoc", {"train.objective.way": "4", "train.objective.name": "protonet"}
+        ).train.objective.way
+        == 4
+    )
+
+
+def test_a_get_config_without_a_default_gets_the_demo(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from fsljax.config import Config\nget_config = lambda p: Config(preset=p)"
+    )
+    assert load_config(str(tmp_path / "own.py")).preset == "demo"
+
+
 @pytest.mark.parametrize(
     ("path", "text", "message"),
     [

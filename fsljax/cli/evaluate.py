@@ -114,11 +114,11 @@ def _evaluate(args: argparse.Namespace) -> None:
     ]
     content, outcomes = evaluate_targets(targets, protocol)
     if sharding.is_leader():
-        print(results.table(content["results"]))
         if args.json:
             storage.write_json(args.json, content)
         if args.save_episodes:
             results.save_episodes(args.save_episodes, outcomes[0], targets[0].source)
+        print(results.table(content["results"]))
 
 
 def _features(args: argparse.Namespace) -> None:

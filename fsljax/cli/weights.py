@@ -30,11 +30,11 @@ def _import(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from fsljax.runs import load_backbone
+    from fsljax.runs import load_backbone, training_splits
     from fsljax.storage import locate
     from fsljax.weights import save_weights
 
     if locate(args.file).exists():
         raise UserError(f"{args.file} exists. Choose another name, or remove it.")
-    save_weights(load_backbone(args.source), args.file)
+    save_weights(load_backbone(args.source), args.file, training_splits(args.source))
     print(f"Wrote {args.file}.")

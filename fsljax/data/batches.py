@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import os
+import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,11 +14,14 @@ import grain
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
+from fsljax import sharding
 from fsljax.config import AugmentConfig, TrainConfig
-from fsljax.data import crops
+from fsljax.data import crops, survey
 from fsljax.data.dataset import ImageSet
 from fsljax.data.episodes import Sampler
 from fsljax.models.backbone import BackboneConfig
+
+_WORKER_BYTES = 2**29  # Importing Grain imports JAX.
 
 
 class Batch(NamedTuple):
@@ -98,12 +103,28 @@ def _draw_episodes(sampler: Sampler, count: int, _: int, rng: np.random.Generato
     return sampler.draw(rng, count).ravel()
 
 
+def affordable_workers(images: ImageSet) -> int:
+    """One for each spare core, while their copies of the images fit in a quarter of the memory."""
+    decoded = 3 * int(np.asarray(images.sizes, np.int64).prod(1).sum())
+    each = _WORKER_BYTES + (
+        decoded if isinstance(images.records[0], np.ndarray) else min(decoded, survey.MEMORY)
+    )
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return max(min(sharding.cores() - 2, 32, memory // 4 // each), 0)
+
+
+def _outlive_sigterm(*_: int) -> None:
+    """A shutdown signals every process, but the loop needs a few more batches before it can save."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
 @contextlib.contextmanager
 def prefetched(dataset: grain.MapDataset, threads: int = 1, workers: int = 0) -> Iterator[Iterator]:
     """Iterates in order, while threads or worker processes prepare what comes next."""
     stream = dataset.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=2 * threads))
     if workers:
-        stream = stream.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2))
+        options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
+        stream = stream.mp_prefetch(options, worker_init_fn=_outlive_sigterm)
     iterator = iter(stream)
     try:
         yield iterator

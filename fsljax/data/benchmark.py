@@ -67,7 +67,7 @@ class Benchmark:
             logger.info("  %s (%d): %s", name, len(part), ", ".join(part))
 
     def use_split(self, classes: dict[str, list[str]]) -> None:
-        whole = self.dataset.splits[WHOLE]
+        whole = self._read.get(WHOLE) or self.dataset.splits[WHOLE]
         splits = {name: whole.of_classes(set(part)) for name, part in classes.items()}
         self.dataset = dataclasses.replace(self.dataset, splits=splits)
 

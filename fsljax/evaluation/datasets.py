@@ -5,12 +5,13 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from fsljax import storage
 from fsljax.config import DataConfig, EvalConfig
-from fsljax.data.benchmark import Benchmark, seen_classes
-from fsljax.data.dataset import WHOLE
+from fsljax.data.benchmark import Benchmark, marks, seen_classes
+from fsljax.data.dataset import SPLITS, WHOLE
 from fsljax.errors import UserError
 from fsljax.evaluation import results
 from fsljax.evaluation.compare import (
@@ -45,7 +46,7 @@ class Opener:
 
     backbone: Backbone | None
     backbone_name: str | None
-    trained_on: dict[str, Any]  # The splits in the `data.json` of the backbone's run, if it has one.
+    trained_on: dict[str, Any]  # From `fsljax.runs.training_splits`.
     skip_unreadable: bool = False
     cache: epath.Path | None = None
 
@@ -53,9 +54,10 @@ class Opener:
         if self.backbone is None:
             raise UserError(f"{path} is not a feature file, so it needs a --backbone.")
         data = Benchmark(DataConfig(path, skip_unreadable=self.skip_unreadable))
-        if data.unsplit and self.trained_on:
-            stored = {name: split["classes"] for name, split in self.trained_on.items()}
-            if set().union(*stored.values()) <= set(data.dataset.splits[WHOLE].classes):
+        if data.unsplit and "train" in self.trained_on:
+            stored = {name: self.trained_on[name]["classes"] for name in SPLITS if name in self.trained_on}
+            named_alike = set().union(*stored.values()) <= set(data[WHOLE].classes)
+            if named_alike and set(marks(data[WHOLE])) & set(self.trained_on["train"]["marks"]):
                 logger.info("The backbone was trained on %s: using its run's class split.", path)
                 data.use_split(stored)
         return data
@@ -92,7 +94,8 @@ class Opener:
         tunes = any(method.transform.name == "auto" for method in methods)
         banks = own_base and any(method.uses_bank for method in methods)
         source = self.extractor(data, split, boxes)
-        seen = seen_classes(source.images, self.trained_on["train"]) if "train" in self.trained_on else []
+        trained = [self.trained_on[name] for name in ("train", "earlier") if name in self.trained_on]
+        seen = sorted({name for split in trained for name in seen_classes(source.images, split)})
         if seen:
             logger.warning(
                 "The backbone was trained on %d classes of %s, such as %s. This is no few-shot result.",
@@ -120,9 +123,39 @@ def evaluate_targets(
         if target.base and id(target.base) not in banks:
             banks[id(target.base)] = bank_features(target.base)
         outcomes.append(compare(target.source, protocol, banks.get(id(target.base)), target.validation))
-        rows += results.rows(outcomes[-1], protocol, **target.columns)
-        protocols.append(
-            {"data": target.columns["data"]} | results.describe_protocol(target.source, protocol, target.base)
+        name = target.columns["data"]
+        if twins := sum(other.columns["data"] == name for other in targets[: len(outcomes) - 1]):
+            name += f" ({twins + 1})"
+        rows += _with_leaks(
+            results.rows(outcomes[-1], protocol, **target.columns | {"data": name}), target, outcomes[-1]
         )
+        protocols.append({"data": name} | results.describe_protocol(target.source, protocol, target.base))
     further = {"further_data": protocols[1:]} if len(protocols) > 1 else {}
     return {"protocol": protocols[0] | further, "results": rows}, outcomes
+
+
+def _with_leaks(rows: list[results.Row], target: Target, outcomes: Sequence[Outcome]) -> list[results.Row]:
+    """A method whose bank or tuning holds the images that it is scored on is not inductive."""
+    in_bank, in_tuning = (_overlap(target.source, other) for other in (target.base, target.validation))
+    for row, outcome in zip(rows, outcomes, strict=True):
+        if (in_bank and outcome.method.transform.part.needs_bank) or (in_tuning and outcome.trials):
+            row["transductive"] = True
+            logger.warning(
+                "%s at %d-shot: its %s holds images of %s itself, so the row is marked transductive.",
+                *(
+                    row["method"],
+                    row["shot"],
+                    "validation set" if outcome.trials else "bank",
+                    target.source.name,
+                ),
+            )
+    return rows
+
+
+def _overlap(source: Source, other: Source | None) -> bool:
+    if isinstance(source, Extractor) and isinstance(other, Extractor):
+        # Published benchmarks have a few duplicates across their splits.
+        return bool(
+            np.isin(np.asarray(source.images.digests), np.asarray(other.images.digests)).mean() > 0.01
+        )
+    return other is not None and results.data_fingerprint(source) == results.data_fingerprint(other)

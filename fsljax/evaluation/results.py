@@ -11,6 +11,7 @@ import fsljax
 from fsljax import sharding, storage
 from fsljax.config import EvalConfig
 from fsljax.evaluation.compare import Outcome, Source
+from fsljax.evaluation.method import parse_method
 from fsljax.evaluation.statistics import mean_and_interval
 from fsljax.features.files import Features
 
@@ -46,11 +47,15 @@ def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> l
     return result
 
 
+def data_fingerprint(source: Source) -> str:
+    return source.origin.get("data_fingerprint") or source.fingerprint
+
+
 def describe_protocol(source: Source, protocol: EvalConfig, base: Source | None = None) -> dict[str, Any]:
     libraries = {name: importlib.metadata.version(name) for name in ("jax", "flax", "numpy", "pillow")}
     return {
-        "data_fingerprint": source.origin.get("data_fingerprint") or source.fingerprint,
-        "base_fingerprint": base and (base.origin.get("data_fingerprint") or base.fingerprint),
+        "data_fingerprint": data_fingerprint(source),
+        "base_fingerprint": base and data_fingerprint(base),
         "weights_fingerprint": source.origin.get("weights"),
         "stored_resolution": source.origin.get("stored_resolution"),
         "input_resolution": source.origin.get("image_size"),
@@ -89,12 +94,18 @@ def table(results: Sequence[Row]) -> str:
         cells.append(f"{row['accuracy']:.2f} ± {row['ci95']:.2f}")
         if against:
             cells.append("{difference:+.2f} ± {ci95:.2f}".format(**row["paired"]) if "paired" in row else "")
+        if (views := row["params"]["views"]).get("count", 1) > 1 and parse_method(
+            row["method"]
+        ).views.name == "center":
+            notes.append(f"{row['method']} took the mean of the file's {views['count']} views.")
         if "validation_trials" in row:
             notes.append(f"{row['method']} at {row['shot']}-shot chose {_spelled(row['params'])}.")
     header = ["data"] * several + ["method"]
     for shot in shots:
         header += [f"{shot}-shot", f"vs {against}"] if against else [f"{shot}-shot"]
-    return "\n".join([_caption(results), "", markdown(header, [[*k, *v] for k, v in lines.items()]), *notes])
+    return "\n".join(
+        [_caption(results), "", markdown(header, [[*k, *v] for k, v in lines.items()]), *dict.fromkeys(notes)]
+    )
 
 
 def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:

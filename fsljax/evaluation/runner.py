@@ -1,7 +1,6 @@
 """Runs one method over episodes of cached features, a chunk of episodes in each compiled call."""
 
 import functools
-import os
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +40,7 @@ def evaluate(
     # XLA keeps small kernels on one core, so a lone CPU runs chunks side by side. Not so with a large bank,
     # whose products fill the cores and the memory.
     alone = not sharding.on_accelerator() and len(sharding.devices()) == 1 and block * len(base) < 2**23
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8) if alone else 1) as pool:
+    with ThreadPoolExecutor(min(sharding.cores(), 8) if alone else 1) as pool:
         first = run(numbers[0])  # Compiles, once.
         return np.concatenate([first, *pool.map(run, numbers[1:])])[: len(episodes)]
 

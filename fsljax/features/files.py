@@ -54,12 +54,16 @@ class Features:
         return digest.hexdigest()[:16]
 
     def check_views(self, views: Choice) -> None:
-        """The default, `center`, stands for whichever views the file holds."""
-        stored = self.origin.get("views", {"name": "crops" if self.vectors.shape[1] > 1 else "center"})
-        if views.name not in ("center", stored["name"]):
+        """A plain `center`, the default, stands for whichever views the file holds."""
+        count = self.vectors.shape[1]
+        stored = self.origin.get("views", {"name": "crops" if count > 1 else "center", "count": count})
+        typed = {name: value for name, value in views.settings if value != views.part.defaults[name]}
+        if views.name not in ("center", stored["name"]) or any(
+            stored.get(k, v) != v for k, v in typed.items()
+        ):
             raise UserError(
-                f"{self.name} holds the view `{stored['name']}`, not `{views.name}`. "
-                f"Extract again with `fsljax features --views {views.name}`."
+                f"{self.name} holds the views {stored}, not {views.describe()}. "
+                "Extract those with `fsljax features --views`."
             )
 
 

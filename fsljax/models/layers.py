@@ -168,8 +168,10 @@ def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = 1) -> Array:
 
 def _draw(rngs: nnx.Rngs, shape: tuple[int, ...], sample: Callable[[np.random.Generator], Any]) -> Array:
     # NumPy draws the weights: compiling JAX's samplers for each shape takes ten seconds for a ResNet-12.
-    return jax.pure_callback(
-        lambda seed: sample(np.random.default_rng(np.asarray(seed))).astype(np.float32),
-        jax.ShapeDtypeStruct(shape, jnp.float32),
-        jax.random.key_data(rngs.params()),
-    )
+    def draw(seed: Array) -> np.ndarray:
+        return sample(np.random.default_rng(np.asarray(seed))).astype(np.float32)
+
+    seed = jax.random.key_data(rngs.params())
+    if isinstance(seed, jax.core.Tracer):
+        return jax.pure_callback(draw, jax.ShapeDtypeStruct(shape, jnp.float32), seed)
+    return jnp.asarray(draw(seed))

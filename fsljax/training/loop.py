@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +15,7 @@ from flax import nnx
 from fsljax import preemption, sharding
 from fsljax.checkpoint import Checkpoints, Progress
 from fsljax.config import Precision, RuntimeConfig, TrainConfig
-from fsljax.data.batches import Batch, Fusion, prefetched, training_batches
+from fsljax.data.batches import Batch, Fusion, affordable_workers, prefetched, training_batches
 from fsljax.data.dataset import ImageSet
 from fsljax.errors import UserError
 from fsljax.models import Backbone
@@ -115,8 +114,10 @@ def _run(
                 with clock.paused():
                     _check_finite(stage, n, previous, *jax.tree.leaves(state))
                     nnx.update(objective, state.params, state.rest)
+                    before = dataclasses.replace(progress)
                     _record(stage, objective.backbone, n, progress, log, bool(validating))
-                    checkpoints.save(state, progress)
+                    log.flush()
+                    checkpoints.save(state, progress, before)
             if stopping:
                 raise preemption.Preempted
     return state
@@ -155,7 +156,7 @@ def _batches(
     batches = training_batches(stage.images, stage.config, backbone.config, stage.seed, stage.fusion, rows)
     workers = stage.runtime.workers
     if workers < 0:  # On a CPU, the cores are better spent on the step.
-        workers = min(max((os.cpu_count() or 1) - 2, 0), 32) if sharding.on_accelerator() else 0
+        workers = affordable_workers(stage.images) if sharding.on_accelerator() else 0
     return prefetched(batches[start : stage.config.length(len(stage.images))], workers=workers)
 
 

@@ -47,9 +47,12 @@ def load_weights(
             weights = hub.read_folder(path.parent, source, tensors)
         else:
             raise UserError(f"{source} is not an fsljax export. Put the model's {hub.CONFIG} beside it.")
+    trained_size = weights.config.image_size
     if image_size is not None:
         weights.config = dataclasses.replace(weights.config, image_size=image_size)
-    return assemble(weights, source)
+    backbone = assemble(weights, source)
+    backbone.trained_size = trained_size
+    return backbone
 
 
 def _is_hub_name(source: str) -> bool:

@@ -185,6 +185,8 @@ def test_bad_features_and_banks_are_refused():
     ours, theirs = (dataclasses.replace(NOVEL, origin={"backbone": "conv4", "weights": w}) for w in "ab")
     with pytest.raises(UserError, match="different backbones"):
         compare(ours, tcpr, theirs)
+    with pytest.raises(UserError, match="holds the views"):
+        compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("crops:2",)))
     with pytest.raises(UserError, match="validation classes"):
         compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("auto",)))
     with pytest.raises(UserError, match=r"NaN.*row 5"):

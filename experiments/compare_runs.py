@@ -1,6 +1,6 @@
 """Paired differences between finished runs, which share their episodes and crops.
 
-    python -m experiments.compare_runs runs/cosine-demo-scenes-seed0=multicrop runs/cosoc-demo-scenes-seed0=soc
+    python -m experiments.compare_runs BASELINE_RUN=multicrop COSOC_RUN=soc
 
 Each RUN=METHOD after the first is compared with the first.
 """

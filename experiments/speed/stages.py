@@ -92,7 +92,7 @@ def clustering(rounds: int) -> Iterator[Row]:
 
 
 def evaluations(rounds: int) -> Iterator[Row]:
-    """On a CPU the test split has 100 images where miniImageNet's has 12,000, so the episodes weigh far more."""
+    """On a CPU there are 100 images for miniImageNet's 12,000, so the episodes weigh far more."""
     images = photos(20, 600) if sharding.on_accelerator() else photos(5, 20)
     source = Extractor(build_backbone(load_config("cosoc:paper").backbone), images)
     graph, state = nnx.split(source.backbone)

@@ -1,0 +1,25 @@
+"""COSOC, Table 1 and Figure 5: the cosine classifier (CC) with and without fine-tuning from Exemplar (FT),
+COS and SOC, and its curves with and without COS. The foreground rows are left out if there are no boxes."""
+
+from experiments.figures import accuracy_plot, compared, final_errors
+from experiments.study import Argv, Scores, Study, flags, launch
+from experiments.variants import cos_from_scratch, finetuned
+
+
+def main(argv: Argv = None) -> None:
+    study = Study("ablation", flags(__doc__), argv)
+    scratch = {"CC": study.run("cosine"), "CC+COS": cos_from_scratch(study)}
+    runs = scratch | {"CC+FT": finetuned(study, cos=False), "CC+FT+COS": finetuned(study, cos=True)}
+    on_boxes = {" → foreground": "box"} if study.has_boxes else {}
+    methods = {"": "proto", "+multicrop": "multicrop", "+SOC": "soc"} | on_boxes
+    scores: Scores = {}
+    for name, run in runs.items():
+        scores |= study.score(run, {name + suffix: method for suffix, method in methods.items()})
+    trainings = ("CC+COS", "CC"), ("CC+FT+COS", "CC+FT"), ("CC+FT+COS", "CC+COS")
+    pairs = [(a + suffix, b + suffix) for a, b in trainings for suffix in ("", "+SOC", *on_boxes)]
+    pairs += [(f"{name}+SOC", name + suffix) for name in runs for suffix in methods if suffix != "+SOC"]
+    study.write([*compared(scores, pairs), final_errors(runs)], accuracy_plot(scores, [scratch]))
+
+
+if __name__ == "__main__":
+    launch(main)

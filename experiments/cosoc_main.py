@@ -1,0 +1,16 @@
+"""COSOC, Table 3: the whole method against the cosine classifier, with and without multi-cropping."""
+
+from experiments.figures import accuracy_plot, compared
+from experiments.study import Argv, Study, flags, launch
+
+
+def main(argv: Argv = None) -> None:
+    study = Study("cosoc_main", flags(__doc__), argv)
+    scores = study.score(study.run("cosine"), {"cosine": "proto", "cosine, multicrop": "multicrop"})
+    pairs = [("COSOC", baseline) for baseline in scores] + [("COSOC, the authors' SOC", "COSOC")]
+    scores |= study.score(study.run("cosoc"), {"COSOC": "soc", "COSOC, the authors' SOC": "soc@reference"})
+    study.write(compared(scores, pairs), accuracy_plot(scores))
+
+
+if __name__ == "__main__":
+    launch(main)

@@ -1,0 +1,219 @@
+"""What the studies share: their flags, and runs that are trained once and found again."""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+import shlex
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
+
+from fsljax import load_backbone, settings, sharding, storage
+from fsljax.cli import process
+from fsljax.config import Config
+from fsljax.config_files import load_config
+from fsljax.data.benchmark import Benchmark
+from fsljax.data.boxes import BOXES_FILE
+from fsljax.errors import UserError
+from fsljax.evaluation import compare
+from fsljax.evaluation.compare import Outcome, Source, bank_features
+from fsljax.evaluation.datasets import Opener, Target
+from fsljax.features import Features
+from fsljax.features.extract import Extractor
+from fsljax.features.files import is_feature_file
+from fsljax.pipeline import run
+from fsljax.runs import Run, training_splits
+
+Argv = Sequence[str] | None
+Scores = dict[str, dict[int, Float[np.ndarray, " episode"]]]  # Accuracies, by row and shot.
+
+
+def flags(about: str | None, backbone: bool = False, recipes: str = "") -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=about,
+        epilog="Settings such as --config.seed=1 or --config.eval.episodes=500 apply to every run.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--data", default="scenes", help="a data set (default: the synthetic scenes)")
+    parser.add_argument("--preset", help="of the recipes (default: demo on scenes, and paper on other data)")
+    parser.add_argument("--runs", default="runs", metavar="DIR", help="where runs are found and trained")
+    parser.add_argument("--output", metavar="STEM", help="writes STEM.md and STEM.png (default: DIR/studies)")
+    parser.add_argument("--images", type=count, metavar="N", help="evaluate on each class's first N images")
+    parser.set_defaults(backbone=None, base=None)
+    if backbone:
+        parser.add_argument("--backbone", help="a run, weights or a Hugging Face name (default: train one)")
+        parser.add_argument("--base", help="TCPR's bank (default: the run's own, or the data's train split)")
+    if recipes:
+        parser.add_argument("--recipes", nargs="+", default=recipes.split(), help=f"default: {recipes}")
+    return parser
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+class Study:
+    def __init__(self, name: str, parser: argparse.ArgumentParser, argv: Argv):
+        argv = sys.argv[1:] if argv is None else argv
+        self.name, self.command = name, shlex.join(["python", "-m", f"experiments.{name}", *argv])
+        self.args, extra = parser.parse_known_args(argv)
+        if unknown := [word for word in extra if not (word.startswith("--config.") and "=" in word)]:
+            raise UserError(f"Unknown argument {unknown[0]}. See --help; a setting is --config.NAME=VALUE.")
+        self.overrides = dict(word.removeprefix("--config.").split("=", 1) for word in extra)
+        self.data = self.overrides.setdefault("data.path", self.args.data)
+        self.preset = self.args.preset or ("demo" if self.data.partition(":")[0] == "scenes" else "paper")
+        self.runs = Path(self.args.runs).expanduser().absolute()
+        config = self.config("cosoc", ignore=["pretrain.", "train."])  # All recipes agree on the rest.
+        self.protocol, self.seed, self._skip = config.eval, config.seed, config.data.skip_unreadable
+        if cache := config.runtime.compilation_cache:
+            jax.config.update("jax_compilation_cache_dir", str(storage.locate(cache)))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        self._opened: dict[tuple[str, str], Benchmark] = {}
+        self._described: dict[str, None] = {}
+        self._used: dict[str, None] = {}
+
+    @property
+    def has_boxes(self) -> bool:
+        return self.data.partition(":")[0] == "scenes" or (storage.locate(self.data) / BOXES_FILE).exists()
+
+    def config(self, recipe: str, changes: Mapping[str, str] = {}, ignore: Sequence[str] = ()) -> Config:
+        """Settings of a stage that the recipe skips are left out, so that they split no run in two."""
+        plain = load_config(spec := f"{recipe}:{self.preset}", dict(changes))
+        idle = ["pretrain."] * (not plain.pretrain.enabled) + ["cos."] * (plain.train.foreground != "cos")
+        kept = {name: text for name, text in self.overrides.items() if not name.startswith((*idle, *ignore))}
+        return load_config(spec, kept | dict(changes))
+
+    def folder(self, recipe: str, config: Config) -> Path:
+        """The one that `fsljax run` would choose, with a hash of whatever departs from the recipe."""
+        shipped = load_config(f"{recipe}:{self.preset}", {"seed": str(config.seed)})
+        config = dataclasses.replace(config, init=config.init.removeprefix(str(self.runs)))
+        old, new = (settings.flatten(settings.to_dict(each)) for each in (shipped, config))
+        free = "eval.", "runtime.", "data.path"
+        changed = {name: v for name, v in new.items() if old.get(name) != v and not name.startswith(free)}
+        digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:6]
+        name = f"{config.name}-{config.preset}-{short(self.data)}-seed{config.seed}"
+        return self.runs / (f"{name}-{digest}" if changed else name)
+
+    def run(self, recipe: str, changes: Mapping[str, str] = {}) -> Path:
+        """Trains or resumes the run unless it is finished. Nothing is written into a finished one."""
+        folder = self.folder(recipe, config := self.config(recipe, changes))
+        if self.finished(folder, config):
+            return folder
+        if self.preset == "paper" and not (self.args.preset or sharding.on_accelerator()):
+            raise UserError(
+                "With --data the default preset is `paper`, which would take months without an accelerator. "
+                "Name one: --preset small suits a laptop, and --preset paper insists."
+            )
+        if not folder.name.endswith(f"-seed{config.seed}"):
+            config.eval.methods = ("proto",)  # A variant serves only studies, which evaluate it themselves.
+        run(config, folder)
+        return folder
+
+    def finished(self, folder: Path, config: Config) -> bool:
+        if done := (folder / "results.json").exists():
+            Run(folder).check_config(config)
+            # A folder is named after the data's last part, which two data sets can share.
+            data = self._open(Opener(load_backbone(folder), None, Run(folder).data()["splits"]), self.data)
+            Run(folder).check_data(data.describe(self.protocol.split))
+        return done
+
+    def backbone(self, recipe: str) -> str:
+        return self.args.backbone or str(self.run(recipe))
+
+    def target(self, backbone: str | Path, methods: Sequence[str] = ("proto",), data: str = "") -> Target:
+        """The classes to evaluate on, as `backbone` sees them, with a bank if a method needs one."""
+        model = load_backbone(backbone, self.protocol.image_size) if backbone else None
+        opener = Opener(model, str(backbone), training_splits(backbone) if backbone else {})
+        data, protocol = data or self.data, dataclasses.replace(self.protocol, methods=tuple(methods))
+        banks = any("tcpr" in method for method in methods)
+        base: Source | None = None
+        if banks and self.args.base:
+            base = opener.source(self.args.base, "train")
+        elif banks and model:
+            base = Run(backbone).bank(model)
+        opened = data if is_feature_file(data) else self._open(opener, data)
+        target = opener.target(opened, protocol, own_base=base is None)
+        source = target.source
+        if self.args.images and isinstance(source, Extractor):
+            place = np.arange(len(source.labels)) - np.searchsorted(source.labels, source.labels)
+            images = source.images.take(np.flatnonzero(place < self.args.images))
+            source = dataclasses.replace(source, images=images)
+        notes = [f"{len(source.labels):,} images of {len(source.classes)} classes"]
+        notes += ["synthetic"] * target.columns.get("synthetic", False)
+        notes += ["SOME SEEN IN TRAINING"] * target.columns.get("seen_in_training", False)
+        self._described[f"{source.name} ({', '.join(notes)})"] = None
+        self._used[str(backbone).removeprefix(f"{self.runs}/") or "stored features"] = None
+        return dataclasses.replace(target, source=source, base=base or target.base)
+
+    def features(self, *further: str) -> tuple[list[Features], Features]:
+        """The centre views of `--data` and of further sets, and the bank. They are cached between studies."""
+        files = all(map(is_feature_file, [self.data, *further]))
+        backbone = self.args.backbone or ("" if files else self.backbone("tcpr"))
+        first = self.target(backbone, ["tcpr"])
+        if first.base is None:
+            raise UserError(f"{self.data} has no train split for TCPR's bank. Give a --base.")
+        sources = [first.base, first.source, *(self.target(backbone, data=data).source for data in further)]
+        for source in sources:
+            if isinstance(source, Extractor):
+                source.cache = storage.locate(self.runs / "studies" / "features")
+        bank, *novel = map(bank_features, sources)
+        return novel, bank
+
+    def outcomes(
+        self, source: Source, methods: Sequence[str], base: Source | None = None, **protocol: Any
+    ) -> list[Outcome]:
+        """Episodes depend on the labels and the protocol alone, so those of two backbones are paired."""
+        return compare(source, dataclasses.replace(self.protocol, methods=tuple(methods), **protocol), base)
+
+    def score(self, on: str | Path | Target, methods: Mapping[str, str], **protocol: Any) -> Scores:
+        """`on` is a backbone or a target, and `methods` gives each row's method."""
+        target = on if isinstance(on, Target) else self.target(on, list(methods.values()))
+        outcomes = self.outcomes(target.source, list(methods.values()), target.base, **protocol)
+        return {
+            row: {o.episodes.shot: o.accuracies for o in outcomes if o.method.text == method}
+            for row, method in methods.items()
+        }
+
+    def write(self, tables: Sequence[str], figure: Figure, episodes: bool = True) -> None:
+        name = f"{self.name}-{short(self.args.backbone or self.preset)}-{short(self.data)}-seed{self.seed}"
+        stem = Path(self.args.output or self.runs / "studies" / name).expanduser()
+        p, caption = self.protocol, f"Data: {', '.join(self._described)}. Intervals are 95%."
+        if episodes:
+            caption += (
+                f" {p.repeats} × {p.episodes:,} episodes, {p.way}-way, with {p.queries} queries a class."
+            )
+        heading = f"# {self.name}\n\n    {self.command}\n\n{caption}\nBackbones: {', '.join(self._used)}."
+        text = "\n\n".join([heading, *tables])
+        storage.write_bytes(f"{stem}.md", f"{text}\n\n![The plot](<{stem.name}.png>)\n".encode())
+        figure.savefig(f"{stem}.png", dpi=110)
+        print(text)
+        print(f"Wrote {stem}.md and {stem}.png.", file=sys.stderr)
+
+    def _open(self, opener: Opener, data: str) -> Benchmark:
+        key = data, json.dumps({name: split["classes"] for name, split in opener.trained_on.items()})
+        if key not in self._opened:
+            self._opened[key] = dataclasses.replace(opener, skip_unreadable=self._skip).benchmark(data)
+        return self._opened[key]
+
+
+def short(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2].replace(":", "-")
+
+
+def launch(main: Callable[[Argv], None]) -> None:
+    process.keep_freed_memory()
+    try:
+        with process.logging_to_stderr():
+            main(None)
+    except UserError as error:
+        sys.exit(f"fsljax: {error}")

@@ -89,9 +89,9 @@ class Viewer(Embedder):
         if not np.isfinite(features).all():
             raise UserError("The backbone gives NaN or infinite features. Check its weights.")
         found = np.full((*features.shape[:2], 4), np.nan)
-        for boxes, answer in self._calls:
+        for boxes, answer in self._calls:  # A first look's answer has its heat map after the feature.
             for asked, view in np.ndindex(answer.shape[1], features.shape[1]):
-                if np.array_equal(answer[:, asked], features[:, view]):
+                if np.array_equal(answer[:, asked, : features.shape[2]], features[:, view]):
                     found[:, view] = boxes[:, asked]
         return features, found
 

@@ -10,6 +10,7 @@ from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.errors import UserError
 from fsljax.features.embed import Embedder
+from fsljax.features.guided import guided
 from fsljax.foreground.saliency import DETECTORS, saliency_boxes
 from fsljax.parts import Part
 from fsljax.settings import Count, Fraction, Natural, Share
@@ -80,6 +81,7 @@ def _salient(detector: str) -> Part:
 VIEWS = {
     "center": Part(center),
     "crops": Part(random_crops, reference={"flip": True}),
+    "guided": Part(guided),
     "box": Part(true_box),
     **{detector: _salient(detector) for detector in DETECTORS},
 }

@@ -58,6 +58,7 @@ class Backbone(nnx.Module):
 
     def __init__(self, config: BackboneConfig):
         self.config = config
+        self.trained_size = config.image_size  # Stays when `config` is given another size.
         self.dtype = "float32"  # Of the computation. Weights and features are always float32.
 
     def stages(self) -> Sequence[Stage]:

@@ -89,13 +89,15 @@ class Block(nnx.Module):
         return x + self.gain2[...].astype(x.dtype) * self.fc2(y)
 
     def attend(self, x: Tokens, context: Tokens) -> Tokens:
-        def split(y: Tokens) -> Float[Array, "batch head token dim"]:
-            return y.reshape(len(y), y.shape[2], self.heads, -1).swapaxes(1, 2)
+        mixed = self.attention(x, context).astype(x.dtype) @ self._split(self.value(context))
+        return self.out(mixed.swapaxes(1, 2).reshape(x.shape))
 
-        query, key, value = split(self.query(x)), split(self.key(context)), split(self.value(context))
-        logits = (query * query.shape[-1] ** -0.5) @ key.mT
-        weights = jax.nn.softmax(logits.astype(jnp.float32)).astype(x.dtype)
-        return self.out((weights @ value).swapaxes(1, 2).reshape(x.shape))
+    def attention(self, x: Tokens, context: Tokens) -> Float[Array, "batch head token context"]:
+        query, key = self._split(self.query(x)), self._split(self.key(context))
+        return jax.nn.softmax(((query * query.shape[-1] ** -0.5) @ key.mT).astype(jnp.float32))
+
+    def _split(self, x: Tokens) -> Float[Array, "batch head token dim"]:
+        return x.reshape(len(x), x.shape[2], self.heads, -1).swapaxes(1, 2)
 
 
 class DinoV2(Backbone):
@@ -124,6 +126,17 @@ class DinoV2(Backbone):
         if self.config.pooling != "token":
             return super().__call__(pixels, train)
         return self._tokens(pixels, train, keep=1)[:, 0, 0]
+
+    def token_and_attention(
+        self, pixels: Pixels
+    ) -> tuple[Float[Array, "batch dim"], Float[Array, "batch patch"]]:
+        """The class token, and its attention to each patch in the last block, as the mean over heads."""
+        x, last = self.standardize(pixels), self.blocks[-1]
+        for stage in self.stages()[:-1]:
+            x = stage(x, None)
+        y = last.norm1(x)
+        attention = last.attention(y[:, :, :1], y)[:, :, 0, 1:].mean(1)
+        return self.norm(last(x, None, keep=1).astype(jnp.float32))[:, 0, 0], attention
 
     def _tokens(self, pixels: Pixels, train: Train | None, keep: int | None = None) -> Tokens:
         mix = train.mix if train and train.mix else lambda x, site: x

@@ -1,0 +1,95 @@
+"""What it costs to look at an image.
+
+A multiply-add of a matrix product or a convolution is two FLOPs. Elementwise work is not counted.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.extend import core
+
+from fsljax.data.dataset import ImageSet
+from fsljax.features.embed import Embedder, Readout
+from fsljax.models import Backbone
+from fsljax.parts import Choice
+
+_LEAST_STEP = 4  # Pixels between the sizes that are tried.
+
+
+def pass_flops(backbone: Backbone, size: int, readout: Readout | None = None) -> int:
+    """Of one square image. It is traced, not run, and work that no pixel enters is left out."""
+    graph, state = nnx.split(backbone)
+    leaves, tree = jax.tree.flatten(state)
+    return _traced(graph, tree, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves), size, readout)
+
+
+def largest_size(backbone: Backbone, flops: float, readout: Readout | None = None) -> int:
+    """The largest input, in whole patches or pooling windows, that costs at most `flops`. 0 if none does."""
+    step, own = max(backbone.min_size, _LEAST_STEP), backbone.config.image_size
+    # Cost is nearly in proportion to area, so the walk from this guess takes few traces.
+    size = int(own * math.sqrt(flops / pass_flops(backbone, own))) // step * step
+    while pass_flops(backbone, size + step, readout) <= flops:
+        size += step
+    while size and pass_flops(backbone, size, readout) > flops:
+        size -= step
+    return size
+
+
+def view_flops(backbone: Backbone, views: Choice, images: ImageSet) -> int:
+    """Of all the passes that `views` makes over one image, the first of `images`."""
+    meter = _Meter(backbone)
+    views(meter, images.take(np.arange(1)), None)
+    return sum(meter.costs)
+
+
+class _Meter(Embedder):
+    """Notes the cost of each call, and answers with ones."""
+
+    def __post_init__(self) -> None:
+        self.costs: list[int] = []
+
+    def __call__(
+        self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout | None = None
+    ) -> np.ndarray:
+        size = size or self.backbone.config.image_size
+        self.costs.append(boxes.shape[1] * pass_flops(self.backbone, size, readout))
+        answer = nnx.eval_shape(
+            lambda model: _run(model, jnp.zeros((1, size, size, 3)), readout), self.backbone
+        )
+        return np.ones((*boxes.shape[:2], *answer.shape[1:]), np.float32)
+
+
+def _run(backbone: Backbone, pixels: jax.Array, readout: Readout | None) -> jax.Array:
+    return readout(backbone, pixels) if readout else backbone(pixels)
+
+
+@functools.lru_cache(maxsize=256)
+def _traced(graph: nnx.GraphDef, tree: Any, leaves: tuple, size: int, readout: Readout | None) -> int:
+    def forward(pixels: jax.Array, leaves: tuple) -> jax.Array:
+        return _run(nnx.merge(graph, tree.unflatten(leaves)), pixels, readout)
+
+    jaxpr = jax.make_jaxpr(forward)(jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32), leaves).jaxpr
+    from_pixels, total = {id(jaxpr.invars[0])}, 0
+    for equation in jaxpr.eqns:
+        if not from_pixels.isdisjoint(map(id, equation.invars)):
+            from_pixels.update(map(id, equation.outvars))
+            total += _flops(equation)
+    return total
+
+
+def _flops(equation: Any) -> int:
+    params = equation.params
+    if equation.primitive.name == "dot_general":
+        (contracted, _), _ = params["dimension_numbers"]
+        terms = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+    elif equation.primitive.name == "conv_general_dilated":
+        kernel = equation.invars[1].aval
+        terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+    else:
+        return sum(_flops(inner) for jaxpr in core.jaxprs_in_params(params) for inner in jaxpr.eqns)
+    return 2 * terms * equation.outvars[0].aval.size

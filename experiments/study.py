@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import hashlib
 import json
 import shlex
@@ -78,6 +79,7 @@ class Study:
         if cache := config.runtime.compilation_cache:
             jax.config.update("jax_compilation_cache_dir", str(storage.locate(cache)))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        self._load = functools.cache(lambda name: load_backbone(name, self.protocol.image_size))
         self._opened: dict[tuple[str, str], Benchmark] = {}
         self._described: dict[str, None] = {}
         self._used: dict[str, None] = {}
@@ -123,7 +125,7 @@ class Study:
         if done := (folder / "results.json").exists():
             Run(folder).check_config(config)
             # A folder is named after the data's last part, which two data sets can share.
-            data = self._open(Opener(load_backbone(folder), None, Run(folder).data()["splits"]), self.data)
+            data = self._open(Opener(self._load(str(folder)), None, Run(folder).data()["splits"]), self.data)
             Run(folder).check_data(data.describe(self.protocol.split))
         return done
 
@@ -132,7 +134,7 @@ class Study:
 
     def target(self, backbone: str | Path, methods: Sequence[str] = ("proto",), data: str = "") -> Target:
         """The classes to evaluate on, as `backbone` sees them, with a bank if a method needs one."""
-        model = load_backbone(backbone, self.protocol.image_size) if backbone else None
+        model = self._load(str(backbone)) if backbone else None
         opener = Opener(model, str(backbone), training_splits(backbone) if backbone else {})
         data, protocol = data or self.data, dataclasses.replace(self.protocol, methods=tuple(methods))
         banks = any("tcpr" in method for method in methods)

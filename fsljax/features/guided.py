@@ -70,10 +70,9 @@ def plan_looks(backbone: Backbone, budget: float, size: int = 0) -> Plan:
         share = _FIRST_SHARE * flops
         first = size if share >= one_pass else largest_size(backbone, share, _feature_then_heat)
         flops -= first and pass_flops(backbone, first, _feature_then_heat)
-        later = max(size, backbone.trained_size)
-        count = max(round(flops / pass_flops(backbone, later)), 1)
-        if flops != count * pass_flops(backbone, later):
-            later = largest_size(backbone, flops / count)
+        at_size = int(flops / one_pass)  # More looks than this would be smaller than `size`.
+        count = max(min(round(flops / pass_flops(backbone, backbone.trained_size)), at_size), 1)
+        later = max(largest_size(backbone, flops / count), size if at_size else 0)
     if min(first, count, later) < 1:
         raise UserError(
             f"guided's budget of {budget:g} is too small for two looks with this backbone. Raise it."
@@ -93,9 +92,9 @@ def look(backbone: Backbone, pixels: Pixels) -> tuple[Float[Array, "batch dim"],
     places = grid.reshape(len(grid), -1, grid.shape[-1])
     heat = jax.nn.relu((places * places.mean(1, keepdims=True)).sum(-1)) + jnp.finfo(jnp.float32).tiny
     heat /= heat.sum(1, keepdims=True)
-    return (places * heat[..., None]).sum(1) if backbone.config.pooling == "mean" else backbone.pool(
-        grid
-    ), heat
+    if backbone.config.pooling == "mean":
+        return (places * heat[..., None]).sum(1), heat
+    return backbone.pool(grid), heat
 
 
 def boxes_around(
@@ -111,9 +110,8 @@ def boxes_around(
     reach = np.array([_EXACT] if count == 1 else [_LOOSE, _TIGHT, *[_PART] * (count - 2)])[:, None]
     angles = np.pi / 4 + np.linspace(0, 2 * np.pi, max(count - 2, 0), endpoint=False)
     shifts = np.concatenate([np.zeros((min(count, 2), 2)), np.stack([np.cos(angles), np.sin(angles)], -1)])
-    return np.concatenate([centre + (_SHIFT * shifts + sign * reach) * spread for sign in (-1, 1)], -1).clip(
-        0, 1
-    )
+    centre = centre + _SHIFT * shifts * spread
+    return np.concatenate([centre - reach * spread, centre + reach * spread], -1).clip(0, 1)
 
 
 def _at_least(boxes: Boxes, least: Float[np.ndarray, "*batch 2"]) -> Boxes:
@@ -132,6 +130,7 @@ def _moments(mass: Float[np.ndarray, "image cell"]) -> tuple[np.ndarray, np.ndar
 
 
 def _feature(backbone: Backbone, pixels: Pixels) -> Array:
+    """That of `look`, without the cost of the heat where the feature does not need it."""
     return look(backbone, pixels)[0] if backbone.config.pooling == "mean" else backbone(pixels)
 
 

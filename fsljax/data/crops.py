@@ -43,6 +43,18 @@ def random_boxes(
     return np.concatenate(corners, -1).clip(0, 1).astype(np.float32)
 
 
+def spread_boxes(count: int, min_area: float = 0.08) -> Float[np.ndarray, "count 4"]:
+    """One set for every image, since a single random draw may be a poor one.
+
+    Areas are evenly spaced over a random crop's usual range. The smallest box is central, and the others
+    go round it by the golden angle.
+    """
+    turn = np.arange(count)[:, None]
+    side = np.sqrt(min_area + (1 - min_area) * 0.8 * (turn + 0.5) / count)
+    corner = (1 - side) * (0.5 + 0.5 * np.sqrt(turn / count) * np.cos(2.4 * turn - [0, np.pi / 2]))
+    return np.concatenate([corner, corner + side], -1).astype(np.float32)
+
+
 def center_boxes(sizes: Sizes, fraction: float, squash: bool) -> Boxes:
     """The middle `fraction` of each side or, without `squash`, a square from the shorter side."""
     side = fraction * (np.ones(sizes.shape) if squash else sizes.min(-1, keepdims=True) / sizes)

@@ -28,11 +28,14 @@ def random_boxes(
     images: ImageSet, seeds: Seeds | None, count: int, flip: bool = False, min_area: float = 0.08
 ) -> Float[np.ndarray, "image count 4"]:
     """Without seeds, every image gets the same relative boxes."""
-    sizes = np.ones((len(images), 2), int) if seeds is None else np.asarray(images.sizes)
-    rows = [[0]] * len(images) if seeds is None else seeds.tolist()
-    draws = np.stack([np.random.default_rng(row).random((count, crops.DRAWS + 1)) for row in rows])
-    boxes = crops.random_boxes(draws, sizes[:, None], min_area)
-    return np.where(flip & (draws[..., -1:] < 0.5), boxes[..., [2, 1, 0, 3]], boxes)
+    if seeds is None:
+        boxes = np.tile(crops.spread_boxes(count, min_area), (len(images), 1, 1))
+        mirrored = np.arange(count)[:, None] % 2 == 1
+    else:
+        draws = np.stack([np.random.default_rng(s).random((count, crops.DRAWS + 1)) for s in seeds.tolist()])
+        boxes = crops.random_boxes(draws, np.asarray(images.sizes)[:, None], min_area)
+        mirrored = draws[..., -1:] < 0.5
+    return np.where(flip & mirrored, boxes[..., [2, 1, 0, 3]], boxes)
 
 
 def center(embed: Embedder, images: ImageSet, seeds: Seeds | None, *, size: Natural = 0) -> Viewed:

@@ -58,3 +58,10 @@ def test_the_centre_view_is_a_squash_and_then_a_cut():
     expected = np.asarray(image.resize((92, 92), Image.Resampling.BILINEAR))[4:88, 4:88]
     assert np.abs(plain.astype(int) - expected).max() <= 1
     np.testing.assert_array_equal(mirrored, plain[:, ::-1])
+
+
+def test_the_fixed_boxes_are_as_large_and_as_central_as_random_ones_on_average():
+    fixed = crops.spread_boxes(7)
+    random = crops.random_boxes(np.random.default_rng(3).random((4000, crops.DRAWS)), np.array([1, 1]))
+    assert fixed.min() >= 0 and fixed.max() <= 1 and len(np.unique(crops.area(fixed))) == 7
+    np.testing.assert_allclose(fixed.mean(0), random.mean(0), atol=0.03)

@@ -2,13 +2,15 @@
 
 from experiments.figures import accuracy_plot, compared
 from experiments.study import Argv, Study, flags, launch
+from experiments.variants import finetuned
 
 
 def main(argv: Argv = None) -> None:
     study = Study("cosoc_main", flags(__doc__), argv)
     scores = study.score(study.run("cosine"), {"cosine": "proto", "cosine, multicrop": "multicrop"})
     pairs = [("COSOC", baseline) for baseline in scores] + [("COSOC, the authors' SOC", "COSOC")]
-    scores |= study.score(study.run("cosoc"), {"COSOC": "soc", "COSOC, the authors' SOC": "soc@reference"})
+    run = finetuned(study, cos=True)
+    scores |= study.score(run, {"COSOC": "soc", "COSOC, the authors' SOC": "soc@reference"})
     study.write(compared(scores, pairs), accuracy_plot(scores))
 
 

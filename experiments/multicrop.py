@@ -4,6 +4,7 @@ The recipe `cosoc` gives the paper's row COS, and also gets a row for SOC."""
 
 from experiments.figures import accuracy_plot, compared
 from experiments.study import Argv, Scores, Study, flags, launch
+from experiments.variants import finetuned
 
 
 def main(argv: Argv = None) -> None:
@@ -13,7 +14,8 @@ def main(argv: Argv = None) -> None:
     for recipe in study.args.recipes:
         methods = {recipe: "proto", f"{recipe}, multicrop": "multicrop"}
         methods |= {f"{recipe}, SOC": "soc"} if recipe == "cosoc" else {}
-        scores |= study.score(study.run(recipe), methods)
+        run = finetuned(study, cos=True) if recipe == "cosoc" else study.run(recipe)
+        scores |= study.score(run, methods)
         pairs += zip(list(methods)[1:], methods, strict=False)
     study.write(compared(scores, pairs), accuracy_plot(scores))
 

@@ -2,6 +2,7 @@
 
 Taken at the smallest shot. If the data has true boxes, the table gives the share of each map inside them."""
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
@@ -58,7 +59,9 @@ def main(argv: Argv = None) -> None:
         pixels, support = np.concatenate(cut), novel.vectors[task[:, :shot], 0]
         centroid = task_centroid(np.concatenate(support), bank.vectors[:, 0], k=default_k(len(bank.labels)))
         # A zero centroid removes nothing.
-        found.append([maps(source.backbone, pixels, support, c) for c in (0 * centroid, centroid)])
+        found.append(
+            [maps(source.backbone, jnp.asarray(pixels), support, c) for c in (0 * centroid, centroid)]
+        )
     before, after = np.concatenate(found, 1)
 
     measures = {

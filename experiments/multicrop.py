@@ -10,7 +10,7 @@ from experiments.variants import finetuned
 def main(argv: Argv = None) -> None:
     study = Study("multicrop", flags(__doc__, recipes="protonet baseline_pp cosine s2m2 inv_equ cosoc"), argv)
     scores: Scores = {}
-    pairs = []
+    pairs: list[tuple[str, str]] = []
     for recipe in study.args.recipes:
         methods = {recipe: "proto", f"{recipe}, multicrop": "multicrop"}
         methods |= {f"{recipe}, SOC": "soc"} if recipe == "cosoc" else {}

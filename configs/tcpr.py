@@ -24,5 +24,5 @@ def get_config(preset: str = "demo") -> Config:
     if preset == "small":
         config.backbone.widths, config.backbone.crop_fraction = (64, 64, 64, 64), 1.0
         config.train = TrainConfig(Cosine(), augment=AugmentConfig(crop="pad"))
-        shorten(config.train, steps=6000, batch_size=128, learning_rate=0.1)
+        shorten(config.train, steps=9000, batch_size=64, learning_rate=0.05)
     return config

@@ -37,10 +37,10 @@ def evaluate(
     def run(n: Int[np.ndarray, " episode"]) -> np.ndarray:
         return np.asarray(predict(*constants, vectors, base, *sharding.shard((episodes.indices[n], n))))
 
-    # XLA keeps small kernels on one core, so a lone CPU runs chunks side by side. Not so with a large bank,
-    # whose products fill the cores and the memory.
-    alone = not sharding.on_accelerator() and len(sharding.devices()) == 1 and block * len(base) < 2**23
-    with ThreadPoolExecutor(min(sharding.cores(), 8) if alone else 1) as pool:
+    # XLA keeps small kernels on one core, so a lone CPU runs their chunks side by side. The others must go
+    # one at a time: LAPACK's routines wait for XLA's threads, and two callers can hold them all.
+    side_by_side = not (sharding.on_accelerator() or len(sharding.devices()) > 1 or _heavy(method, len(base)))
+    with ThreadPoolExecutor(min(sharding.cores(), 8) if side_by_side else 1) as pool:
         first = run(numbers[0])  # Compiles, once.
         return np.concatenate([first, *pool.map(run, numbers[1:])])[: len(episodes)]
 
@@ -92,12 +92,16 @@ def _on_device(features: Features, pooled: bool, flat: bool = False) -> Array:
     return copies[form]
 
 
+def _heavy(method: Method, bank: int) -> bool:
+    return bank > 0 or method.classifier.name in ("head", "logistic")
+
+
 def _chunk_sizes(method: Method, episodes: Episodes, shape: tuple[int, ...], bank: int) -> tuple[int, int]:
     """The episodes of one call, and how many of them a device works on at once."""
     floats, devices = episodes.indices[0].size * shape[1] * shape[2] + bank, len(sharding.devices())
     if sharding.on_accelerator():
         block = min(2**27 // floats, 250)
-    elif bank or method.classifier.name in ("head", "logistic"):
+    elif _heavy(method, bank):
         block = min(2**26 // floats, 100)  # Long loops and large products want many episodes at once.
     else:
         block = 2**19 // floats  # The rest want to stay in the CPU's cache.

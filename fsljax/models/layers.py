@@ -15,8 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fsljax.methods.sphere import HIGHEST
-
-Map = Float[Array, "batch height width channel"]
+from fsljax.models.convolution import Map, convolve
 
 
 @dataclasses.dataclass
@@ -35,8 +34,6 @@ class Train:
 
 
 class Conv(nnx.Module):
-    """A convolution padded by `size // 2` on every side, which at stride 2 is not XLA's "SAME"."""
-
     def __init__(
         self, inputs: int, outputs: int, size: int, *, stride: int = 1, bias: bool = False, rngs: nnx.Rngs
     ):
@@ -46,14 +43,7 @@ class Conv(nnx.Module):
         self.stride = stride
 
     def __call__(self, x: Map) -> Map:
-        kernel = self.kernel[...].astype(x.dtype)
-        if x.shape[-1] == 3:  # A fourth, empty channel fills the vector lanes: twice as fast on a CPU.
-            x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, 1)))
-            kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
-        pad = kernel.shape[0] // 2
-        y = jax.lax.conv_general_dilated(
-            x, kernel, (self.stride,) * 2, ((pad, pad),) * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
+        y = convolve(x, self.kernel[...].astype(x.dtype), self.stride)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 

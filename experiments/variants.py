@@ -1,13 +1,9 @@
 """The trainings that COSOC's studies compare, as changes to the shipped recipes."""
 
-import dataclasses
 from pathlib import Path
 
 from experiments.study import Study
 from fsljax import settings
-from fsljax.models import build_backbone
-from fsljax.training.objective import Objective, Setup
-from fsljax.training.objectives import Cosine
 
 VIEWS = {"original": "center", "foreground": "box"}  # The paper's two versions of the evaluation set.
 TRAINING_SETS = {
@@ -15,17 +11,6 @@ TRAINING_SETS = {
     "foreground": {"train.foreground": "boxes", "train.foreground_share": "1"},
     "fused": {"train.foreground": "boxes"},
 }
-
-
-@dataclasses.dataclass
-class FreshCosine(Cosine, name="fresh-cosine"):
-    """Starts from random weights, so that the run's first weights serve COS alone."""
-
-    seed: settings.Seed = 0
-
-    def build(self, setup: Setup) -> Objective:
-        backbone = build_backbone(setup.backbone.config, self.seed)
-        return super().build(dataclasses.replace(setup, backbone=backbone))
 
 
 def trained_on(study: Study, recipe: str, images: str) -> Path:
@@ -53,5 +38,5 @@ def finetuned(study: Study, cos: bool) -> Path:
 def cos_from_scratch(study: Study) -> Path:
     """The cosine recipe, with its first weights and its batches, but on the crops that COS finds."""
     cos = {f"cos.{name}": str(value) for name, value in settings.to_dict(study.config("cosoc").cos).items()}
-    fresh = {"train.objective": "fresh-cosine", "train.objective.seed": str(study.seed)}
+    fresh = {"train.from_scratch": "true"}
     return study.run("cosine", cos | fresh | {"init": str(exemplar(study)), "train.foreground": "cos"})

@@ -95,6 +95,7 @@ class TrainConfig:
     # Fusion sampling takes its boxes from COS, the data's boxes.csv or a saliency detector.
     foreground: Foreground = "none"
     foreground_share: Share = 0.5  # The chance of training on the box. COS has its own for each image.
+    from_scratch: bool = False  # Starts from random weights, so that the earlier ones serve COS alone.
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)

@@ -64,10 +64,10 @@ def check_data(config: Config, data: Benchmark, backbone: Backbone, record: dict
         elif stage.validation.every:
             logger.warning("%s has no val split, so %s keeps its last checkpoint.", data.name, name)
     for protocol in protocols:
-        # This also warns if test classes are among those to be trained on.
         target = Opener(backbone, None, lineage(record) if protocol is config.eval else {}).target(
             data, protocol
         )
+        target.warn_if_seen()
         check_protocol(target.source, protocol, target.base, target.validation)
 
 

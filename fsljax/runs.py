@@ -100,7 +100,9 @@ class Run:
                         "%s is unfinished: using step %d of %s.", self.folder, progress.kept_step, name
                     )
                 return checkpoints.load_backbone(progress.kept_step), progress
-        raise UserError(f"{self.folder} has no checkpoint yet. Run it without --mode eval to train.")
+        raise UserError(
+            f"{self.folder} has no checkpoint yet. Train it first: fsljax run --workdir {self.folder}"
+        )
 
     def bank(self, backbone: Backbone) -> Features | None:
         """The stored features of the base images, if these weights made them at this size."""

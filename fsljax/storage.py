@@ -85,6 +85,8 @@ def check_replaceable(path: epath.PathLike | None, kind: str) -> None:
     """Before long work: an output may replace an earlier one of its kind, and nothing else."""
     if not path or not (file := locate(path)).exists() or (file.is_file() and not file.stat().length):
         return
+    if (file.parent / "data.json").exists() and file.name.startswith(("results", "bank.")):
+        raise UserError(f"{path} belongs to the run in {file.parent}. Choose another name.")
     try:
         ours = "results" in read_json(file) if kind == "results" else read_arrays(file, kind)
     except UserError:

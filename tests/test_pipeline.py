@@ -125,6 +125,16 @@ def test_evaluate_features_export_and_import_all_give_the_runs_numbers(finished,
     assert evaluate(tiny_data, "--backbone", tmp_path / "imported") == expected[:1]
 
 
+def test_outputs_do_not_replace_a_runs_results_or_stored_features(copy, tiny_data, capsys):
+    before, flags = contents(copy), [str(tiny_data), "--backbone", str(copy)]
+    assert cli.main(["evaluate", *flags, *EPISODES, "--json", str(copy / "results.json")]) == 1
+    assert cli.main(["features", *flags, "--output", str(copy / "cos" / "boxes.npz")]) == 1
+    assert contents(copy) == before
+    flags[0] += "/test"
+    assert cli.main(["features", *flags, "--split", "train", "--output", str(copy / "bank2.npz")]) == 0
+    assert "taken whole" in capsys.readouterr().err
+
+
 def test_training_classes_are_never_scored_silently(finished, tiny_data, tmp_path, capsys):
     for index in range(3):
         shutil.copytree(tiny_data / "train" / f"base{index}", tmp_path / f"renamed{index}")

@@ -2,13 +2,16 @@
 
 import argparse
 import dataclasses
+import logging
 from typing import TYPE_CHECKING, Any
 
 from fsljax.cli import process
 from fsljax.errors import UserError
 
 if TYPE_CHECKING:
-    from fsljax.evaluation.datasets import Opener
+    from fsljax.evaluation.datasets import Opener, Target
+
+logger = logging.getLogger(__name__)
 
 _BACKBONE = "a run's folder, a weights file, or a Hugging Face name such as facebook/dinov2-small"
 
@@ -61,9 +64,7 @@ def _shared_flags(
     parser.add_argument("data", nargs=count, metavar="DATA", help=data)
     parser.add_argument("--backbone", metavar="B", help=_BACKBONE)
     parser.add_argument("--image-size", metavar="PX", help="default: the backbone's own")
-    parser.add_argument(
-        "--split", default="test", help="train, val or test (the default); an unsplit set is taken whole"
-    )
+    parser.add_argument("--split", help="train, val or test (the default); an unsplit set is taken whole")
     parser.add_argument("--seed", default=0, help="of the episodes and crops")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
     process.add_host_flags(parser)
@@ -82,6 +83,12 @@ def _opener(args: argparse.Namespace) -> "Opener":
     )
 
 
+def _warn_if_unsplit(args: argparse.Namespace, *targets: "Target") -> None:
+    for columns in (target.columns for target in targets):
+        if args.split and columns["split"] != args.split:
+            logger.warning("%s has no %s split to choose, so it is taken whole.", columns["data"], args.split)
+
+
 def _evaluate(args: argparse.Namespace) -> None:
     process.start(args)
     from fsljax import settings, sharding, storage
@@ -90,11 +97,13 @@ def _evaluate(args: argparse.Namespace) -> None:
     from fsljax.evaluation.datasets import evaluate_targets
     from fsljax.runs import Run
 
+    shots = settings.convert("--shot", args.shot, tuple[settings.Count, ...])
     flags = {
-        name: getattr(args, name)
-        for name in ("split", "way", "queries", "episodes", "repeats", "seed", "disjoint")
+        name: getattr(args, name) for name in ("way", "queries", "episodes", "repeats", "seed", "disjoint")
     }
-    protocol = settings.from_dict(EvalConfig, {"methods": args.method, "shots": args.shot, **flags}, "--")
+    protocol = settings.from_dict(
+        EvalConfig, {"methods": args.method, "shots": shots, "split": args.split or "test", **flags}, "--"
+    )
     methods = [parse_method(text) for text in protocol.methods]
     if args.save_episodes and len(args.data) > 1:
         raise UserError("--save-episodes takes one data set at a time.")
@@ -112,6 +121,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     targets = [
         dataclasses.replace(t, base=base or t.base, validation=validation or t.validation) for t in targets
     ]
+    _warn_if_unsplit(args, *targets)
     content, outcomes = evaluate_targets(targets, protocol)
     if sharding.is_leader():
         if args.json:
@@ -129,20 +139,28 @@ def _features(args: argparse.Namespace) -> None:
     from fsljax.features import save_features
     from fsljax.features.extract import Extractor
 
-    protocol = settings.from_dict(EvalConfig, {"split": args.split, "seed": args.seed}, "--")
+    protocol = settings.from_dict(EvalConfig, {"split": args.split or "test", "seed": args.seed}, "--")
     views = parse_method(args.views).views
     if not args.output.lower().endswith(".npz"):
         raise UserError(f"A feature file's name must end in .npz, unlike {args.output}.")
-    storage.check_replaceable(args.output, "features")
+    if storage.locate(args.output).exists():
+        raise UserError(f"{args.output} exists. Choose another name, or remove it.")
+    if not args.backbone:
+        raise UserError("Give the --backbone that is to make the features.")
     target = _opener(args).target(
         args.data, dataclasses.replace(protocol, methods=(args.views,)), own_base=False
     )
     if not isinstance(target.source, Extractor):
         raise UserError(f"{args.data} already holds features.")
+    _warn_if_unsplit(args, target)
     target.source.check_views(views)
     features = target.source.extract(views, seed=(protocol.seed, 0))
     if sharding.is_leader():
         save_features(
             dataclasses.replace(features, origin={**features.origin, **target.columns}), args.output
         )
-        print("Wrote {} images × {} views × {} to {}.".format(*features.vectors.shape, args.output))
+        print(
+            "Wrote features [image, view, dim] = [{}, {}, {}] to {}.".format(
+                *features.vectors.shape, args.output
+            )
+        )

@@ -46,14 +46,14 @@ def _run(args: argparse.Namespace) -> int:
     overrides = _overrides(args.extra)
     overrides |= {"data.path": args.data} if args.data is not None else {}
     overrides |= {"data.skip_unreadable": "true"} if args.skip_unreadable else {}
-    if not args.config and not (args.mode == "eval" and args.workdir):
-        raise UserError("Give a --config, such as --config cosoc.")
+    if not args.config and not args.workdir:
+        raise UserError("Give a --config, such as --config cosoc, or the --workdir of an earlier run.")
     process.start(args)
 
     from fsljax import pipeline, preemption, settings, sharding
     from fsljax.evaluation.results import table
 
-    config, workdir = _stored(args, overrides) if args.mode == "eval" else _fresh(args, overrides)
+    config, workdir = (_stored if args.mode == "eval" or not args.config else _fresh)(args, overrides)
     if args.print_config:
         print("\n".join(f"--config.{k}={v!r}" for k, v in settings.flatten(settings.to_dict(config)).items()))
         return 0

@@ -17,8 +17,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 
     about = "write a backbone as safetensors"
     parser = commands.add_parser("export", help=about, description=about)
-    parser.add_argument("source", metavar="RUN")
-    parser.add_argument("file", metavar="FILE.safetensors")
+    parser.add_argument("source", metavar="RUN", help="a run, or anything else that --backbone takes")
+    parser.add_argument("file", metavar="FILE.safetensors", help="a new file")
     parser.set_defaults(handler=_export)
 
 

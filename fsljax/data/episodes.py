@@ -42,7 +42,8 @@ class Sampler:
             more = f" and {len(small) - 5} more" if len(small) > 5 else ""
             raise UserError(
                 f"An episode takes {images} images of a class (shots and queries), but in {what} these have "
-                f"fewer: {', '.join(small[:5])}{more}. Add images, or lower the shots or queries."
+                f"fewer: {', '.join(small[:5])}{more}. Add images, or lower --shot or --queries (in a run, "
+                "--config.eval.shots, --config.eval.queries or a stage's validation.shot)."
             )
 
     def draw(self, rng: np.random.Generator, count: int) -> Int[np.ndarray, "count way image"]:

@@ -78,7 +78,7 @@ def check_protocol(
     if protocol.disjoint and protocol.repeats > 1:
         raise UserError("Repeats would reuse the images of disjoint episodes. Ask for one or the other.")
     methods = list({method.text: method for method in map(parse_method, protocol.methods)}.values())
-    _draw(source, dataclasses.replace(protocol, episodes=2))
+    _draw(source, dataclasses.replace(protocol, episodes=2, shots=(max(protocol.shots),)))
     for method in methods:
         if method.transform.part.needs_bank and base is None:
             raise no_bank(method)

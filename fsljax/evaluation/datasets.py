@@ -39,6 +39,11 @@ class Target:
     base: Source | None = None
     validation: Source | None = None
 
+    def warn_if_seen(self) -> None:
+        if count := self.columns.get("seen_in_training"):
+            message = "The backbone is trained on %d classes of %s. This is no few-shot result."
+            logger.warning(message, count, self.source.name)
+
 
 @dataclasses.dataclass(frozen=True)
 class Opener:
@@ -52,7 +57,9 @@ class Opener:
 
     def benchmark(self, path: str) -> Benchmark:
         if self.backbone is None:
-            raise UserError(f"{path} is not a feature file, so it needs a --backbone.")
+            raise UserError(
+                f"{path} needs a --backbone, unless it is a feature file: .npz, .plk, .pkl or .hdf5."
+            )
         data = Benchmark(DataConfig(path, skip_unreadable=self.skip_unreadable))
         if data.unsplit and "train" in self.trained_on:
             stored = {name: self.trained_on[name]["classes"] for name in SPLITS if name in self.trained_on}
@@ -96,15 +103,10 @@ class Opener:
         source = self.extractor(data, split, boxes)
         trained = [self.trained_on[name] for name in ("train", "earlier") if name in self.trained_on]
         seen = sorted({name for split in trained for name in seen_classes(source.images, split)})
-        if seen:
-            logger.warning(
-                "The backbone was trained on %d classes of %s, such as %s. This is no few-shot result.",
-                *(len(seen), source.name, seen[0]),
-            )
         columns = {"data": data.name, "backbone": self.backbone_name, "split": split}
         return Target(
             source,
-            columns | {"synthetic": data.dataset.synthetic, "seen_in_training": bool(seen)},
+            columns | {"synthetic": data.dataset.synthetic, "seen_in_training": len(seen)},
             self.extractor(data, "train") if banks and "train" in data else None,
             self.extractor(data, "val", boxes) if tunes and "val" in data else None,
         )
@@ -119,6 +121,7 @@ def evaluate_targets(
     rows, protocols, outcomes = [], [], []
     banks: dict[int, Source] = {}  # Targets that share a base embed it once.
     for target in targets:
+        target.warn_if_seen()
         warn_about_resolution(target.source, protocol.methods)
         if target.base and id(target.base) not in banks:
             banks[id(target.base)] = bank_features(target.base)

@@ -117,6 +117,7 @@ def method_help() -> str:
         "A method is views+transform+classifier, such as crops:9+tcpr:k=5000+proto. Parts left out are",
         "center, l2 and proto, unless another part implies them. `multicrop` is crops+proto.",
         "`@reference` at the end selects the authors' code where it departs from their paper.",
+        "A setting of 0 is automatic: size is the backbone's, and k is 10,000 or 26% of a smaller bank.",
     ]
     for role, parts in ROLES.items():
         lines.append(f"\n{role}:")

@@ -1,8 +1,10 @@
 """Feature files: our own npz, and the pickles and HDF5 files that the field passes around."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,7 +41,7 @@ class Features:
         if len(bad := np.flatnonzero(~np.isfinite(self.vectors.sum((1, 2))))):
             first = self.names[bad[0]] if len(self.names) else f"row {bad[0]}"
             raise UserError(
-                f"{self.name}: {len(bad)} images have NaN or infinite features, first {first}. "
+                f"{self.name}: NaN or infinite features in {len(bad)} of the images, first in {first}. "
                 "Check the backbone's weights, and extract them again."
             )
 
@@ -61,9 +63,10 @@ class Features:
         if views.name not in ("center", stored["name"]) or any(
             stored.get(k, v) != v for k, v in typed.items()
         ):
+            wanted = ":".join([views.name, *(f"{name}={value}" for name, value in typed.items())])
             raise UserError(
-                f"{self.name} holds the views {stored}, not {views.describe()}. "
-                "Extract those with `fsljax features --views`."
+                f"{self.name} holds the views `{stored['name']}`, {count} an image, not `{wanted}`. "
+                f"Extract those with `fsljax features --views {wanted}`."
             )
 
 
@@ -81,9 +84,9 @@ def load_features(path: epath.PathLike) -> Features:
     file = storage.locate(path)
     if not file.is_file():
         raise UserError(f"There is no feature file {path}.")
-    if file.suffix.lower() in (*_HDF5, *_PICKLE):
-        read = _read_hdf5 if file.suffix.lower() in _HDF5 else _read_pickle
-        vectors, labels = read(file)
+    readers = dict.fromkeys(_HDF5, _read_hdf5) | dict.fromkeys(_PICKLE, _read_pickle)
+    if foreign := readers.get(file.suffix.lower(), _read_plain_npz)(file):
+        vectors, labels = foreign
         # Classes keep the file's order.
         names, first, labels = np.unique(labels, return_index=True, return_inverse=True)
         order = np.argsort(first)
@@ -92,6 +95,15 @@ def load_features(path: epath.PathLike) -> Features:
     header, arrays = storage.read_arrays(file, "features")
     stored = header["classes"], header["names"], str(path), header["origin"]
     return Features(arrays["vectors"], arrays["labels"], *stored)
+
+
+def _read_plain_npz(file: epath.Path) -> tuple[np.ndarray, np.ndarray] | None:
+    """From `np.savez(file, vectors=..., labels=...)`. Any other npz is left to our own reader."""
+    with contextlib.suppress(ValueError, EOFError, zipfile.BadZipFile), file.open("rb") as stream:
+        stored = np.lib.npyio.NpzFile(stream)
+        if "header" not in stored and {"vectors", "labels"} <= set(stored):
+            return stored["vectors"].astype(np.float32), stored["labels"]
+    return None
 
 
 def _read_pickle(file: epath.Path) -> tuple[np.ndarray, np.ndarray]:

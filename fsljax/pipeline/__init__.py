@@ -47,6 +47,8 @@ def run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
         for name, stage in config.stages().items():
             images, seed = data["train"], (2 * config.seed + (name == "train")) % 2**31
             fusion = foreground_stage(config, stage, folder, data, backbone)
+            if stage.from_scratch:
+                backbone = build_backbone(backbone.config, config.seed)
             made_from = {
                 "weights": weights.fingerprint(backbone),
                 "data": survey.fingerprint(images),

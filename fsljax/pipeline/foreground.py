@@ -1,5 +1,6 @@
 """The stage that finds the boxes for fusion sampling."""
 
+import contextlib
 import logging
 
 import numpy as np
@@ -11,6 +12,7 @@ from fsljax.data import survey
 from fsljax.data.batches import Fusion
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.dataset import ImageSet
+from fsljax.errors import UserError
 from fsljax.foreground.boxes import ForegroundBoxes
 from fsljax.foreground.fusion import box_overlap, fusion_from_cos, fusion_from_single
 from fsljax.foreground.saliency import saliency_boxes
@@ -31,14 +33,14 @@ def foreground_stage(
     if stage.foreground == "none":
         return None
     if stage.foreground == "cos":
-        return fusion_from_cos(_cos(config, folder, data["train"], backbone), config.cos.enlarge)
+        return fusion_from_cos(_cos(config, folder, data, backbone), config.cos.enlarge)
     if stage.foreground == "boxes":
         return fusion_from_single(np.asarray(data.with_boxes("train").boxes), stage.foreground_share)
     return fusion_from_single(_salient(folder, data["train"], stage.foreground), stage.foreground_share)
 
 
-def _cos(config: Config, folder: Run, images: ImageSet, backbone: Backbone) -> ForegroundBoxes:
-    file = folder.folder / "cos" / "boxes.npz"
+def _cos(config: Config, folder: Run, data: Benchmark, backbone: Backbone) -> ForegroundBoxes:
+    images, file = data["train"], folder.folder / "cos" / "boxes.npz"
     if sharding.agree(file.exists()):
         logger.info("cos: already done.")
         return ForegroundBoxes.load(file, cos_inputs(backbone, images, config.cos, config.seed))
@@ -47,8 +49,8 @@ def _cos(config: Config, folder: Run, images: ImageSet, backbone: Backbone) -> F
     found = seek_foreground(backbone, images, config.cos, config.seed, folder.cache)
     if sharding.is_leader():
         sheets.cos_sheet(images, found, file.with_name("crops.png"))
-        if images.boxes is not None:
-            overlap = box_overlap(images, found)
+        with contextlib.suppress(UserError):  # True boxes are optional, and must not stop the run.
+            overlap = box_overlap(data.with_boxes("train"), found)
             storage.write_json(file.with_name("overlap.json"), overlap)
             logger.info("cos: IoU with the true box is %(top).3f; a random crop's is %(random).3f.", overlap)
         found.save(file)

@@ -56,7 +56,9 @@ def download(name: str) -> Path:
 def read_folder(folder: Path, source: str, tensors: Tensors | None = None) -> Weights:
     for file in [CONFIG] if tensors else [CONFIG, TENSORS]:
         if not (folder / file).exists():
-            raise UserError(f"{source} has no {file}. A model's folder holds {CONFIG} and {TENSORS}.")
+            raise UserError(
+                f"{source} has no {file}. Give a run, or a model's folder with {CONFIG} and {TENSORS}."
+            )
     settings = _read_json(folder / CONFIG)
     name = _architecture(settings, source)
     tensors = tensors or read_safetensors(folder / TENSORS)[0]

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from fsljax import sharding
 from fsljax.config import EvalConfig
 from fsljax.data.episodes import sample_episodes
 from fsljax.errors import UserError
-from fsljax.evaluation import compare, evaluate, mean_and_interval, parse_method, results
+from fsljax.evaluation import compare, evaluate, mean_and_interval, parse_method, results, runner
 from fsljax.evaluation.transforms import TRANSFORMS
 from fsljax.features import Features
 from fsljax.methods import soc_scores
@@ -191,3 +192,13 @@ def test_bad_features_and_banks_are_refused():
         compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("auto",)))
     with pytest.raises(UserError, match=r"NaN.*row 5"):
         dataclasses.replace(NOVEL, vectors=np.where(np.arange(72)[:, None, None] == 5, np.nan, NOVEL.vectors))
+
+
+def test_kernels_that_call_lapack_never_run_side_by_side(monkeypatch):
+    threads, pool = [], runner.ThreadPoolExecutor
+    monkeypatch.setattr(sharding, "devices", lambda: (jax.devices()[0],))
+    monkeypatch.setattr(sharding, "cores", lambda: 2)
+    monkeypatch.setattr(runner, "ThreadPoolExecutor", lambda count: threads.append(count) or pool(count))
+    for text in "proto", "head":
+        evaluate(parse_method(text), NOVEL, EPISODES)
+    assert threads == [2, 1]

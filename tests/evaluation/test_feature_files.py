@@ -22,6 +22,7 @@ def files(tmp_path):
         by_label[int(label)].append(vector)
     (tmp_path / "novel.plk").write_bytes(pickle.dumps(by_label))
     (tmp_path / "pair.PKL").write_bytes(pickle.dumps((VECTORS, LABELS.tolist())))
+    np.savez(tmp_path / "plain.npz", vectors=VECTORS, labels=LABELS)
     with h5py.File(tmp_path / "novel.hdf5", "w") as file:
         file["all_feats"], file["all_labels"] = np.pad(VECTORS, ((0, 4), (0, 0))), np.pad(LABELS, (0, 4))
         file["count"] = [18]

@@ -24,7 +24,7 @@ def list_images(folder: epath.PathLike) -> list[str]:
     """The paths of all images under a folder, sorted. Each begins with `folder` as it was given."""
     if not locate(folder).is_dir():
         raise UserError(f"There is no folder {folder}.")
-    tree = scan(locate(folder))
+    tree = scan(locate(folder), loose_files_matter=True)
     return [os.path.join(folder, *parts, file) for parts in sorted(tree) for file in tree[parts]]
 
 
@@ -43,11 +43,11 @@ def read(root: epath.Path) -> Dataset | None:
     return Dataset(str(root), "class folders in splits", sets)
 
 
-def scan(root: epath.Path, start: Parts = ()) -> Tree:
+def scan(root: epath.Path, start: Parts = (), *, loose_files_matter: bool = False) -> Tree:
     tree, ignored = {}, []
     for parts, files in _walk(root.joinpath(*start), start, ()):
         tree[parts] = [file for file in files if file.lower().endswith(SUFFIXES)]
-        if parts:
+        if parts or loose_files_matter:
             ignored += ["/".join((*parts, f)) for f in files if not f.lower().endswith(SUFFIXES + _NOTES)]
     if ignored:
         logger.warning("Ignoring files in %s that have no image suffix: %s.", root, some(sorted(ignored)))

@@ -6,7 +6,6 @@ import shutil
 
 import numpy as np
 import pytest
-from flax import nnx
 from PIL import Image
 
 from experiments import shape, variants
@@ -14,7 +13,7 @@ from experiments.classwise import class_accuracies
 from experiments.grad_cam import share_inside
 from experiments.saliency import Cropped
 from experiments.study import Study, flags
-from fsljax import load_backbone, weights
+from fsljax import weights
 from fsljax.data.dataset import ImageSet
 from fsljax.data.episodes import Episodes
 from fsljax.data.sources import open_dataset
@@ -22,7 +21,6 @@ from fsljax.errors import UserError
 from fsljax.evaluation.compare import Outcome
 from fsljax.models import build_backbone
 from fsljax.runs import Run
-from fsljax.training.objective import Setup
 
 
 @pytest.fixture(scope="module")
@@ -79,11 +77,9 @@ def test_ablation(study, plain):
 
 
 def test_training_from_scratch_starts_from_the_baselines_weights(plain):
-    config, pretrained = plain().config("cosine"), load_backbone(variants.exemplar(plain()))
-    objective = variants.FreshCosine(seed=3).build(
-        Setup(pretrained, 3, 24, config.train.augment, nnx.Rngs(0))
-    )
-    assert weights.fingerprint(objective.backbone) == weights.fingerprint(build_backbone(config.backbone, 3))
+    _, progress = Run(variants.cos_from_scratch(plain())).backbone()
+    config = plain().config("cosine")
+    assert progress.made_from["weights"] == weights.fingerprint(build_backbone(config.backbone, config.seed))
 
 
 def test_saliency(study):

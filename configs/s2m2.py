@@ -31,8 +31,10 @@ def get_config(preset: str = "demo") -> Config:
     config.train = phase(S2M2(), epochs=50 if preset == "tiered" else 100, batch_size=256)
     if preset in LAPTOP:
         steps = 300 if preset == "demo" else 700
-        shorten(config.pretrain, steps, batch_size=32, learning_rate=0.1)
-        shorten(config.train, steps, batch_size=64, learning_rate=0.05)
+        shorten(config.pretrain, steps, batch_size=32, learning_rate=2e-3)
+        shorten(config.train, steps, batch_size=64, learning_rate=2e-3)
+        # SGD at a useful rate lets the unnormalised rotation head wreck the features.
+        config.pretrain.optimizer.name = config.train.optimizer.name = "adam"
         config.pretrain.objective, config.train.objective = S2M2(scale=10, mixup=False), S2M2(scale=10)
         config.pretrain.augment.crop = config.train.augment.crop = "pad"
     elif preset == "cifar":

@@ -90,8 +90,8 @@ def torch_sides(
 
 
 def inference(rounds: int) -> Iterator[Row]:
-    for name, size, batch in ("resnet12", 84, 9), ("wrn28_10", 80, 4):  # The CPU batches of evaluation.
-        yield _inference(name, size, 256 if sharding.on_accelerator() else batch, rounds)
+    for name, size in ("resnet12", 84), ("wrn28_10", 80):
+        yield _inference(name, size, 256 if sharding.on_accelerator() else 16, rounds)
 
 
 def _inference(name: str, size: int, batch: int, rounds: int) -> Row:

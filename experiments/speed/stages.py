@@ -97,7 +97,7 @@ def evaluations(rounds: int) -> Iterator[Row]:
     source = Extractor(build_backbone(load_config("cosoc:paper").backbone), images)
     graph, state = nnx.split(source.backbone)
     forward = jax.jit(lambda state, pixels: nnx.merge(graph, state)(pixels))
-    pixels = jax.device_put(np.ones((297 if sharding.on_accelerator() else 9, 84, 84, 3), np.float32))
+    pixels = jax.device_put(np.ones((297 if sharding.on_accelerator() else 16, 84, 84, 3), np.float32))
     vectors = np.random.default_rng(0).random((38_400, 1, 640), np.float32)
     bank = Features(vectors, np.zeros(len(vectors), int), ["base"])
 

@@ -74,9 +74,9 @@ def _compiled(graph: nnx.GraphDef, readout: Readout, replicated: Any) -> Callabl
 
 
 def _batch_size(size: int) -> int:
-    # A CPU is fastest while a batch stays in its cache, an accelerator when it is full.
+    # An accelerator wants to be full. A CPU wants a batch in its cache, but reads all weights for each.
     pixels = 2**21 if sharding.on_accelerator() else 2**16
-    return max(pixels // size**2, 4) * len(sharding.devices())
+    return max(pixels // size**2, 16 if size <= 160 else 8) * len(sharding.devices())
 
 
 def _load(

@@ -39,9 +39,10 @@ def logging_to_stderr() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """Stops glibc from handing each step's buffers back to the kernel, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(arena_max, 1)  # A thread's own arena maps anew whatever exceeds 64 MB.
 
 
 def add_host_flags(parser: argparse.ArgumentParser) -> None:

@@ -4,10 +4,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from fsljax.models import winograd
+
 Map = Float[Array, "batch height width channel"]
 Kernel = Float[Array, "size size inputs outputs"]
 
 _CHUNK_PIXELS = 2048
+_WINOGRAD_WORK = (
+    2.5e8  # Pixels × inputs × outputs. A lighter layer does not repay half a second of compiling.
+)
 
 
 def convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
@@ -16,9 +21,12 @@ def convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
         kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
     # A loop over the batch would undo its sharding, so this is for a lone CPU.
     lone_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-    large = x.shape[-1] >= 16 and x.size // x.shape[-1] >= 8 * _CHUNK_PIXELS
-    if lone_cpu and large and len(kernel) == 3 and stride == 1:
-        return _convolve_3x3(x, kernel)
+    if lone_cpu and len(kernel) == 3 and stride == 1:
+        heavy = min(kernel.shape[2:]) >= 64 and x.size * kernel.shape[-1] >= _WINOGRAD_WORK
+        if heavy and x.dtype == jnp.float32 and len(x) > 1:  # FLOPs are counted on the trace of a lone image.
+            return _winograd(x, kernel)
+        if x.shape[-1] >= 16 and x.size // x.shape[-1] >= 8 * _CHUNK_PIXELS:
+            return _convolve_3x3(x, kernel)
     return _convolve(x, kernel, stride)
 
 
@@ -28,16 +36,36 @@ def _convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
     return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layouts)
 
 
+def _chunks(x: Map) -> Float[Array, "chunk batch height width channel"]:
+    """A few images at a time, which fit the cache."""
+    most = max(_CHUNK_PIXELS // (x.shape[1] * x.shape[2]), 1)
+    return x.reshape(-1, max(n for n in range(1, most + 1) if len(x) % n == 0), *x.shape[1:])
+
+
+@jax.custom_vjp
+def _winograd(x: Map, kernel: Kernel) -> Map:
+    return winograd.convolve(_chunks(x), kernel).reshape(*x.shape[:3], -1)
+
+
+def _winograd_backward(inputs: tuple[Map, Kernel], grad: Map) -> tuple[Map, Kernel]:
+    x, kernel = inputs
+    return _winograd(grad, kernel[::-1, ::-1].swapaxes(2, 3)), winograd.kernel_gradient(
+        _chunks(x), _chunks(grad)
+    )
+
+
+_winograd.defvjp(lambda x, kernel: (_winograd(x, kernel), (x, kernel)), _winograd_backward)
+
+
 @jax.custom_vjp
 def _convolve_3x3(x: Map, kernel: Kernel) -> Map:
     return _convolve(x, kernel)
 
 
 def _backward(inputs: tuple[Map, Kernel], grad: Map) -> tuple[Map, Kernel]:
-    """XLA's kernel gradient transposes both maps whole. This takes a few images at a time, in the cache."""
+    """XLA's kernel gradient transposes both maps whole. This works in the cache."""
     x, kernel = inputs
-    batch, height, width, channels = x.shape
-    chunk = max(n for n in range(1, max(_CHUNK_PIXELS // (height * width), 1) + 1) if batch % n == 0)
+    _, height, width, channels = x.shape
 
     def add(total: Array, images: tuple[Map, Map]) -> tuple[Array, None]:
         # Three sideways shifts of the input against three upright shifts of the gradient give all nine taps.
@@ -47,8 +75,7 @@ def _backward(inputs: tuple[Map, Kernel], grad: Map) -> tuple[Map, Kernel]:
         rows = jnp.concatenate([tall[:, i : i + height] for i in (2, 1, 0)], -1).reshape(len(columns), -1)
         return total + jnp.matmul(columns.T, rows, preferred_element_type=jnp.float32), None
 
-    chunks = x.reshape(-1, chunk, *x.shape[1:]), grad.reshape(-1, chunk, *grad.shape[1:])
-    total, _ = jax.lax.scan(add, jnp.zeros((3 * channels, 3 * grad.shape[-1])), chunks)
+    total, _ = jax.lax.scan(add, jnp.zeros((3 * channels, 3 * grad.shape[-1])), (_chunks(x), _chunks(grad)))
     (x_grad,) = jax.linear_transpose(lambda x: _convolve(x, kernel), x)(grad)
     return x_grad, total.reshape(3, channels, 3, -1).transpose(2, 0, 1, 3).astype(kernel.dtype)
 

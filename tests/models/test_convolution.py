@@ -5,14 +5,28 @@ import pytest
 from fsljax.models import convolution
 
 
-@pytest.mark.parametrize("shape", [(6, 5, 7, 4), (6, 30, 29, 2)])
-def test_the_chunked_gradient_is_xlas(shape):
+@pytest.mark.parametrize("ours", [convolution._convolve_3x3, convolution._winograd])
+@pytest.mark.parametrize("shape", [(6, 5, 7, 4), (6, 30, 29, 2), (2, 1, 2, 3)])
+def test_values_and_gradients_are_xlas(ours, shape):
     rng = np.random.default_rng(0)
     x, kernel, grad = (
         rng.normal(size=s).astype(np.float32) for s in (shape, (3, 3, shape[-1], 5), (*shape[:3], 5))
     )
-    ours, theirs = (
-        jax.vjp(f, x, kernel)[1](grad) for f in (convolution._convolve_3x3, convolution._convolve)
-    )
-    for a, b in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-3)
+
+    def results(function):
+        y, backward = jax.vjp(function, x, kernel)
+        return y, *backward(grad)
+
+    for a, b in zip(jax.jit(lambda: results(ours))(), results(convolution._convolve), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
+
+
+def test_only_a_heavy_batch_on_a_lone_cpu_takes_winograd(monkeypatch):
+    def plain(batch, size, devices=1):
+        monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+        monkeypatch.setattr(jax, "device_count", lambda: devices)
+        shapes = (jax.ShapeDtypeStruct(s, np.float32) for s in ((batch, size, size, 160), (3, 3, 160, 160)))
+        return "conv_general_dilated" in str(jax.make_jaxpr(lambda *a: convolution.convolve(*a))(*shapes))
+
+    assert not plain(16, 42)
+    assert plain(2, 8) and plain(1, 200) and plain(16, 42, devices=4)

@@ -1,0 +1,82 @@
+"""Winograd's F(2×2, 3×3) convolution (Lavin and Gray 2016): 16 products for a 2×2 tile in place of 36.
+
+A tile is Aᵀ [(G k Gᵀ) ⊙ (Bᵀ d B)] A, for the kernel k and the 4×4 patch d under it. Summed over the input
+channels, each of the 16 products is one matrix product for all tiles.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+Map = Float[Array, "batch height width channel"]
+Kernel = Float[Array, "3 3 inputs outputs"]
+_Grid = Sequence[Sequence[Array]]  # Separate arrays, so that XLA fuses their sums and stacks nothing.
+
+_B = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]]).T
+_G = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
+_A = np.array([[1, 1, 1, 0], [0, 1, -1, -1]]).T
+
+
+def convolve(
+    chunks: Float[Array, "chunk batch height width inputs"], kernel: Kernel
+) -> Float[Array, "chunk batch height width outputs"]:
+    """Stride 1, padded by 1. Each chunk of images should fit the cache."""
+    weights = _sandwich(_G, [list(row) for row in kernel])
+
+    def one(x: Map) -> Map:
+        batch, height, width, _ = x.shape
+        patches = _sandwich(_B.T, _windows(x, size=4))
+        products = jax.tree.map(jnp.matmul, patches, weights)
+        tiles = jax.tree.map(lambda y: y.reshape(batch, -(-height // 2), -(-width // 2), -1), products)
+        y = jnp.stack([jnp.stack(list(row), 3) for row in _sandwich(_A.T, tiles)], 2)
+        return y.reshape(batch, 2 * y.shape[1], 2 * y.shape[3], -1)[:, :height, :width]
+
+    return jax.lax.map(one, chunks)
+
+
+def kernel_gradient(
+    chunks: Float[Array, "chunk batch height width inputs"],
+    grads: Float[Array, "chunk batch height width outputs"],
+) -> Kernel:
+    def add(total: _Grid, chunk: tuple[Map, Map]) -> tuple[_Grid, None]:
+        patches, tiles = (
+            _sandwich(_B.T, _windows(chunk[0], size=4)),
+            _sandwich(_A, _windows(chunk[1], size=2)),
+        )
+        return jax.tree.map(lambda total, x, grad: total + x.T @ grad, total, patches, tiles), None
+
+    zeros: _Grid = [[jnp.zeros((chunks.shape[-1], grads.shape[-1]))] * 4] * 4
+    return jnp.array(_sandwich(_G.T, jax.lax.scan(add, zeros, (chunks, grads))[0]))
+
+
+def _windows(x: Map, size: int) -> _Grid:
+    """Entry [i][j] is that pixel of the window centred on each 2×2 tile, as a matrix of tiles by channels."""
+    batch, height, width, channels = x.shape
+    margin, rows, columns = size // 2 - 1, -(-height // 2), -(-width // 2)
+    x = jnp.pad(x, ((0, 0), (margin, margin + height % 2), (margin, margin + width % 2), (0, 0)))
+    # Without the barrier XLA pads again for each entry.
+    x = jax.lax.optimization_barrier(x.reshape(batch, rows + margin, 2, columns + margin, 2, channels))
+    return [
+        [
+            x[:, i // 2 : i // 2 + rows, i % 2, j // 2 : j // 2 + columns, j % 2].reshape(-1, channels)
+            for j in range(size)
+        ]
+        for i in range(size)
+    ]
+
+
+def _sandwich(matrix: np.ndarray, grid: _Grid) -> _Grid:
+    """matrix · grid · matrixᵀ, without the terms that are zero."""
+
+    def combine(weights: np.ndarray, terms: Sequence[Array]) -> Array:
+        return functools.reduce(
+            operator.add, (float(w) * x for w, x in zip(weights, terms, strict=True) if w)
+        )
+
+    columns = [[combine(weights, row) for row in grid] for weights in matrix]
+    return [[combine(weights, column) for column in columns] for weights in matrix]

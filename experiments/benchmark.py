@@ -17,11 +17,12 @@ GROUPS = ("inference", "training", "input", "clustering", "evaluations")
 
 def measure(group: str, rounds: int) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too.
-    from experiments.speed import networks, stages
-    from fsljax import sharding
     from fsljax.cli.process import keep_freed_memory
 
-    keep_freed_memory()  # As the command line does. Both sides gain from it.
+    keep_freed_memory()  # Before any thread starts, as the command line does. Both sides gain from it.
+    from experiments.speed import networks, stages
+    from fsljax import sharding
+
     rows = networks.inference, networks.training, stages.input_pipeline, stages.clustering, stages.evaluations
     for row in rows[GROUPS.index(group)](rounds):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

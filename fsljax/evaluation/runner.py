@@ -104,10 +104,10 @@ def _chunk_sizes(method: Method, episodes: Episodes, shape: tuple[int, ...], ban
     elif _heavy(method, bank):
         block = min(2**26 // floats, 100)  # Long loops and large products want many episodes at once.
     else:
-        block = 2**19 // floats  # The rest want to stay in the CPU's cache.
+        block = 2**16 // floats  # The rest want to stay in the CPU's cache.
     each = -(-len(episodes) // devices)
     block = min(max(block, 1), each)
-    return devices * block * max(min(100, each) // block, 1), block
+    return devices * block * max(min(250, each) // block, 1), block
 
 
 @functools.cache

@@ -113,7 +113,7 @@ def long_run(features: Features, count: int) -> str:
     )
     return (
         f"{count:,} 5-shot episodes took {seconds:.1f} s, with {len(compiled)} compilation(s) of "
-        f"{sum(compiled):.1f} s. Peak memory, PyTorch included: {peak:.2f} GB."
+        f"{sum(compiled):.1f} s. Peak memory: {peak:.2f} GB."
     )
 
 
@@ -123,6 +123,7 @@ def main() -> None:
     parser.add_argument("--long", type=int, default=10_000, help="episodes for the check of memory")
     args = parser.parse_args()
     features = synthetic_features()
+    memory = long_run(features, args.long)  # First, or the peak would be that of PyTorch's loop.
     print(
         f"{WAY}-way, {QUERIES} queries a class, {CROPS} crops, {DIM}-d, {args.episodes:,} episodes.", end=" "
     )
@@ -131,7 +132,7 @@ def main() -> None:
     print("|---|---|---|---|---|")
     for shot in 1, 5:
         print(compare(features, args.episodes, shot), flush=True)
-    print("\n" + long_run(features, args.long))
+    print("\n" + memory)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
     python -m experiments.guided_crops --data birds20 --classes 10:
 
 The budget is seven passes at each backbone's given size. Features are kept, so a second run only scores.
+Each rival is also given guided's heat-weighted pooling, to tell that gain from the gain of where it looks.
 """
 
 import argparse
@@ -11,10 +12,10 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 from matplotlib.figure import Figure
 
 from experiments.figures import interval, panels, table
@@ -26,8 +27,12 @@ from fsljax.data.sources import open_dataset
 from fsljax.errors import UserError, check_choice
 from fsljax.evaluation import evaluate, parse_method
 from fsljax.evaluation.runner import accuracies
+from fsljax.features.embed import Embedder, Readout
 from fsljax.features.extract import Extractor
 from fsljax.features.flops import largest_size, pass_flops, view_flops
+from fsljax.features.guided import look
+from fsljax.models import Backbone
+from fsljax.parts import Choice, Part
 
 BACKBONES = ["timm/resnet18.a1_in1k@128", "facebook/dinov2-small@112"]
 BUDGET, FEW = 7, 3
@@ -39,6 +44,7 @@ RIVALS = [
     SOC,
     f"SOC, {FEW} larger crops",
 ]
+WEIGHTED = [f"{name}, weighted" for name in RIVALS]
 
 
 class Row(NamedTuple):
@@ -46,6 +52,26 @@ class Row(NamedTuple):
     method: str
     passes: float
     accuracies: Float[np.ndarray, "shot episode"]
+
+
+def _weighted_feature(backbone: Backbone, pixels: Array) -> Array:
+    return look(backbone, pixels)[0]
+
+
+class WeightedEmbedder(Embedder):
+    def __call__(
+        self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout = _weighted_feature
+    ) -> np.ndarray:
+        return super().__call__(images, boxes, size, readout)
+
+
+def weighted(views: Choice) -> Choice:
+    """The same boxes, pooled as guided pools its looks."""
+
+    def view(embed: Embedder, *arguments: Any, **settings: Any) -> np.ndarray:
+        return views.part.function(WeightedEmbedder(embed.backbone, embed.advance), *arguments, **settings)
+
+    return Choice(f"weighted {views.name}", Part(view), views.settings)
 
 
 def measure(source: Extractor, episodes: Sequence[Episodes]) -> Iterator[tuple[str, Row]]:
@@ -61,16 +87,20 @@ def measure(source: Extractor, episodes: Sequence[Episodes]) -> Iterator[tuple[s
             (f"{name}, {FEW} larger crops", f"{name}, larger", f"crops:{FEW}:size={medium}+{classifier}")
         ]
     methods += [(HALF, GUIDED, f"guided:{BUDGET / 2}"), (GUIDED, GUIDED, f"guided:{BUDGET}")]
+    methods += [(f"{name}, weighted", "", text) for name, _, text in methods if name in RIVALS]
     for name, curve, text in methods:
         method = parse_method(text)
         views = method.views
+        # Other poolings are the same in guided, so their weighted rows repeat the plain ones.
+        drawn = weighted(views) if name in WEIGHTED and backbone.config.pooling == "mean" else views
         if views.name == "crops" and not views["size"]:  # Fewer crops are the first of the same draw.
-            features = source.extract(views.replace(count=BUDGET))
+            features = source.extract(drawn.replace(count=BUDGET))
             features = dataclasses.replace(features, vectors=features.vectors[:, : views["count"]])
         else:
-            features = source.extract(views)
+            features = source.extract(drawn)
         scores = np.stack([accuracies(evaluate(method, features, each)) for each in episodes])
-        yield name, Row(curve, text, view_flops(backbone, views, source.images) / one_pass, scores)
+        passes = view_flops(backbone, views, source.images) / one_pass
+        yield name, Row(curve, "" if name in WEIGHTED else text, passes, scores)
 
 
 def mean_over(backbones: Sequence[dict[str, Row]]) -> dict[str, Row]:
@@ -85,9 +115,9 @@ def mean_over(backbones: Sequence[dict[str, Row]]) -> dict[str, Row]:
     }
 
 
-def best_rival(rows: dict[str, Row]) -> Float[np.ndarray, "shot episode"]:
+def best_rival(rows: dict[str, Row], names: Sequence[str] = RIVALS) -> Float[np.ndarray, "shot episode"]:
     """Chosen afresh at each shot, on the very episodes that are scored, which favours the rivals."""
-    rivals = np.stack([rows[name].accuracies for name in RIVALS], axis=1)
+    rivals = np.stack([rows[name].accuracies for name in names], axis=1)
     return rivals[np.arange(len(rivals)), rivals.mean(-1).argmax(1)]
 
 
@@ -106,6 +136,10 @@ def tables(results: dict[str, dict[str, Row]], shots: Sequence[int]) -> Iterator
         yield table(title, ["", "Method", "Passes", *columns], lines)
         gains += [
             (f"{title}: guided vs the best rival", rows[GUIDED].accuracies - best_rival(rows)),
+            (
+                f"{title}: guided vs the best weighted rival",
+                rows[GUIDED].accuracies - best_rival(rows, WEIGHTED),
+            ),
             (f"{title}: half budget vs SOC", rows[HALF].accuracies - rows[SOC].accuracies),
         ]
     if len(results) > 1:
@@ -120,7 +154,7 @@ def plot(results: dict[str, dict[str, Row]], gflops: dict[str, float], shots: Se
     figure, axes = panels(len(gflops), len(shots))
     for panel, (shot, title) in zip(axes, ((s, t) for s in range(len(shots)) for t in gflops), strict=True):
         rows = results[title].values()
-        for curve in dict.fromkeys(row.curve for row in rows):
+        for curve in dict.fromkeys(row.curve for row in rows if row.curve):
             points = [(r.passes * gflops[title], r.accuracies[shot].mean()) for r in rows if r.curve == curve]
             panel.plot(*zip(*points, strict=True), "o-", label=curve)
         panel.set(xlabel="GFLOPs an image", ylabel=f"{shots[shot]}-shot accuracy (%)")

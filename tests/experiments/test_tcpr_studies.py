@@ -53,6 +53,14 @@ def test_cross_domain_k_sweep_and_ways_shots_agree(study, skewed):
     assert grid["3-way"][0] == accuracies["head"][0]
 
 
+def test_k_and_the_authors_variant_reach_the_tables(study, skewed):
+    accuracies, differences = study("cross_domain", *skewed, "--k", "120")
+    assert differences["tcpr:k=120 vs head"] == study("k_sweep", *skewed)[0]["k=120"]
+    grid, _ = study("ways_shots", *skewed, "--ways", "3", "--shots", "1", "--k", "120", "--reference")
+    assert grid["3-way + TCPR"] == accuracies["tcpr:k=120@reference"] != accuracies["tcpr:k=120"]
+    assert grid["3-way"] == accuracies["head@reference"]
+
+
 def test_features_without_a_bank_are_refused(study, skewed):
     with pytest.raises(UserError, match="Give a --base"):
         study("pca", *skewed[:2])

@@ -18,7 +18,8 @@ def main(argv: Argv = None) -> None:
     trainings = ("CC+COS", "CC"), ("CC+FT+COS", "CC+FT"), ("CC+FT+COS", "CC+COS")
     pairs = [(a + suffix, b + suffix) for a, b in trainings for suffix in ("", "+SOC", *on_boxes)]
     pairs += [(f"{name}+SOC", name + suffix) for name in runs for suffix in methods if suffix != "+SOC"]
-    study.write([*compared(scores, pairs), final_errors(scratch)], accuracy_plot(scores, [scratch]))
+    key = "CC: the cosine classifier. FT: fine-tuned from Exemplar. → foreground: evaluated on true boxes."
+    study.write([key, *compared(scores, pairs), final_errors(scratch)], accuracy_plot(scores, [scratch]))
 
 
 if __name__ == "__main__":

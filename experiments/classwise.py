@@ -43,7 +43,7 @@ def main(argv: Argv = None) -> None:
     share = np.array([np.nanmean(areas[source.labels == label]) for label in range(len(source.classes))])
 
     lines = [
-        [source.classes[c], f"{share[c]:.2f}", *(f"{gain[c]:+.2f}" for gain in gains.values())]
+        [source.classes[c], f"{share[c]:.2f}", *(f"{gain[c]:+z.2f}" for gain in gains.values())]
         for c in np.argsort(-share)
     ]
     series, (_, second, third) = gains | {"foreground share": share}, gains

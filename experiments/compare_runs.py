@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if own_data != data or shot not in own or not np.array_equal(own[shot][0], episodes):
                 raise SystemExit(f"{spec} was not evaluated on the same {shot}-shot episodes as {specs[0]}.")
             lines[-1].append("{:.2f} ± {:.2f}".format(*mean_and_interval(own[shot][1])))
-            lines[-1].append("{:+.2f} ± {:.2f}".format(*mean_and_interval(own[shot][1] - baseline)))
+            lines[-1].append("{:+z.2f} ± {:.2f}".format(*mean_and_interval(own[shot][1] - baseline)))
     print(markdown(["run", *(name for shot in first for name in (f"{shot}-shot", "vs first"))], lines))
 
 

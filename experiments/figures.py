@@ -20,7 +20,7 @@ Pairs = Iterable[tuple[str, str]]
 
 def interval(values: Float[np.ndarray, " sample"], form: str = ".2f") -> str:
     mean, half = mean_and_interval(values)
-    return f"{mean:{form}} ± {half:{form.lstrip('+')}}"
+    return f"{mean:{form.replace('.', 'z.')}} ± {half:{form.lstrip('+')}}"
 
 
 def table(title: str, header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

@@ -26,9 +26,10 @@ def main(argv: Argv = None) -> None:
         cells = [interval(gain, "+.2f") for gain in gains]
         columns.append([interval(plain.accuracies), *cells, str(ks[np.argmax(means)])])
     axes.set(xscale="log", xlabel="k", ylabel="points gained by TCPR")
+    axes.axhline(0, color="grey", linewidth=0.8)
     axes.legend()
     lines = zip(["without TCPR", *(f"k={k}" for k in ks), "best k"], *columns, strict=True)
-    title = f"Accuracy in % at {shot}-shot, and paired differences from it"
+    title = f"Accuracy in % at {shot}-shot without TCPR, and the points that each k gains"
     study.write([table(title, ["", *(novel.name for novel in sets)], lines)], figure)
 
 

@@ -45,8 +45,8 @@ def flags(about: str | None, backbone: bool = False, recipes: str = "") -> argpa
     )
     parser.add_argument("--data", default="scenes", help="a data set (default: the synthetic scenes)")
     parser.add_argument("--preset", help="of the recipes (default: demo on scenes, and paper on other data)")
-    parser.add_argument("--runs", default="runs", metavar="DIR", help="where runs are found and trained")
-    parser.add_argument("--output", metavar="STEM", help="writes STEM.md and STEM.png (default: DIR/studies)")
+    parser.add_argument("--runs", default="runs", metavar="RUNS", help="where runs are found and trained")
+    parser.add_argument("--output", metavar="STEM", help="of the .md and .png (default: in RUNS/studies)")
     parser.add_argument("--images", type=count, metavar="N", help="evaluate on each class's first N images")
     parser.set_defaults(backbone=None, base=None)
     if backbone:

@@ -93,7 +93,7 @@ def table(results: Sequence[Row]) -> str:
         cells = lines.setdefault((row["data"], label) if several else (label,), [])
         cells.append(f"{row['accuracy']:.2f} ± {row['ci95']:.2f}")
         if against:
-            cells.append("{difference:+.2f} ± {ci95:.2f}".format(**row["paired"]) if "paired" in row else "")
+            cells.append("{difference:+z.2f} ± {ci95:.2f}".format(**row["paired"]) if "paired" in row else "")
         if (views := row["params"]["views"]).get("count", 1) > 1 and parse_method(
             row["method"]
         ).views.name == "center":

@@ -73,7 +73,7 @@ def _accuracy_table(
     first, *others = columns
     rows = (
         [names[label], f"{episodes[label]:,}", f"{first[label]:.1f}"]
-        + [f"{other[label]:.1f} ({other[label] - first[label]:+.1f})" for other in others]
+        + [f"{other[label]:.1f} ({other[label] - first[label]:+z.1f})" for other in others]
         for label in sorted(first, key=lambda label: sum(column[label] for column in columns))
     )
     baseline, *rivals = methods

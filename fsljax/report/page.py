@@ -23,6 +23,10 @@ img { max-width: 100% }
 figure { margin: 0 }
 figcaption { max-width: 18rem; font-size: 12px; color: #57606a; overflow-wrap: anywhere }
 .scroll { overflow-x: auto }
+@media (max-width: 40rem) {
+  th, td { padding: .3rem; font-size: 13px }
+  td { max-width: 7rem; overflow-wrap: break-word }
+}
 """
 
 

@@ -101,22 +101,23 @@ def _training(run: Run, config: Config) -> Iterator[Html]:
                 f"{best['step']:,}, with {best['validation_accuracy']:.2f}%."
             )
         yield tag("p", text)
-        yield page.image(_curves(lines), f"Curves of the {name} stage", "image/svg+xml")
+        for metric, title in _CURVES.items():  # One image each, so that they stack on a narrow screen.
+            if any(metric in line for line in lines):
+                yield page.image(_curve(lines, metric), f"{title} of the {name} stage", "image/svg+xml")
 
 
-def _curves(lines: Sequence[dict[str, Any]]) -> bytes:
+def _curve(lines: Sequence[dict[str, Any]], name: str) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    shown = [name for name in _CURVES if any(name in line for line in lines)]
-    figure = Figure(figsize=(3.7 * len(shown), 2.6), layout="constrained")
-    for axes, name in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
-        steps, values = zip(*((line["step"], line[name]) for line in lines if name in line), strict=True)
-        axes.plot(steps, values, marker="o" if len(steps) < 40 else "", markersize=4, linewidth=1.2)
-        axes.set(title=_CURVES[name], xlabel="step", xlim=(0, 1.03 * lines[-1]["step"]))
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
+    figure = Figure(figsize=(3.7, 2.6), layout="constrained")
+    axes = figure.subplots()
+    steps, values = zip(*((line["step"], line[name]) for line in lines if name in line), strict=True)
+    axes.plot(steps, values, marker="o" if len(steps) < 40 else "", markersize=4, linewidth=1.2)
+    axes.set(title=_CURVES[name], xlabel="step", xlim=(0, 1.03 * lines[-1]["step"]))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
     figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
     return buffer.getvalue()
 
@@ -128,9 +129,11 @@ def _results(file: epath.Path) -> Iterator[Html]:
         raise UserError(f"{file} holds no results.")
     yield tag("p", results.table(rows).partition("\n\n")[0])  # The caption that the terminal shows.
     several = len({row.get("data") for row in rows}) > 1
-    header = ["data"] * several + ["method", "shot", "accuracy", "paired difference"]
-    yield page.table(header, ([row.get("data")] * several + _cells(row) for row in _by_shot(rows)))
-    if any("paired" in row for row in rows):
+    paired = any("paired" in row for row in rows)
+    header = ["data"] * several + ["method", "shot", "accuracy"] + ["paired difference"] * paired
+    cells = ([row.get("data")] * several + _cells(row) for row in _by_shot(rows))
+    yield page.table(header, (line[: len(header)] for line in cells))
+    if paired:
         note = "Differences are over the same episodes, and bold where their interval leaves out zero."
         yield tag("p", note, " The intervals cover the draw of episodes, not of images or training seeds.")
     methods = {f"{row['method']}, {row['shot']}-shot": row["params"] for row in rows}
@@ -154,7 +157,7 @@ def _by_shot(rows: Sequence[results.Row]) -> list[results.Row]:
 def _cells(row: results.Row) -> list[object]:
     difference: object = ""
     if paired := row.get("paired"):
-        text = "{difference:+.2f} ± {ci95:.2f}".format(**paired)
+        text = "{difference:+z.2f} ± {ci95:.2f}".format(**paired)
         clear = abs(paired["difference"]) > paired["ci95"]
         difference = page.join([tag("strong", text) if clear else text, f" vs {paired['against']}"])
     method = row["method"] + " (transductive)" * row["transductive"]

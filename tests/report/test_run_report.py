@@ -108,8 +108,16 @@ def test_an_unfinished_run_shows_what_there_is(run):
     page = report(run)
     for expected in "unfinished", "step 20 of 100", "best at step 10, with 60.00%":
         assert expected in page.text
-    (curves,) = (base64.b64decode(source.partition(",")[2]) for source in page.sources)
-    assert b"Validation accuracy" in curves and b"Training accuracy" not in curves
+    loss, validation = (base64.b64decode(source.partition(",")[2]) for source in page.sources)
+    assert b"Training loss" in loss and b"Validation accuracy" in validation
+
+
+def test_a_lone_method_has_no_column_of_differences(run):
+    add_results(run, "results")
+    content = storage.read_json(run / "results.json")
+    storage.write_json(run / "results.json", content | {"results": content["results"][:1]})
+    rows = report(run).rows
+    assert ["method", "shot", "accuracy"] in rows and ["proto", "1", "87.50 ± 158.83"] in rows
 
 
 def test_every_results_file_is_shown_in_order_and_damaged_ones_are_named(run):

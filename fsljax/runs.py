@@ -16,7 +16,7 @@ from fsljax.checkpoint import Checkpoints, Progress, backbone_only
 from fsljax.config import Config
 from fsljax.errors import UserError
 from fsljax.features import Features, load_features
-from fsljax.models import Backbone
+from fsljax.models import Backbone, build_backbone
 from fsljax.weights.export import read_training_splits
 
 logger = logging.getLogger(__name__)
@@ -129,12 +129,22 @@ def load_backbone(source: epath.PathLike, image_size: int | None = None) -> Back
     """From a run's folder or one of its stages, a weights file, or a Hugging Face name."""
     path = storage.locate(source)
     if Run(path).exists():
-        backbone, _ = Run(path).backbone()
+        config = Run(path).config()
+        # A run that only evaluates has no checkpoint. Imported weights have one, and no data.
+        idle = config.data.path and not config.stages()
+        backbone = first_backbone(config) if idle else Run(path).backbone()[0]
     elif Run(path.parent).exists() and path.name in ("pretrain", "train"):
         backbone, _ = Run(path.parent).backbone(path.name)
     else:
         return weights.load_weights(source, image_size=image_size)
     return resized(backbone, image_size)
+
+
+def first_backbone(config: Config) -> Backbone:
+    """What a run starts from."""
+    if config.init:
+        return load_backbone(config.init, config.backbone.image_size)
+    return build_backbone(config.backbone, config.seed)
 
 
 def training_splits(source: epath.PathLike) -> dict[str, Any]:

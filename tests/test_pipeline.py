@@ -155,6 +155,13 @@ def test_exported_and_inherited_weights_remember_their_training_classes(
     assert "trained on 4 classes" in capsys.readouterr().err
 
 
+def test_a_run_that_trains_nothing_serves_as_a_backbone(command, tiny_data, tmp_path):
+    assert command(tmp_path / "run", *COSINE_ONLY, "--config.train.objective=none") == 0
+    flags = ["--backbone", str(tmp_path / "run"), *EPISODES, "--json", str(tmp_path / "r.json")]
+    assert cli.main(["evaluate", str(tiny_data), *flags]) == 0
+    assert accuracies(tmp_path / "r.json") == accuracies(tmp_path / "run" / "results.json")
+
+
 def test_a_bank_of_the_scored_images_is_marked_and_like_named_sets_stay_apart(finished, tiny_data, capsys):
     test, val = str(tiny_data / "test"), str(tiny_data / "val")
     flags = ["--backbone", str(finished), "--method", "tcpr+proto", "--base", test, *EPISODES]

@@ -14,9 +14,12 @@ from fsljax.models.layers import BatchNorm, Linear, Train, uniform
 class CosineHead(nnx.Module):
     """Logits scale · gain · cosine. Each class learns its gain, as under PyTorch's weight normalisation."""
 
-    def __init__(self, dim: int, classes: int, scale: float, *, learn_scale: bool, rngs: nnx.Rngs):
+    def __init__(
+        self, dim: int, classes: int, scale: float, *, learn_scale: bool, gains: bool = True, rngs: nnx.Rngs
+    ):
         self.directions = nnx.Param(uniform(rngs, (classes, dim), dim))
-        self.gain = nnx.Param(jnp.linalg.norm(self.directions[...], axis=1))
+        lengths = jnp.linalg.norm(self.directions[...], axis=1)
+        self.gain = nnx.Param(lengths) if gains else nnx.Variable(jnp.ones(classes))
         self.scale = (nnx.Param if learn_scale else nnx.Variable)(jnp.float32(scale))
 
     def __call__(self, features: Float[Array, "batch dim"]) -> Float[Array, "batch classes"]:

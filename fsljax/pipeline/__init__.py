@@ -21,7 +21,7 @@ from fsljax.models import Backbone, build_backbone
 from fsljax.pipeline.evaluation import evaluation_stage
 from fsljax.pipeline.foreground import foreground_stage
 from fsljax.preflight import check_config, check_data, validation_protocol
-from fsljax.runs import Run, differences, load_backbone, training_splits
+from fsljax.runs import Run, differences, first_backbone, training_splits
 from fsljax.training.loop import Stage, train
 from fsljax.training.objective import Objective, Setup
 
@@ -35,7 +35,7 @@ def run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
     config, folder = check_config(config), Run(workdir)
     folder.check_config(config)
     _start(config, folder)
-    data, backbone = _open(config, folder), _first_backbone(config)
+    data, backbone = _open(config, folder), first_backbone(config)
     config.data.path = data.dataset.path
     record = data.describe() | {"inherited": training_splits(config.init) if config.init else {}}
     check_data(config, data, backbone, record)
@@ -80,7 +80,7 @@ def evaluate_run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
         backbone, progress = folder.backbone()
         finished = progress.finished and bool(Checkpoints(folder.folder / stages[-1]).steps())
     else:
-        backbone, finished = _first_backbone(config), True
+        backbone, finished = first_backbone(config), True
     data = _open(config, folder)
     folder.check_data(data.describe(config.eval.split))
     return evaluation_stage(config, folder, data, backbone, resuming=False, finished=finished)
@@ -93,12 +93,6 @@ def _start(config: Config, folder: Run) -> None:
     synthetic = " (synthetic)" if config.data.path.partition(":")[0] == "scenes" else ""
     logger.info("Preset:  %s:%s\nData:    %s%s", config.name, config.preset, config.data.path, synthetic)
     logger.info("Devices: %s\nFolder:  %s", sharding.describe(), folder.folder)
-
-
-def _first_backbone(config: Config) -> Backbone:
-    if config.init:
-        return load_backbone(config.init, config.backbone.image_size)
-    return build_backbone(config.backbone, config.seed)
 
 
 def _open(config: Config, folder: Run) -> Benchmark:

@@ -94,6 +94,13 @@ def test_cosine_classifiers(config, scale, outputs):
     assert ("scale" in nnx.state(objective, TRAINED)["head"]) == isinstance(config, Cosine)
 
 
+def test_a_fixed_cosine_classifier_learns_only_directions():
+    objective = build(Cosine(scale=7, fixed=True))
+    logits = 7 * unit(features(objective.backbone, X)) @ unit(value(objective.head.directions)).T
+    assert objective(BATCH, train())["loss"] == pytest.approx(nll(logits, LABELS), rel=1e-5)
+    assert list(nnx.state(objective, TRAINED)["head"]) == ["directions"]
+
+
 @pytest.mark.parametrize("masked", [True, False])
 def test_exemplar(masked):
     objective = build(Exemplar(masked, queue=10, dim=4, momentum=0.75))

@@ -13,9 +13,11 @@ from fsljax.training.objective import Metrics, Objective, Setup, classification
 @dataclass
 class Cosine(ObjectiveConfig, name="cosine"):
     scale: Positive = 10.0  # At the start.
+    fixed: bool = False  # Keeps that scale, and learns no gains: the logits are scale · cosine.
 
     def build(self, setup: Setup) -> Objective:
-        head = CosineHead(setup.backbone.dim, setup.classes, self.scale, learn_scale=True, rngs=setup.rngs)
+        learnt = {"learn_scale": not self.fixed, "gains": not self.fixed}
+        head = CosineHead(setup.backbone.dim, setup.classes, self.scale, **learnt, rngs=setup.rngs)
         return Classification(setup, head)
 
 

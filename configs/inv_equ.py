@@ -25,7 +25,6 @@ def generation(preset: str, distil: bool) -> TrainConfig:
     )
     if preset in LAPTOP:
         shorten(stage, steps=200 if preset == "demo" else 2000, batch_size=12, learning_rate=3e-3)
-        # A batch holds only twelve images, too few for SGD to get far in so short a run.
         stage.optimizer.name, stage.optimizer.weight_decay = "adam", 0
     return stage
 

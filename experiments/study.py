@@ -152,7 +152,8 @@ class Study:
             source = dataclasses.replace(source, images=images)
         notes = [f"{len(source.labels):,} images of {len(source.classes)} classes"]
         notes += ["synthetic"] * target.columns.get("synthetic", False)
-        notes += ["SOME SEEN IN TRAINING"] * target.columns.get("seen_in_training", False)
+        if seen := target.columns.get("seen_in_training"):
+            notes.append(f"{seen} OF THEM SEEN IN TRAINING")
         self._described[f"{source.name} ({', '.join(notes)})"] = None
         self._used[str(backbone).removeprefix(f"{self.runs}/") or "stored features"] = None
         return dataclasses.replace(target, source=source, base=base or target.base)

@@ -195,6 +195,14 @@ def test_other_images_under_the_same_name_are_refused(plain, boxed, tmp_path):
         plain("--data", str(other)).run("cosine")
 
 
+def test_the_caption_counts_classes_seen_in_training(study, plain, boxed, tmp_path):
+    flags = "--backbone", str(plain().run("cosine")), "--base", str(boxed / "data" / "val")
+    study("class_centres", *flags, "--data", str(boxed / "data" / "train"))
+    assert (
+        "(24 images of 3 classes, 3 OF THEM SEEN IN TRAINING)" in (tmp_path / "class_centres.md").read_text()
+    )
+
+
 def test_mistakes_are_named_before_anything_trains(boxed, tmp_path):
     with pytest.raises(UserError, match="Unknown argument --episodes"):
         Study("test", flags(""), ["--episodes", "5"])

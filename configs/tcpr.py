@@ -23,6 +23,6 @@ def get_config(preset: str = "demo") -> Config:
         shorten(config.train, steps=1000, batch_size=64, learning_rate=0.05)
     if preset == "small":
         config.backbone.widths, config.backbone.crop_fraction = (64, 64, 64, 64), 1.0
-        config.train = TrainConfig(Cosine(fixed=True), augment=AugmentConfig(crop="pad"))
-        shorten(config.train, steps=12_000, batch_size=64, learning_rate=0.05)
+        config.train = TrainConfig(Cosine(scale=14, fixed=True), augment=AugmentConfig(crop="pad"))
+        shorten(config.train, steps=18_000, batch_size=64, learning_rate=0.05)
     return config

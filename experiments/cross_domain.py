@@ -4,30 +4,24 @@ Taken at the smallest shot. Every transform feeds the trained cosine head. `tcpr
 at the queries, and `@reference` rows follow the authors' code. `k_sweep` shows which `--k` suits a domain."""
 
 from experiments.figures import dots, interval, panels, table
-from experiments.study import Argv, Study, count, flags, launch
+from experiments.study import Argv, Study, flags, launch
 
 RIVALS = ("tcpr-support", "simpleshot+head", "zn+head")
 
 
 def main(argv: Argv = None) -> None:
-    parser = flags(__doc__, backbone=True)
+    parser = flags(__doc__, backbone=True, k=True)
     parser.add_argument("--targets", nargs="+", default=[], metavar="DATA", help="data sets beside --data")
-    parser.add_argument(
-        "--k", type=count, help="base neighbours (default: 10,000, or 26%% of a smaller bank)"
-    )
     study = Study("cross_domain", parser, argv)
     (sets, bank), shot = study.features(*study.args.targets), min(study.protocol.shots)
     names, columns = [novel.name for novel in sets], []
-    tcpr = f"tcpr:k={study.args.k}" if study.args.k else "tcpr"
-    methods, reference = (
-        [tcpr, "tcpr-transductive", "tcpr-adaptive", *RIVALS],
-        (f"{tcpr}@reference", "head@reference"),
-    )
+    methods = [study.tcpr, "tcpr-transductive", "tcpr-adaptive", *RIVALS]
+    reference = f"{study.tcpr}@reference", "head@reference"
     for novel in sets:
         outcomes = study.outcomes(novel, ["head", *methods, *reference], bank, shots=(shot,))
         columns.append({outcome.method.text: outcome.accuracies for outcome in outcomes})
     lines = [[method, *(interval(column[method]) for column in columns)] for method in columns[0]]
-    pairs = [*((method, "head") for method in methods), *((tcpr, rival) for rival in RIVALS), reference]
+    pairs = [*((method, "head") for method in methods), *((study.tcpr, rival) for rival in RIVALS), reference]
     gains = {f"{a} vs {b}": [column[a] - column[b] for column in columns] for a, b in pairs}
     differences = [[name, *(interval(gain, "+.2f") for gain in row)] for name, row in gains.items()]
     figure, (axes,) = panels(1, size=(9, 4.5))

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 from matplotlib.figure import Figure
 
 from experiments.figures import interval, panels, table
@@ -30,8 +30,7 @@ from fsljax.evaluation.runner import accuracies
 from fsljax.features.embed import Embedder, Readout
 from fsljax.features.extract import Extractor
 from fsljax.features.flops import largest_size, pass_flops, view_flops
-from fsljax.features.guided import look
-from fsljax.models import Backbone
+from fsljax.features.guided import look_feature
 from fsljax.parts import Choice, Part
 
 BACKBONES = ["timm/resnet18.a1_in1k@128", "facebook/dinov2-small@112"]
@@ -54,13 +53,9 @@ class Row(NamedTuple):
     accuracies: Float[np.ndarray, "shot episode"]
 
 
-def _weighted_feature(backbone: Backbone, pixels: Array) -> Array:
-    return look(backbone, pixels)[0]
-
-
 class WeightedEmbedder(Embedder):
     def __call__(
-        self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout = _weighted_feature
+        self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout = look_feature
     ) -> np.ndarray:
         return super().__call__(images, boxes, size, readout)
 

@@ -16,6 +16,8 @@ import numpy as np
 from PIL import Image
 
 from experiments.kill_and_resume import position
+from fsljax.data.sources import open_dataset
+from fsljax.data.sources.packed import pack
 from fsljax.evaluation.results import markdown
 
 FSLJAX = [sys.executable, "-m", "fsljax.main"]
@@ -34,8 +36,7 @@ def write_images(root: Path, classes: int) -> None:
 def measure(folder: Path, classes: int) -> dict[str, tuple[float, float]]:
     """Each stage's seconds, and the process's peak megabytes when it ends."""
     write_images(folder / "images", classes)
-    pack = [str(Path(sys.executable).with_name("fsljax")), "data", "pack"]
-    subprocess.run([*pack, folder / "images", folder / "packed"], check=True, capture_output=True)
+    pack(open_dataset(str(folder / "images")), folder / "packed")
     flags = ["--config=cosoc:demo", f"--data={folder / 'packed'}", f"--workdir={folder / 'run'}"]
     for stage in "pretrain", "train":
         flags += [f"--config.{stage}.steps={classes * EACH // BATCH}", f"--config.{stage}.validation.every=0"]

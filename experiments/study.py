@@ -36,7 +36,9 @@ Argv = Sequence[str] | None
 Scores = dict[str, dict[int, Float[np.ndarray, " episode"]]]  # Accuracies, by row and shot.
 
 
-def flags(about: str | None, backbone: bool = False, recipes: str = "") -> argparse.ArgumentParser:
+def flags(
+    about: str | None, backbone: bool = False, recipes: str = "", k: bool = False
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=about,
         epilog="Settings such as --config.seed=1 or --config.eval.episodes=500 apply to every run.",
@@ -52,6 +54,10 @@ def flags(about: str | None, backbone: bool = False, recipes: str = "") -> argpa
     if backbone:
         parser.add_argument("--backbone", help="a run, weights or a Hugging Face name (default: train one)")
         parser.add_argument("--base", help="TCPR's bank (default: the run's own, or the data's train split)")
+    if k:
+        parser.add_argument(
+            "--k", type=count, help="base neighbours (default: 10,000, or 26%% of a smaller bank)"
+        )
     if recipes:
         parser.add_argument("--recipes", nargs="+", default=recipes.split(), help=f"default: {recipes}")
     return parser
@@ -87,6 +93,11 @@ class Study:
     @property
     def has_boxes(self) -> bool:
         return self.data.partition(":")[0] == "scenes" or (storage.locate(self.data) / BOXES_FILE).exists()
+
+    @property
+    def tcpr(self) -> str:
+        """The method, with the `--k` of a study that has that flag."""
+        return f"tcpr:k={self.args.k}" if self.args.k else "tcpr"
 
     def config(self, recipe: str, changes: Mapping[str, str] = {}, ignore: Sequence[str] = ()) -> Config:
         """Settings of a stage that the recipe skips are left out, so that they split no run in two."""

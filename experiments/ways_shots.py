@@ -7,22 +7,18 @@ from fsljax.evaluation.datasets import Target
 
 
 def main(argv: Argv = None) -> None:
-    parser = flags(__doc__, backbone=True)
+    parser = flags(__doc__, backbone=True, k=True)
     parser.add_argument("--ways", nargs="+", type=count, default=[2, 5, 10], help="default: 2 5 10")
     parser.add_argument("--shots", nargs="+", type=count, default=[1, 5, 10], help="default: 1 5 10")
-    parser.add_argument(
-        "--k", type=count, help="base neighbours (default: 10,000, or 26%% of a smaller bank)"
-    )
     parser.add_argument("--reference", action="store_true", help="follow the authors' code, not their paper")
     study = Study("ways_shots", parser, argv)
     (novel,), bank = study.features()
     figure, (axes,) = panels(1)
     scores: Scores = {}
     pairs = [(f"{way}-way + TCPR", f"{way}-way") for way in study.args.ways]
-    tcpr = f"tcpr:k={study.args.k}" if study.args.k else "tcpr"
     variant = "@reference" * study.args.reference
     for way, (after, before) in zip(study.args.ways, pairs, strict=True):
-        methods = {before: "head" + variant, after: tcpr + variant}
+        methods = {before: "head" + variant, after: study.tcpr + variant}
         scores |= study.score(Target(novel, {}, bank), methods, way=way, shots=tuple(study.args.shots))
         gains = [mean_and_interval(scores[after][shot] - scores[before][shot]) for shot in scores[after]]
         axes.errorbar(list(scores[after]), *zip(*gains, strict=True), marker="o", label=before)

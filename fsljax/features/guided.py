@@ -54,7 +54,7 @@ def guided(
     side = math.isqrt(first.shape[-1] - dim)
     least = np.minimum(plan.size / _MOST_ENLARGED / np.asarray(images.sizes), 1)
     boxes = _at_least(boxes_around(first[:, 0, dim:].reshape(-1, side, side), plan.looks), least[:, None])
-    closer = embed(images, boxes, plan.size, _feature)
+    closer = embed(images, boxes, plan.size, look_feature)
     return np.concatenate([closer, first[..., :dim]], 1) if plan.keeps_first else closer
 
 
@@ -129,7 +129,7 @@ def _moments(mass: Float[np.ndarray, "image cell"]) -> tuple[np.ndarray, np.ndar
     return mean, np.sqrt((mass * (places - mean[:, None]) ** 2).sum(1) + 1 / (12 * cells**2))
 
 
-def _feature(backbone: Backbone, pixels: Pixels) -> Array:
+def look_feature(backbone: Backbone, pixels: Pixels) -> Array:
     """That of `look`, without the cost of the heat where the feature does not need it."""
     return look(backbone, pixels)[0] if backbone.config.pooling == "mean" else backbone(pixels)
 

@@ -16,8 +16,8 @@ class Cosine(ObjectiveConfig, name="cosine"):
     fixed: bool = False  # Keeps that scale, and learns no gains: the logits are scale · cosine.
 
     def build(self, setup: Setup) -> Objective:
-        learnt = {"learn_scale": not self.fixed, "gains": not self.fixed}
-        head = CosineHead(setup.backbone.dim, setup.classes, self.scale, **learnt, rngs=setup.rngs)
+        dim, learn = setup.backbone.dim, not self.fixed
+        head = CosineHead(dim, setup.classes, self.scale, learn_scale=learn, gains=learn, rngs=setup.rngs)
         return Classification(setup, head)
 
 

@@ -21,7 +21,7 @@ def measure(group: str, rounds: int) -> None:
 
     keep_freed_memory()  # Before any thread starts, as the command line does. Both sides gain from it.
     from experiments.speed import networks, stages
-    from fsljax import sharding
+    from fsljax.core import sharding
 
     rows = networks.inference, networks.training, stages.input_pipeline, stages.clustering, stages.evaluations
     for row in rows[GROUPS.index(group)](rounds):

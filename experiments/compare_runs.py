@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fsljax import storage
+from fsljax.core import storage
 from fsljax.evaluation import mean_and_interval
 from fsljax.evaluation.results import markdown
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from experiments.study import Scores
-from fsljax import storage
+from fsljax.core import storage
 from fsljax.evaluation import mean_and_interval
 from fsljax.evaluation.results import markdown
 from fsljax.training.logs import read_metrics

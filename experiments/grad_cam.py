@@ -9,9 +9,9 @@ from jaxtyping import Array, Float
 
 from experiments.figures import interval, panels, table
 from experiments.study import Argv, Study, count, flags, launch
+from fsljax.core.errors import UserError
 from fsljax.data import crops
 from fsljax.data.episodes import Sampler
-from fsljax.errors import UserError
 from fsljax.evaluation.transforms import default_k
 from fsljax.features.extract import Extractor
 from fsljax.features.files import is_feature_file

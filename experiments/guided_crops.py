@@ -20,18 +20,19 @@ from matplotlib.figure import Figure
 
 from experiments.figures import interval, panels, table
 from experiments.study import Argv, count, launch
-from fsljax import load_backbone, storage
+from fsljax import load_backbone
+from fsljax.core import storage
+from fsljax.core.errors import UserError, check_choice
+from fsljax.core.parts import Choice, Part
 from fsljax.data.dataset import WHOLE, ImageSet
 from fsljax.data.episodes import Episodes, sample_episodes
 from fsljax.data.sources import open_dataset
-from fsljax.errors import UserError, check_choice
 from fsljax.evaluation import evaluate, parse_method
 from fsljax.evaluation.runner import accuracies
 from fsljax.features.embed import Embedder, Readout
 from fsljax.features.extract import Extractor
 from fsljax.features.flops import largest_size, pass_flops, view_flops
 from fsljax.features.guided import look_feature
-from fsljax.parts import Choice, Part
 
 BACKBONES = ["timm/resnet18.a1_in1k@128", "facebook/dinov2-small@112"]
 BUDGET, FEW = 7, 3

@@ -13,7 +13,7 @@ from experiments.variants import cos_from_scratch
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.features.extract import Extractor
-from fsljax.foreground.saliency import DETECTORS, saliency_boxes
+from fsljax.features.saliency import DETECTORS, saliency_boxes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,9 +10,9 @@ import numpy as np
 from experiments.figures import dots, interval, panels, table
 from experiments.study import Argv, Study, flags, launch
 from experiments.variants import exemplar, trained_on
+from fsljax.core.errors import UserError
 from fsljax.data.dataset import ImageSet
 from fsljax.data.sources import scenes
-from fsljax.errors import UserError
 from fsljax.evaluation.compare import bank_features
 from fsljax.features.extract import Extractor
 

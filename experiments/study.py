@@ -16,13 +16,14 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
-from fsljax import load_backbone, settings, sharding, storage
+from fsljax import load_backbone
 from fsljax.cli import process
 from fsljax.config import Config
 from fsljax.config_files import load_config
+from fsljax.core import settings, sharding, storage
+from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.boxes import BOXES_FILE
-from fsljax.errors import UserError
 from fsljax.evaluation import compare
 from fsljax.evaluation.compare import Outcome, Source, bank_features
 from fsljax.evaluation.datasets import Opener, Target

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from experiments.study import Study
-from fsljax import settings
+from fsljax.core import settings
 
 VIEWS = {"original": "center", "foreground": "box"}  # The paper's two versions of the evaluation set.
 TRAINING_SETS = {

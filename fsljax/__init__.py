@@ -3,11 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fsljax.core.registry import register
+
 if TYPE_CHECKING:
     from fsljax.classifier import Classifier
     from fsljax.runs import load_backbone
 
-__all__ = ["Classifier", "load_backbone"]
+__all__ = ["Classifier", "load_backbone", "register"]
 __version__ = "0.1.0"
 
 _HOMES = {"Classifier": "fsljax.classifier", "load_backbone": "fsljax.runs"}

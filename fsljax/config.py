@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from fsljax.models.backbone import BackboneConfig
-from fsljax.settings import (
+from fsljax.core.settings import (
     Between,
     Count,
     Fraction,
@@ -16,6 +15,7 @@ from fsljax.settings import (
     Variant,
     Weight,
 )
+from fsljax.models.backbone import BackboneConfig
 
 Foreground = Literal["none", "cos", "boxes", "ft", "rbd", "mbd"]
 Precision = Literal["auto", "float32", "bfloat16"]

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import fsljax
-from fsljax import settings
 from fsljax.config import Config
-from fsljax.errors import UserError
+from fsljax.core import settings
+from fsljax.core.errors import UserError
 
 
 def shipped() -> dict[str, Path]:

@@ -1,7 +1,7 @@
 """What the shipped configs share: each preset's data, input size, backbone and evaluation."""
 
 from fsljax.config import Config, EvalConfig, OptimizerConfig, TrainConfig
-from fsljax.errors import check_choice
+from fsljax.core.errors import check_choice
 from fsljax.models import BackboneConfig
 
 PRESETS = ("demo", "small", "paper", "tiered", "cifar")

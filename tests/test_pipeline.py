@@ -11,18 +11,19 @@ import pytest
 from flax import nnx
 from orbax.checkpoint import v1 as orbax
 
-from fsljax import cli, lock, methods, storage, weights
-from fsljax.checkpoint import Checkpoints
+from fsljax import cli, methods, weights
 from fsljax.config import CosConfig
+from fsljax.core import storage
+from fsljax.core.errors import UserError
 from fsljax.data.sources import open_dataset
 from fsljax.data.survey import survey
-from fsljax.errors import UserError
 from fsljax.features.embed import Embedder
 from fsljax.features.views import random_boxes
 from fsljax.foreground import seek
 from fsljax.foreground.boxes import ForegroundBoxes
-from fsljax.runs import Run, load_backbone
+from fsljax.runs import Run, load_backbone, lock
 from fsljax.training.logs import MetricsLog, read_metrics
+from fsljax.weights.checkpoint import Checkpoints
 
 EPISODES = ["--way", "3", "--shot", "2", "--queries", "3", "--episodes", "20"]
 COSINE_ONLY = [

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from fsljax import settings
 from fsljax.config import Config
 from fsljax.config_files import load_config, shipped
-from fsljax.errors import UserError
-from fsljax.preflight import check_config
+from fsljax.core import settings
+from fsljax.core.errors import UserError
+from fsljax.pipeline.checks import check_config
 from fsljax.presets import PRESETS
 
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from flax import nnx
 from torch import nn
 
-from fsljax import sharding
 from fsljax.config_files import load_config
+from fsljax.core import sharding
 from fsljax.data.batches import Batch
 from fsljax.models import BackboneConfig, build_backbone
 from fsljax.training.objective import Setup

@@ -10,9 +10,9 @@ import numpy as np
 from flax import nnx
 from PIL import Image
 
-from fsljax import sharding
 from fsljax.config import EvalConfig
 from fsljax.config_files import load_config
+from fsljax.core import sharding
 from fsljax.data.augment import augment
 from fsljax.data.batches import training_batches
 from fsljax.data.dataset import ImageSet

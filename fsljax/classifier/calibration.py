@@ -8,7 +8,7 @@ from scipy import optimize, special
 
 from fsljax.classifier.fitting import Scorer, fit
 from fsljax.classifier.photos import Photos, unit
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.evaluation.method import Method
 
 FOLDS = 5

@@ -7,13 +7,13 @@ import numpy as np
 from etils import epath
 from jaxtyping import Bool, Float
 
-from fsljax import settings, storage
 from fsljax.classifier import inputs
 from fsljax.classifier.photos import Photos
+from fsljax.core import settings, storage
+from fsljax.core.errors import UserError
 from fsljax.data.images import read
 from fsljax.data.sources.naming import some
 from fsljax.data.survey import digest
-from fsljax.errors import UserError
 from fsljax.evaluation.compare import bank_features
 from fsljax.evaluation.datasets import Opener
 from fsljax.evaluation.method import Method, parse_method, pool_views

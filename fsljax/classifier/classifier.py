@@ -13,16 +13,17 @@ from etils import epath
 from flax import nnx
 from scipy import special
 
-from fsljax import runs, storage, weights
+from fsljax import runs, weights
 from fsljax.classifier import calibration, checks, fitting, inputs
 from fsljax.classifier.photos import Photos, Viewer, embed_photos, unit
 from fsljax.classifier.review import Review, review
+from fsljax.core import storage
+from fsljax.core.errors import UserError
+from fsljax.core.progress import progress
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
-from fsljax.errors import UserError
 from fsljax.evaluation.method import Method
 from fsljax.models import Backbone
-from fsljax.progress import progress
 from fsljax.report.predictions import write_report
 
 logger = logging.getLogger(__name__)

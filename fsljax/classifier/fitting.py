@@ -14,12 +14,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from fsljax.classifier.photos import class_sums, unit
+from fsljax.core.parts import Choice
 from fsljax.evaluation.classifiers import Problem
 from fsljax.evaluation.method import Method, pool_views
 from fsljax.evaluation.transforms import Task
 from fsljax.methods.soc import match_crops, soc_weights
 from fsljax.methods.soc_search import AUTO_TUPLES, shared_features
-from fsljax.parts import Choice
 
 logger = logging.getLogger(__name__)
 

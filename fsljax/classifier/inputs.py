@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from fsljax.core.errors import UserError
+from fsljax.core.storage import locate
 from fsljax.data.dataset import WHOLE, ImageSet
 from fsljax.data.images import Record, UnreadableImage
 from fsljax.data.sources import folders
-from fsljax.errors import UserError
-from fsljax.storage import locate
 
 Source = Any  # A path, a PIL image, or anything that NumPy takes for [height, width, channel].
 _CHANNELS = (1, 3, 4)

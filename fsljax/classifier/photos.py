@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from fsljax.core.errors import UserError
+from fsljax.core.parts import Choice
 from fsljax.data.dataset import ImageSet
-from fsljax.errors import UserError
 from fsljax.features.embed import Embedder
-from fsljax.parts import Choice
 from fsljax.report.predictions import THUMBNAIL, thumbnail
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import fsljax
 from fsljax.cli import data, evaluate, predict, process, report, run, weights
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 _COMMANDS = (run, evaluate, predict, report, data, weights)
 

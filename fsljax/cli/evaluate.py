@@ -6,7 +6,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from fsljax.cli import process
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 if TYPE_CHECKING:
     from fsljax.evaluation.datasets import Opener, Target
@@ -72,7 +72,7 @@ def _shared_flags(
 
 
 def _opener(args: argparse.Namespace) -> "Opener":
-    from fsljax import settings
+    from fsljax.core import settings
     from fsljax.evaluation.datasets import Opener
     from fsljax.runs import load_backbone, training_splits
 
@@ -91,8 +91,8 @@ def _warn_if_unsplit(args: argparse.Namespace, *targets: "Target") -> None:
 
 def _evaluate(args: argparse.Namespace) -> None:
     process.start(args)
-    from fsljax import settings, sharding, storage
     from fsljax.config import EvalConfig
+    from fsljax.core import settings, sharding, storage
     from fsljax.evaluation import parse_method, results
     from fsljax.evaluation.datasets import evaluate_targets
     from fsljax.runs import Run
@@ -133,8 +133,8 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 def _features(args: argparse.Namespace) -> None:
     process.start(args)
-    from fsljax import settings, sharding, storage
     from fsljax.config import EvalConfig
+    from fsljax.core import settings, sharding, storage
     from fsljax.evaluation import parse_method
     from fsljax.features import save_features
     from fsljax.features.extract import Extractor

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from fsljax.cli import process
 from fsljax.cli.evaluate import HelpWithMethods
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 if TYPE_CHECKING:
     from fsljax.classifier import Classifier, Prediction
@@ -55,7 +55,7 @@ def _predict(args: argparse.Namespace) -> None:
     _check(args)
     process.keep_freed_memory()
     from fsljax.classifier.inputs import each_image
-    from fsljax.progress import progress
+    from fsljax.core.progress import progress
 
     queries = [path for query in args.queries for path in each_image(query)]
     classifier = _classifier(args)
@@ -83,7 +83,7 @@ def _predict(args: argparse.Namespace) -> None:
 
 def _check(args: argparse.Namespace) -> None:
     """All that can be refused before a backbone is loaded."""
-    from fsljax import storage
+    from fsljax.core import storage
     from fsljax.report import page
 
     if args.support is None and args.classifier is None:
@@ -120,8 +120,8 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _classifier(args: argparse.Namespace) -> "Classifier":
-    from fsljax import settings
     from fsljax.classifier import Classifier
+    from fsljax.core import settings
 
     if args.classifier is not None:
         classifier = Classifier.load(args.classifier, args.backbone)

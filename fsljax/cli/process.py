@@ -8,7 +8,7 @@ import platform
 import sys
 from collections.abc import Iterator
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 
 class _Handler(logging.Handler):
@@ -59,7 +59,7 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
 
 def start(args: argparse.Namespace) -> None:
     """Joins the other hosts, if asked to. All but the first then log nothing."""
-    from fsljax import sharding
+    from fsljax.core import sharding
 
     keep_freed_memory()
     named = args.coordinator, args.hosts, args.host

@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from fsljax.cli import process
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 if TYPE_CHECKING:
     from fsljax.config import Config
@@ -50,7 +50,8 @@ def _run(args: argparse.Namespace) -> int:
         raise UserError("Give a --config, such as --config cosoc, or the --workdir of an earlier run.")
     process.start(args)
 
-    from fsljax import pipeline, preemption, settings, sharding
+    from fsljax import pipeline
+    from fsljax.core import preemption, settings, sharding
     from fsljax.evaluation.results import table
 
     config, workdir = (_stored if args.mode == "eval" or not args.config else _fresh)(args, overrides)
@@ -80,8 +81,8 @@ def _overrides(words: list[str]) -> dict[str, str]:
 
 
 def _fresh(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config", str]:
-    from fsljax import sharding
     from fsljax.config_files import load_config, takes_preset
+    from fsljax.core import sharding
 
     spec = args.config
     if (

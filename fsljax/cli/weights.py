@@ -2,7 +2,7 @@
 
 import argparse
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -30,8 +30,8 @@ def _import(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
+    from fsljax.core.storage import locate
     from fsljax.runs import load_backbone, training_splits
-    from fsljax.storage import locate
     from fsljax.weights import save_weights
 
     if locate(args.file).exists():

@@ -14,8 +14,8 @@ import grain
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
-from fsljax import sharding
 from fsljax.config import AugmentConfig, TrainConfig
+from fsljax.core import sharding
 from fsljax.data import crops, survey
 from fsljax.data.dataset import ImageSet
 from fsljax.data.episodes import Sampler

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fsljax import storage
 from fsljax.config import DataConfig
+from fsljax.core import storage
+from fsljax.core.errors import UserError
 from fsljax.data import survey
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import WHOLE, ImageSet
 from fsljax.data.sources import open_dataset
 from fsljax.data.split import split_classes
-from fsljax.errors import UserError
 
 logger = logging.getLogger(__name__)
 

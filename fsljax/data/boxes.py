@@ -7,10 +7,10 @@ import re
 import numpy as np
 from etils import epath
 
+from fsljax.core.errors import UserError
 from fsljax.data.dataset import ImageSet
 from fsljax.data.survey import survey
 from fsljax.data.tables import path_key, read_table
-from fsljax.errors import UserError
 
 logger = logging.getLogger(__name__)
 

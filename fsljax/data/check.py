@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fsljax.core.errors import UserError
+from fsljax.core.storage import locate
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.sources import open_dataset
 from fsljax.data.sources.naming import some
 from fsljax.data.survey import fingerprint, read_all, warn_if_shrunk
-from fsljax.errors import UserError
-from fsljax.storage import locate
 
 logger = logging.getLogger(__name__)
 

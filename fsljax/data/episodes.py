@@ -7,7 +7,7 @@ import grain
 import numpy as np
 from jaxtyping import Int
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 _BLOCK = 250  # Episodes are drawn this many at a time, so episode n does not depend on how many follow it.
 _STREAM = 1  # Sets these random numbers apart from those of the crops, which start from the same seed.

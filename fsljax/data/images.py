@@ -9,7 +9,7 @@ from etils import epath
 from jaxtyping import UInt8
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 # An image as a source holds it: the path of a file, a file's bytes, or pixels.
 Record = str | bytes | UInt8[np.ndarray, "height width *channel"]

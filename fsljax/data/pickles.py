@@ -8,8 +8,8 @@ import numpy as np
 from etils import epath
 from numpy._core import multiarray, numeric
 
-from fsljax.errors import UserError
-from fsljax.storage import locate
+from fsljax.core.errors import UserError
+from fsljax.core.storage import locate
 
 
 def _latin1(text: str = "", encoding: str = "latin1") -> bytes:

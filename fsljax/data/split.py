@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 
 def split_classes(

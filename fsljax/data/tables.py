@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from etils import epath
 
-from fsljax.errors import UserError
-from fsljax.storage import locate
+from fsljax.core.errors import UserError
+from fsljax.core.storage import locate
 
 SEPARATORS = ",;\t| "
 Row = tuple[int, list[str]]  # The line's number, and its cells.

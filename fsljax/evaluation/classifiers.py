@@ -4,12 +4,12 @@ from typing import Literal, NamedTuple
 
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from fsljax.core.parts import Part
+from fsljax.core.settings import Count, Fraction, Positive
 from fsljax.methods.cosine_head import cosine_head_scores
 from fsljax.methods.logistic import logistic_scores
 from fsljax.methods.prototypes import euclidean_scores, prototype_scores
 from fsljax.methods.soc import soc_scores
-from fsljax.parts import Part
-from fsljax.settings import Count, Fraction, Positive
 
 Scores = Float[Array, "query way"]
 

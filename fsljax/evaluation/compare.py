@@ -8,16 +8,16 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from fsljax.config import EvalConfig
+from fsljax.core.errors import UserError
+from fsljax.core.parts import Choice
+from fsljax.core.settings import checked
 from fsljax.data.episodes import Episodes, sample_episodes
 from fsljax.data.survey import warn_if_shrunk
-from fsljax.errors import UserError
 from fsljax.evaluation.method import Method, parse_method
 from fsljax.evaluation.runner import accuracies, check_bank, evaluate, no_bank
 from fsljax.evaluation.tuning import tune
 from fsljax.features.extract import Extractor
 from fsljax.features.files import Features
-from fsljax.parts import Choice
-from fsljax.settings import checked
 
 Source = Features | Extractor
 _TUNING_EPISODES = 1000

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from fsljax import storage
 from fsljax.config import DataConfig, EvalConfig
+from fsljax.core import storage
+from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark, marks, seen_classes
 from fsljax.data.dataset import SPLITS, WHOLE
-from fsljax.errors import UserError
 from fsljax.evaluation import results
 from fsljax.evaluation.compare import (
     Outcome,

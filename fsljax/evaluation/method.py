@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from fsljax.errors import UserError, check_choice
+from fsljax.core.errors import UserError, check_choice
+from fsljax.core.parts import Choice
 from fsljax.evaluation.classifiers import CLASSIFIERS, Problem
 from fsljax.evaluation.transforms import TRANSFORMS, Task, default_k
 from fsljax.features.views import VIEWS
 from fsljax.methods.sphere import normalize
-from fsljax.parts import Choice
 
 ROLES = {"views": VIEWS, "transform": TRANSFORMS, "classifier": CLASSIFIERS}
 _DEFAULTS = {"views": "center", "transform": "l2", "classifier": "proto"}

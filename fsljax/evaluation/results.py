@@ -8,8 +8,8 @@ import numpy as np
 from etils import epath
 
 import fsljax
-from fsljax import sharding, storage
 from fsljax.config import EvalConfig
+from fsljax.core import sharding, storage
 from fsljax.evaluation.compare import Outcome, Source
 from fsljax.evaluation.method import parse_method
 from fsljax.evaluation.statistics import mean_and_interval

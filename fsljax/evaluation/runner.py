@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from fsljax import sharding
+from fsljax.core import sharding
+from fsljax.core.errors import UserError
 from fsljax.data.episodes import Episodes
-from fsljax.errors import UserError
 from fsljax.evaluation.method import Method, pool_views
 from fsljax.features.files import Features
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from fsljax.core.parts import Part
+from fsljax.core.settings import Natural, Positive, Weight
 from fsljax.methods import tcpr, transforms
 from fsljax.methods.sphere import HIGHEST, normalize
-from fsljax.parts import Part
-from fsljax.settings import Natural, Positive, Weight
 
 Transform = Callable[[Float[Array, "*batch dim"]], Float[Array, "*batch dim"]]
 

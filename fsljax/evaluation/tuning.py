@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from fsljax.core.parts import Choice
 from fsljax.data.episodes import Episodes
 from fsljax.evaluation.method import Method
 from fsljax.evaluation.runner import accuracies, evaluate
 from fsljax.evaluation.transforms import TRANSFORMS
 from fsljax.features.files import Features
-from fsljax.parts import Choice
 
 _SHARES = (0.003, 0.01, 0.03, 0.1, 0.26, 0.5, 1.0)  # Of the bank, as k. The paper's is 0.26.
 _DISCOUNTS = (0.4, 0.6, 0.8, 1.0)

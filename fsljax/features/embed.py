@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, UInt8
 
-from fsljax import sharding
+from fsljax.core import sharding
 from fsljax.data import crops
 from fsljax.data.batches import prefetched
 from fsljax.data.dataset import ImageSet

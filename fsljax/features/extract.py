@@ -11,15 +11,16 @@ import numpy as np
 from etils import epath
 from jaxtyping import Int
 
-from fsljax import preemption, sharding, storage, weights
+from fsljax import weights
+from fsljax.core import preemption, sharding, storage
+from fsljax.core.errors import UserError
+from fsljax.core.parts import Choice
+from fsljax.core.progress import progress
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
-from fsljax.errors import UserError
 from fsljax.features.embed import Embedder
 from fsljax.features.files import Features
 from fsljax.models import Backbone
-from fsljax.parts import Choice
-from fsljax.progress import progress
 
 _SHARD = 32_768  # Views embedded between two chances to stop.
 

@@ -12,10 +12,10 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float, Int
 
-from fsljax import storage
+from fsljax.core import storage
+from fsljax.core.errors import UserError
+from fsljax.core.parts import Choice
 from fsljax.data.pickles import load_pickle
-from fsljax.errors import UserError
-from fsljax.parts import Choice
 
 _HDF5, _PICKLE = (".h5", ".hdf5"), (".plk", ".pkl", ".pickle")
 

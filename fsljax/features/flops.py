@@ -13,10 +13,10 @@ import numpy as np
 from flax import nnx
 from jax.extend import core
 
+from fsljax.core.parts import Choice
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder, Readout
 from fsljax.models import Backbone
-from fsljax.parts import Choice
 
 _LEAST_STEP = 4  # Pixels between the sizes that are tried.
 

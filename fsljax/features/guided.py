@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from fsljax.core.errors import UserError
+from fsljax.core.settings import Between, Natural
 from fsljax.data.crops import WHOLE_IMAGE, Boxes
 from fsljax.data.dataset import ImageSet
-from fsljax.errors import UserError
 from fsljax.features.embed import Embedder
 from fsljax.features.flops import largest_size, pass_flops
 from fsljax.models.backbone import Backbone, Pixels
 from fsljax.models.dinov2 import DinoV2
-from fsljax.settings import Between, Natural
 
 Heat = Float[Array, "batch place"]
 

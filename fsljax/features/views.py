@@ -6,14 +6,14 @@
 import numpy as np
 from jaxtyping import Float, Int
 
+from fsljax.core.errors import UserError
+from fsljax.core.parts import Part
+from fsljax.core.settings import Count, Fraction, Natural, Share
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
-from fsljax.errors import UserError
 from fsljax.features.embed import Embedder
 from fsljax.features.guided import guided
-from fsljax.foreground.saliency import DETECTORS, saliency_boxes
-from fsljax.parts import Part
-from fsljax.settings import Count, Fraction, Natural, Share
+from fsljax.features.saliency import DETECTORS, saliency_boxes
 
 Seeds = Int[np.ndarray, "image number"]
 Viewed = Float[np.ndarray, "image view dim"]

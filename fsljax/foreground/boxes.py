@@ -8,8 +8,8 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 
-from fsljax import storage
-from fsljax.errors import UserError
+from fsljax.core import storage
+from fsljax.core.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)

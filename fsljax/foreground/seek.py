@@ -11,8 +11,10 @@ import numpy as np
 from etils import epath
 from jaxtyping import Array, Int
 
-from fsljax import preemption, settings, sharding, storage, weights
+from fsljax import weights
 from fsljax.config import CosConfig
+from fsljax.core import preemption, settings, sharding, storage
+from fsljax.core.progress import progress
 from fsljax.data import crops, survey
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder
@@ -20,7 +22,6 @@ from fsljax.features.views import random_boxes
 from fsljax.foreground.boxes import ForegroundBoxes
 from fsljax.methods.cos import foreground_distances
 from fsljax.models import Backbone
-from fsljax.progress import progress
 
 Found = dict[str, np.ndarray]  # For one class: its best `boxes`, their `distances`, and `eta`.
 

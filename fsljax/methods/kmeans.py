@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.methods.sphere import HIGHEST
 
 # scikit-learn's defaults.

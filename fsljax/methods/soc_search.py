@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from fsljax.errors import UserError, check_choice
+from fsljax.core.errors import UserError, check_choice
 from fsljax.methods.sphere import HIGHEST, normalize
 
 SEARCHES = ("auto", "exact", "iterative")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from fsljax.errors import UserError, check_choice
+from fsljax.core.errors import UserError, check_choice
 from fsljax.models.backbone import POOLINGS, Backbone, BackboneConfig
 from fsljax.models.conv4 import Conv4
 from fsljax.models.dinov2 import DinoV2

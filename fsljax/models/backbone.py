@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fsljax.errors import check_choice
+from fsljax.core.errors import check_choice
+from fsljax.core.settings import Between, Count, Fraction, Natural, Positive
 from fsljax.methods.sphere import normalize
 from fsljax.models.layers import Map, Train
-from fsljax.settings import Between, Count, Fraction, Natural, Positive
 
 POOLINGS = ("mean", "unit", "flatten", "token")
 Pixels = Float[Array, "batch height width 3"]  # RGB in [0, 1]

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.models.backbone import Backbone, BackboneConfig, Pixels, Stage
 from fsljax.models.layers import Linear, Map, Train
 

@@ -15,7 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fsljax.methods.sphere import HIGHEST
-from fsljax.models.convolution import Map, convolve
+from fsljax.models.cpu.convolution import Map, convolve
 
 
 @dataclasses.dataclass

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
 from fsljax.models.layers import BatchNorm, Conv, Map, Train
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
 from fsljax.models.layers import BatchNorm, Conv, Map, Train, dropout
 

@@ -8,22 +8,23 @@ import jax
 from etils import epath
 from flax import nnx
 
-from fsljax import preemption, settings, sharding, storage, weights
-from fsljax.checkpoint import Checkpoints
+from fsljax import weights
 from fsljax.config import Config, EvalConfig
+from fsljax.core import preemption, settings, sharding, storage
+from fsljax.core.errors import UserError
 from fsljax.data import survey
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.dataset import WHOLE
-from fsljax.errors import UserError
 from fsljax.evaluation.compare import compare
 from fsljax.evaluation.datasets import Opener
 from fsljax.models import Backbone, build_backbone
-from fsljax.pipeline.evaluation import evaluation_stage
+from fsljax.pipeline.checks import check_config, check_data, validation_protocol
+from fsljax.pipeline.evaluation import evaluation_stage, validator
 from fsljax.pipeline.foreground import foreground_stage
-from fsljax.preflight import check_config, check_data, validation_protocol
 from fsljax.runs import Run, differences, first_backbone, training_splits
 from fsljax.training.loop import Stage, train
 from fsljax.training.objective import Objective, Setup
+from fsljax.weights.checkpoint import Checkpoints
 
 __all__ = ["evaluate_run", "run"]
 
@@ -58,7 +59,7 @@ def run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
             setup = Setup(backbone, len(images.classes), len(images), stage.augment, rngs, objective)
             objective = stage.objective.build(setup)
             protocol = validation_protocol(first, stage, data)
-            validate = _validator(protocol, data) if protocol else None
+            validate = validator(protocol, data) if protocol else None
             inputs = images, seed, made_from, fusion, validate, config.precision, config.runtime
             train(objective, Stage(name, folder.folder, stage, *inputs))
             backbone = objective.backbone
@@ -105,11 +106,3 @@ def _open(config: Config, folder: Run) -> Benchmark:
         else:
             data.split_by_class(config.eval.way)
     return data
-
-
-def _validator(protocol: EvalConfig, data: Benchmark) -> Callable[[Backbone], float]:
-    def validate(backbone: Backbone) -> float:
-        target = Opener(backbone, None, {}).target(data, protocol)
-        return float(compare(target.source, protocol, target.base, target.validation)[0].accuracies.mean())
-
-    return validate

@@ -3,13 +3,15 @@
 import dataclasses
 import json
 import logging
+from collections.abc import Callable
 from typing import Any
 
-from fsljax import settings, sharding, storage, weights
-from fsljax.config import Config
+from fsljax import weights
+from fsljax.config import Config, EvalConfig
+from fsljax.core import settings, sharding, storage
 from fsljax.data.benchmark import Benchmark
 from fsljax.evaluation import results
-from fsljax.evaluation.compare import bank_features
+from fsljax.evaluation.compare import bank_features, compare
 from fsljax.evaluation.datasets import Opener, evaluate_targets
 from fsljax.features import Features, save_features
 from fsljax.features.extract import Extractor
@@ -64,3 +66,11 @@ def _bank(folder: Run, base: Extractor, keep: bool) -> Features:
     if keep and sharding.is_leader() and not folder.bank_file.exists():
         save_features(bank, folder.bank_file)
     return bank
+
+
+def validator(protocol: EvalConfig, data: Benchmark) -> Callable[[Backbone], float]:
+    def validate(backbone: Backbone) -> float:
+        target = Opener(backbone, None, {}).target(data, protocol)
+        return float(compare(target.source, protocol, target.base, target.validation)[0].accuracies.mean())
+
+    return validate

@@ -6,19 +6,19 @@ import logging
 import numpy as np
 from jaxtyping import Float
 
-from fsljax import preemption, sharding, storage
 from fsljax.config import Config, TrainConfig
+from fsljax.core import preemption, sharding, storage
+from fsljax.core.errors import UserError
+from fsljax.core.progress import progress
 from fsljax.data import survey
 from fsljax.data.batches import Fusion
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.dataset import ImageSet
-from fsljax.errors import UserError
+from fsljax.features.saliency import saliency_boxes
 from fsljax.foreground.boxes import ForegroundBoxes
 from fsljax.foreground.fusion import box_overlap, fusion_from_cos, fusion_from_single
-from fsljax.foreground.saliency import saliency_boxes
 from fsljax.foreground.seek import cos_inputs, seek_foreground
 from fsljax.models import Backbone
-from fsljax.progress import progress
 from fsljax.report import sheets
 from fsljax.runs import Run
 

@@ -7,7 +7,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float, Int
 
-from fsljax import storage
+from fsljax.core import storage
 from fsljax.report import page
 from fsljax.report.page import Html, tag
 

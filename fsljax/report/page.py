@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from etils import epath
 from PIL import Image
 
-from fsljax import storage
-from fsljax.errors import UserError
+from fsljax.core import storage
+from fsljax.core.errors import UserError
 
 _START = '<!DOCTYPE html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="fsljax">'
 _STYLE = """

@@ -8,9 +8,9 @@ from typing import Any
 
 from etils import epath
 
-from fsljax import settings, storage
 from fsljax.config import Config
-from fsljax.errors import UserError
+from fsljax.core import settings, storage
+from fsljax.core.errors import UserError
 from fsljax.evaluation import results
 from fsljax.report import page
 from fsljax.report.confusions import by_class

@@ -8,7 +8,7 @@ from etils import epath
 from jaxtyping import Float
 from PIL import Image, ImageDraw
 
-from fsljax import storage
+from fsljax.core import storage
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.evaluation.compare import Outcome

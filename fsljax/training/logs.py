@@ -5,7 +5,7 @@ from typing import Any
 
 from etils import epath
 
-from fsljax import sharding, storage
+from fsljax.core import sharding, storage
 
 
 def read_metrics(run: epath.Path) -> list[dict[str, Any]]:

@@ -12,17 +12,17 @@ import numpy as np
 from etils import epath
 from flax import nnx
 
-from fsljax import preemption, sharding
-from fsljax.checkpoint import Checkpoints, Progress
 from fsljax.config import Precision, RuntimeConfig, TrainConfig
+from fsljax.core import preemption, sharding
+from fsljax.core.errors import UserError
+from fsljax.core.progress import progress as progress_bar
 from fsljax.data.batches import Batch, Fusion, affordable_workers, prefetched, training_batches
 from fsljax.data.dataset import ImageSet
-from fsljax.errors import UserError
 from fsljax.models import Backbone
-from fsljax.progress import progress as progress_bar
 from fsljax.training.logs import MetricsLog
 from fsljax.training.objective import Objective
 from fsljax.training.step import State, make_step
+from fsljax.weights.checkpoint import Checkpoints, Progress
 
 logger = logging.getLogger(__name__)
 

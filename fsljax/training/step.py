@@ -9,8 +9,8 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Int
 
-from fsljax import sharding
 from fsljax.config import OptimizerConfig, Precision
+from fsljax.core import sharding
 from fsljax.data.batches import Batch
 from fsljax.models import Backbone
 from fsljax.models.layers import Train

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from fsljax.errors import UserError, check_choice
+from fsljax.core.errors import UserError, check_choice
 from fsljax.models import Backbone
 from fsljax.weights import hub, published
 from fsljax.weights.export import read_export, read_safetensors, save_weights

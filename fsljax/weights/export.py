@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fsljax import storage
-from fsljax.errors import UserError
+from fsljax.core import storage
+from fsljax.core.errors import UserError
 from fsljax.models import Backbone, BackboneConfig
 from fsljax.weights.tensors import Tensors, Weights, named_tensors
 

@@ -7,7 +7,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.models import BackboneConfig
 from fsljax.weights import names
 from fsljax.weights.export import read_safetensors

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.models import BackboneConfig
 from fsljax.weights import names
 from fsljax.weights.tensors import Weights

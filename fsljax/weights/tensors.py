@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from fsljax.errors import UserError, check_choice
+from fsljax.core.errors import UserError, check_choice
 from fsljax.models import BACKBONES, Backbone, BackboneConfig
 from fsljax.models.backbone import POOLINGS
 from fsljax.weights.names import Rule, torch_name

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 MAGIC = 0x1950A86A20F9469CFC6C  # Opens the container from before PyTorch 1.6.
 DTYPES = {

@@ -10,9 +10,9 @@ import fsljax
 from fsljax import Classifier
 from fsljax.classifier import classifier as module
 from fsljax.classifier import fitting
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
+from fsljax.core.parts import Part
 from fsljax.features import views
-from fsljax.parts import Part
 
 QUERIES = [f"queries/{colour}.png" for colour in ("blue", "green", "red")]
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from fsljax.core.errors import UserError
 from fsljax.data.episodes import sample_episodes
 from fsljax.data.split import split_classes
-from fsljax.errors import UserError
 
 LABELS = np.random.default_rng(0).permutation(np.repeat(np.arange(6), [5, 9, 9, 12, 20, 7]))
 CLASSES = list("abcdef")

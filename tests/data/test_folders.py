@@ -1,8 +1,8 @@
 import pytest
 
+from fsljax.core.errors import UserError
 from fsljax.data.sources import open_dataset
 from fsljax.data.sources.folders import list_images
-from fsljax.errors import UserError
 
 
 def make(root, *paths):

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fsljax.core.errors import UserError
 from fsljax.data.sources import open_dataset
 from fsljax.data.sources.packed import pack
-from fsljax.errors import UserError
 
 CLASSES = [f"n{number:08d}" for number in range(1, 7)]
 SPLITS = {"train": [0, 1], "val": [2, 3], "test": [4, 5]}

@@ -5,8 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
+from fsljax.core.errors import UserError
 from fsljax.data.pickles import load_pickle
-from fsljax.errors import UserError
 
 
 @pytest.mark.parametrize("protocol", range(6))

@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 
 from fsljax.cli.data import add_parser
+from fsljax.core.errors import UserError
 from fsljax.data import survey as surveying
 from fsljax.data.boxes import with_boxes
 from fsljax.data.images import UnreadableImage
 from fsljax.data.sources import open_dataset, packed
 from fsljax.data.survey import fingerprint, survey, warn_if_shrunk
-from fsljax.errors import UserError
 
 BOXES = "path,x0,y0,x1,y1\ntest/café/0.png,20,12.5,100,100\ntrain/cat/0.png,0,0,50,50\n"
 

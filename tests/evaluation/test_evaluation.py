@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fsljax import sharding
 from fsljax.config import EvalConfig
+from fsljax.core import sharding
+from fsljax.core.errors import UserError
 from fsljax.data.episodes import sample_episodes
-from fsljax.errors import UserError
 from fsljax.evaluation import compare, evaluate, mean_and_interval, parse_method, results, runner
 from fsljax.evaluation.transforms import TRANSFORMS
 from fsljax.features import Features

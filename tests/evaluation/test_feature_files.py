@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fsljax import cli
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.features import Features, load_features, save_features
 
 LABELS = np.repeat([83, 80, 99], 6)

@@ -14,10 +14,10 @@ from experiments.grad_cam import share_inside
 from experiments.saliency import Cropped
 from experiments.study import Study, flags
 from fsljax import weights
+from fsljax.core.errors import UserError
 from fsljax.data.dataset import ImageSet
 from fsljax.data.episodes import Episodes
 from fsljax.data.sources import open_dataset
-from fsljax.errors import UserError
 from fsljax.evaluation.compare import Outcome
 from fsljax.models import build_backbone
 from fsljax.runs import Run

@@ -3,13 +3,13 @@ import pytest
 from PIL import Image
 
 from experiments import guided_crops
+from fsljax.core.errors import UserError
+from fsljax.core.parts import Choice, Part
 from fsljax.data.sources import open_dataset
-from fsljax.errors import UserError
 from fsljax.evaluation import parse_method
 from fsljax.features.extract import Extractor
 from fsljax.features.views import random_boxes
 from fsljax.models import BackboneConfig, build_backbone
-from fsljax.parts import Choice, Part
 from fsljax.weights import save_weights
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from experiments.centroid_distance import gaussian_tasks
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 
 def test_centroid_distance(study, skewed):

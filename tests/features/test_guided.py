@@ -5,10 +5,10 @@ import pytest
 from flax import nnx
 
 from fsljax import Classifier, load_backbone
+from fsljax.core.errors import UserError
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.data.survey import survey
-from fsljax.errors import UserError
 from fsljax.evaluation import parse_method
 from fsljax.features.embed import Embedder
 from fsljax.features.flops import pass_flops, view_flops

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from sklearn.cluster import KMeans
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.methods.kmeans import _lloyd, kmeans
 
 KEY = jax.random.key(0)

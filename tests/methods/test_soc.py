@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.methods import soc
 from fsljax.methods.soc import match_crops, shared_features, soc_scores, soc_weights
 

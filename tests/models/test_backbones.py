@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.models import BACKBONES, BackboneConfig
 from fsljax.models.layers import Train
 

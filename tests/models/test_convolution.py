@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from fsljax.models import convolution
+from fsljax.models.cpu import convolution
 
 
 @pytest.mark.parametrize("ours", [convolution._convolve_3x3, convolution._winograd])

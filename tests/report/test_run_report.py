@@ -6,9 +6,9 @@ import json
 import numpy as np
 import pytest
 
-from fsljax import settings, storage
 from fsljax.cli import main
 from fsljax.config import Config, EvalConfig
+from fsljax.core import settings, storage
 from fsljax.data.episodes import Episodes
 from fsljax.evaluation import parse_method, results
 from fsljax.evaluation.compare import Outcome

@@ -7,8 +7,9 @@ import optax
 import pytest
 from flax import nnx
 
-from fsljax import methods, sharding
+from fsljax import methods
 from fsljax.config import AugmentConfig, OptimizerConfig
+from fsljax.core import sharding
 from fsljax.data.batches import Batch
 from fsljax.models import BackboneConfig, build_backbone
 from fsljax.training.objective import Setup

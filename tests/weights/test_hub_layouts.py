@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.weights import fingerprint, hub, load_weights
 from tests.models import reference
 from tests.models.reference import torch

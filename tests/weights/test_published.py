@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.weights import fingerprint, load_weights
 from fsljax.weights.published import read_checkpoint
 from fsljax.weights.torch_file import read_torch

@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.models import BACKBONES, BackboneConfig
 from fsljax.weights import fingerprint, hub, load_weights, names, save_weights
 from fsljax.weights.tensors import named_tensors

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from etils import epath
 
+from fsljax.core.errors import UserError
+from fsljax.core.storage import locate
 from fsljax.data.boxes import BOXES_FILE
 from fsljax.data.dataset import Dataset
 from fsljax.data.images import SUFFIXES
 from fsljax.data.sources import arrays, cub, folders, lists, packed, tfds
 from fsljax.data.sources.naming import split_named
-from fsljax.errors import UserError
-from fsljax.storage import locate
 
 # Each returns None for a folder that is not in its form. The first to answer wins, and what none
 # of them claims is read as class folders.

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from fsljax.core.errors import UserError
 from fsljax.data.dataset import Dataset, ImageSet, Records
 from fsljax.data.images import decode
 from fsljax.data.pickles import load_pickle
 from fsljax.data.sources.folders import entries
 from fsljax.data.sources.naming import by_split, some
-from fsljax.errors import UserError
 
 _FILE = re.compile(r"(?P<stem>.*?(?P<split>[a-z]+))(_images(_png)?)?\.(pickle|pkl|npz)", re.IGNORECASE)
 _IMAGES = ("data", "image_data", "images")

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from etils import epath
 
+from fsljax.core.errors import UserError
 from fsljax.data.sources.folders import Parts, scan
 from fsljax.data.sources.naming import split_named
 from fsljax.data.tables import path_key
-from fsljax.errors import UserError
 
 
 class Entry(NamedTuple):

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 
 from etils import epath
 
+from fsljax.core.errors import UserError
+from fsljax.core.storage import locate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.images import SUFFIXES
 from fsljax.data.sources.naming import by_split, is_litter, some, split_named
-from fsljax.errors import UserError
-from fsljax.storage import locate
 
 logger = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
+from fsljax.core.errors import UserError
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.images import SUFFIXES
 from fsljax.data.sources.finder import Entry, Finder
 from fsljax.data.sources.folders import entries
 from fsljax.data.sources.naming import by_split, some, split_named
 from fsljax.data.tables import SEPARATORS, Row, path_key, read_table, read_text, split_rows
-from fsljax.errors import UserError
 
 logger = logging.getLogger(__name__)
 

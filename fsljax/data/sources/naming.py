@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from etils import epath
 
+from fsljax.core.errors import UserError
 from fsljax.data.dataset import SPLITS
-from fsljax.errors import UserError
 
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "base"), "train"),

@@ -15,13 +15,13 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
-from fsljax import storage
+from fsljax.core import storage
+from fsljax.core.errors import UserError
 from fsljax.data import images as codec
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.sources.folders import entries
 from fsljax.data.survey import THREADS, digest, survey
-from fsljax.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import dataclasses
 import numpy as np
 from jaxtyping import Bool, Float, UInt8
 
+from fsljax.core.errors import UserError
 from fsljax.data.dataset import Dataset, ImageSet
-from fsljax.errors import UserError
 
 SIZE = 64
 SHAPES = {"train": (32, 75), "val": (12, 40), "test": (20, 40)}  # Classes, and images of each.

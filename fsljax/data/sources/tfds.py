@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from fsljax.core.errors import UserError
+from fsljax.core.storage import locate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.sources.naming import by_split
-from fsljax.errors import UserError
-from fsljax.storage import locate
 
 
 def read_named(name: str) -> Dataset:

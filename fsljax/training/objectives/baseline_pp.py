@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from fsljax.config import ObjectiveConfig
+from fsljax.core.settings import Natural, Weight
 from fsljax.models.heads import CosineHead
-from fsljax.settings import Natural, Weight
 from fsljax.training.objective import Objective, Setup
 from fsljax.training.objectives.cosine import Classification
 

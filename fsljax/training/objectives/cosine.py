@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from fsljax.config import ObjectiveConfig
+from fsljax.core.settings import Positive
 from fsljax.data.batches import Batch
 from fsljax.models.heads import CosineHead
 from fsljax.models.layers import Train
-from fsljax.settings import Positive
 from fsljax.training.objective import Metrics, Objective, Setup, classification
 
 

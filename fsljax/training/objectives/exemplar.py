@@ -8,12 +8,12 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fsljax.config import ObjectiveConfig, TrainConfig
+from fsljax.core.errors import UserError
+from fsljax.core.settings import Count, Positive, Share
 from fsljax.data.batches import Batch
-from fsljax.errors import UserError
 from fsljax.methods.sphere import normalize
 from fsljax.models.heads import Mlp
 from fsljax.models.layers import Train, normal
-from fsljax.settings import Count, Positive, Share
 from fsljax.training.objective import Metrics, Objective, Setup, classification
 
 

@@ -11,14 +11,14 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fsljax.config import AugmentConfig, ObjectiveConfig, TrainConfig
+from fsljax.core.errors import UserError
+from fsljax.core.settings import Count, Positive, Share, Weight
 from fsljax.data.augment import augment, quarter_turns
 from fsljax.data.batches import Batch
-from fsljax.errors import UserError
 from fsljax.methods.sphere import normalize
 from fsljax.models import Backbone, build_backbone
 from fsljax.models.heads import Mlp
 from fsljax.models.layers import Linear, Train, normal
-from fsljax.settings import Count, Positive, Share, Weight
 from fsljax.training.objective import Metrics, Objective, Setup, classification, cross_entropy
 
 TRANSFORMS = 16

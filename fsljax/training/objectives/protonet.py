@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fsljax.config import ObjectiveConfig, TrainConfig
+from fsljax.core.errors import UserError
+from fsljax.core.settings import Count, Positive, Several
 from fsljax.data.batches import Batch
-from fsljax.errors import UserError
 from fsljax.methods.prototypes import prototype_scores
 from fsljax.models.layers import Train
-from fsljax.settings import Count, Positive, Several
 from fsljax.training.objective import Metrics, Objective, Setup, classification
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from fsljax.core.settings import Positive
 from fsljax.data.augment import quarter_turns
 from fsljax.data.batches import Batch
 from fsljax.models.heads import CosineHead
 from fsljax.models.layers import Linear, Map, Train
-from fsljax.settings import Positive
 from fsljax.training.objective import Metrics, Objective, Setup, classification, cross_entropy
 from fsljax.training.objectives.baseline_pp import BaselinePlusPlus
 

@@ -6,7 +6,7 @@ import math
 import typing
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from fsljax.errors import UserError, check_choice
+from fsljax.core.errors import UserError, check_choice
 
 T = TypeVar("T")
 

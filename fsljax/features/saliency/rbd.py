@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.sparse import csgraph
 from scipy.spatial.distance import cdist
 
-from fsljax.foreground.saliency.maps import Lab, Rgb, SaliencyMap, rescale, to_lab
+from fsljax.features.saliency.maps import Lab, Rgb, SaliencyMap, rescale, to_lab
 
 PerRegion = Float[np.ndarray, " region"]
 Distances = Float[np.ndarray, "region region"]

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 T = TypeVar("T")
 _ANSWER_BYTES = 8192

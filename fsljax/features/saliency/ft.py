@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from fsljax.foreground.saliency.maps import Rgb, SaliencyMap, rescale, to_lab
+from fsljax.features.saliency.maps import Rgb, SaliencyMap, rescale, to_lab
 
 _BINOMIAL = np.array([1, 4, 6, 4, 1]) / 16
 

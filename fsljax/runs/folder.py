@@ -1,4 +1,4 @@
-"""A run's folder: what it was made from, and the backbone that it holds."""
+"""A run's folder: what it was made from, and what it holds."""
 
 import contextlib
 import dataclasses
@@ -11,10 +11,14 @@ from etils import epath
 from flax import nnx
 
 import fsljax.training.objectives  # noqa: F401  (A stored config names its objectives.)
-from fsljax import lock, settings, sharding, storage, weights
-from fsljax.checkpoint import Checkpoints, Progress, backbone_only
+from fsljax.runs import lock
+from fsljax.core import settings
+from fsljax.core import sharding
+from fsljax.core import storage
+from fsljax import weights
+from fsljax.weights.checkpoint import Checkpoints, Progress, backbone_only
 from fsljax.config import Config
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 from fsljax.features import Features, load_features
 from fsljax.models import Backbone, build_backbone
 from fsljax.weights.export import read_training_splits
@@ -125,67 +129,3 @@ def differences(stored: Config, asked: Config) -> str:
     return "; ".join(changes) + f"; and {len(names) - 3} more" * (len(names) > 3)
 
 
-def load_backbone(source: epath.PathLike, image_size: int | None = None) -> Backbone:
-    """From a run's folder or one of its stages, a weights file, or a Hugging Face name."""
-    path = storage.locate(source)
-    if Run(path).exists():
-        config = Run(path).config()
-        # A run that only evaluates has no checkpoint. Imported weights have one, and no data.
-        idle = config.data.path and not config.stages()
-        backbone = first_backbone(config) if idle else Run(path).backbone()[0]
-    elif Run(path.parent).exists() and path.name in ("pretrain", "train"):
-        backbone, _ = Run(path.parent).backbone(path.name)
-    else:
-        return weights.load_weights(source, image_size=image_size)
-    return resized(backbone, image_size)
-
-
-def first_backbone(config: Config) -> Backbone:
-    """What a run starts from."""
-    if config.init:
-        return load_backbone(config.init, config.backbone.image_size)
-    return build_backbone(config.backbone, config.seed)
-
-
-def training_splits(source: epath.PathLike) -> dict[str, Any]:
-    """What the weights that `load_backbone` would read were trained on, where that is recorded."""
-    path = storage.locate(source)
-    runs = [Run(path), Run(path.parent)] if path.name in ("pretrain", "train") else [Run(path)]
-    return next((lineage(run.data()) for run in runs if run.exists()), None) or read_training_splits(source)
-
-
-def lineage(record: dict[str, Any]) -> dict[str, Any]:
-    """A run's splits and, as `earlier`, every class that its first weights had been trained on."""
-    inherited = record.get("inherited", {})
-    if not record["splits"]:
-        return inherited
-    trained = [inherited[name] for name in ("train", "earlier") if name in inherited]
-    earlier = {key: [item for split in trained for item in split[key]] for key in ("classes", "marks")}
-    return record["splits"] | {"earlier": earlier}
-
-
-def resized(backbone: Backbone, image_size: int | None) -> Backbone:
-    if image_size and image_size < backbone.min_size:
-        raise UserError(
-            f"This backbone needs an image size of at least {backbone.min_size}, not {image_size}."
-        )
-    backbone.config = dataclasses.replace(
-        backbone.config, image_size=image_size or backbone.config.image_size
-    )
-    return backbone
-
-
-def import_weights(source: str, workdir: epath.PathLike, dataset: str = "mini") -> None:
-    """Makes a run whose one checkpoint holds these weights."""
-    backbone, run = weights.load_weights(source, dataset=dataset), Run(workdir)
-    if run.folder.exists() and (not run.folder.is_dir() or any(run.folder.iterdir())):
-        raise UserError(f"{run.folder} is not empty. Import into a new folder.")
-    config = Config(name="imported", backbone=backbone.config, init=source)
-    config.data.path = ""
-    with run.claimed(config, {"path": "", "splits": {}, "inherited": read_training_splits(source)}):
-        progress = Progress(
-            dataclasses.asdict(backbone.config), {"weights": weights.fingerprint(backbone)}, 0
-        )
-        Checkpoints(run.folder / "train").save(
-            backbone_only(sharding.replicate(nnx.state(backbone))), progress
-        )

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from fsljax.models import winograd
+from fsljax.models.cpu import winograd
 
 Map = Float[Array, "batch height width channel"]
 Kernel = Float[Array, "size size inputs outputs"]

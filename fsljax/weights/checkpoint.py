@@ -15,8 +15,8 @@ from etils import epath
 from flax import nnx
 from orbax.checkpoint import v1 as orbax
 
-from fsljax import sharding, storage
-from fsljax.errors import UserError
+from fsljax.core import sharding, storage
+from fsljax.core.errors import UserError
 from fsljax.models import BACKBONES, Backbone, BackboneConfig
 
 logger = logging.getLogger(__name__)

@@ -4,11 +4,11 @@ import logging
 import math
 from typing import Any
 
-from fsljax import settings, sharding
 from fsljax.config import Config, EvalConfig, ObjectiveConfig, TrainConfig
+from fsljax.core import settings, sharding
+from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.episodes import Sampler
-from fsljax.errors import UserError
 from fsljax.evaluation.compare import check_protocol
 from fsljax.evaluation.datasets import Opener
 from fsljax.evaluation.method import parse_method

@@ -6,12 +6,12 @@ from scipy import ndimage, optimize
 from scipy.spatial.distance import cdist
 from skimage.color import rgb2lab
 
+from fsljax.core.errors import UserError
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.data.sources import scenes
-from fsljax.errors import UserError
 from fsljax.evaluation.method import parse_method
-from fsljax.foreground.saliency import DETECTORS, mbd, rbd, saliency_boxes, salient_box
+from fsljax.features.saliency import DETECTORS, mbd, rbd, saliency_boxes, salient_box
 
 each_detector = pytest.mark.parametrize("detector", ["ft", "rbd", "mbd"])
 

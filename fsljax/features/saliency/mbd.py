@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import ndimage, special
 
-from fsljax.foreground.saliency.maps import Lab, Rgb, SaliencyMap, rescale, to_lab
+from fsljax.features.saliency.maps import Lab, Rgb, SaliencyMap, rescale, to_lab
 
 Channels = Float[np.ndarray, "height width channel"]
 

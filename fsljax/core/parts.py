@@ -7,8 +7,8 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fsljax.errors import UserError, check_choice
-from fsljax.settings import convert
+from fsljax.core.errors import UserError, check_choice
+from fsljax.core.settings import convert
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

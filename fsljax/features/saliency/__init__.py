@@ -8,14 +8,14 @@ from jaxtyping import Float
 from PIL import Image
 from scipy import ndimage
 
+from fsljax.core.errors import check_choice
+from fsljax.core.settings import Share, convert
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
-from fsljax.errors import check_choice
-from fsljax.foreground.saliency.ft import frequency_tuned
-from fsljax.foreground.saliency.maps import Rgb, SaliencyMap
-from fsljax.foreground.saliency.mbd import minimum_barrier
-from fsljax.foreground.saliency.rbd import robust_background
-from fsljax.settings import Share, convert
+from fsljax.features.saliency.ft import frequency_tuned
+from fsljax.features.saliency.maps import Rgb, SaliencyMap
+from fsljax.features.saliency.mbd import minimum_barrier
+from fsljax.features.saliency.rbd import robust_background
 
 __all__ = ["DETECTORS", "saliency_boxes"]
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from fsljax import storage
-from fsljax.errors import UserError
+from fsljax.core import storage
+from fsljax.core.errors import UserError
 
 logger = logging.getLogger(__name__)
 

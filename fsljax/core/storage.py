@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from fsljax.errors import UserError
+from fsljax.core.errors import UserError
 
 FORMAT = 1
 

@@ -1,0 +1,1 @@
+"""What every other layer stands on: errors, settings, storage, devices and signals."""

@@ -1,0 +1,1 @@
+"""Convolutions arranged by hand for a lone CPU, where XLA's own are slow."""

@@ -1,7 +1,6 @@
 """A run's stages in order. Those that are finished are not done again."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,15 +8,13 @@ from etils import epath
 from flax import nnx
 
 from fsljax import weights
-from fsljax.config import Config, EvalConfig
+from fsljax.config import Config
 from fsljax.core import preemption, settings, sharding, storage
 from fsljax.core.errors import UserError
 from fsljax.data import survey
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.dataset import WHOLE
-from fsljax.evaluation.compare import compare
-from fsljax.evaluation.datasets import Opener
-from fsljax.models import Backbone, build_backbone
+from fsljax.models import build_backbone
 from fsljax.pipeline.checks import check_config, check_data, validation_protocol
 from fsljax.pipeline.evaluation import evaluation_stage, validator
 from fsljax.pipeline.foreground import foreground_stage
@@ -26,7 +23,7 @@ from fsljax.training.loop import Stage, train
 from fsljax.training.objective import Objective, Setup
 from fsljax.weights.checkpoint import Checkpoints
 
-__all__ = ["evaluate_run", "run"]
+__all__ = ["evaluate_run", "run", "EvalConfig", "compare", "Opener", "Backbone"]
 
 logger = logging.getLogger(__name__)
 

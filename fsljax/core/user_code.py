@@ -1,0 +1,89 @@
+"""The files that a user's part is made of: for noticing that they changed, and for pointing at a mistake."""
+
+import ast
+import contextlib
+import hashlib
+import inspect
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from fsljax.core.errors import UserError
+
+
+def is_ours(part: Any) -> bool:
+    return getattr(part, "__module__", "").startswith("fsljax.")
+
+
+def hash_code(part: Any) -> str:
+    """Of the file that defines `part` and the user's files that it imports. Comments do not enter."""
+    module = sys.modules.get(getattr(part, "__module__", ""))
+    file = Path(getattr(module, "__file__", None) or "")
+    if file.suffix == ".py" and file.is_file():
+        trees = _imported(file, getattr(module, "__package__", None) or "").values()
+        texts = sorted(ast.unparse(tree) for tree in trees if tree)
+    else:  # A notebook has no file.
+        members = vars(part).values() if isinstance(part, type) else [part]
+        texts = [_bytecode(member.__code__) for member in members if inspect.isfunction(member)]
+    return hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def mistakes_in(file: Path) -> Iterator[None]:
+    """Turns an error into one line that says where in the user's files it arose."""
+    try:
+        yield
+    except Exception as error:
+        own = {str(path) for path in _imported(file)}
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [(frame.filename, frame.lineno) for frame in frames]
+        message = f"{type(error).__name__}: {error}"
+        if isinstance(error, SyntaxError):
+            places.append((error.filename or "", error.lineno))
+            message = f"SyntaxError: {error.msg}"
+        elif isinstance(error, UserError):
+            message = str(error)
+        where = [f"{name}, line {line}" for name, line in places if name in own] or [str(file)]
+        raise UserError(f"{where[-1]}: {message}") from error
+
+
+def _imported(file: Path, package: str = "") -> dict[Path, ast.Module | None]:
+    """`file`, and whatever it imports from its own folder or package, directly or not."""
+    root = file.parents[len(package.split(".")) if package else 0]
+    # The neighbours of an installed package are other people's libraries.
+    installed = root in {Path(sysconfig.get_path(kind)) for kind in ("purelib", "stdlib")}
+    scope = root / package.partition(".")[0] if package or not installed else file
+    found: dict[Path, ast.Module | None] = {}
+    waiting = [file]
+    while waiting:
+        path = waiting.pop()
+        ours = path.is_relative_to(root / "fsljax")
+        if path in found or ours or not path.is_relative_to(scope) or not path.is_file():
+            continue
+        found[path] = None
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            found[path] = tree = ast.parse(path.read_bytes())
+            for name in _names(tree, path.relative_to(root).parent.parts):
+                for depth in range(1, len(name) + 1):
+                    stem = root.joinpath(*name[:depth])
+                    waiting += [stem.with_name(f"{stem.name}.py"), stem / "__init__.py"]
+    return found
+
+
+def _names(tree: ast.Module, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = package[: len(package) + 1 - node.level] if node.level else ()
+            module = node.module.split(".") if node.module else []
+            yield from ((*start, *module, alias.name) for alias in node.names)
+
+
+def _bytecode(code: CodeType) -> str:
+    constants = [_bytecode(value) if isinstance(value, CodeType) else value for value in code.co_consts]
+    return repr((code.co_code, code.co_names, constants))

@@ -10,7 +10,6 @@ from fsljax.core.settings import (
     Natural,
     Positive,
     Seed,
-    Several,
     Share,
     Variant,
     Weight,
@@ -19,6 +18,11 @@ from fsljax.models.backbone import BackboneConfig
 
 Foreground = Literal["none", "cos", "boxes", "ft", "rbd", "mbd"]
 Precision = Literal["auto", "float32", "bfloat16"]
+
+# Far above any published protocol, and low enough that a slip of the finger is refused at once.
+Episodes = Annotated[int, Between(2, 1_000_000)]
+Images = Annotated[int, Between(1, 10_000)]  # Of one class in an episode.
+Crops = Annotated[int, Between(1, 1000)]
 
 
 @dataclass
@@ -29,13 +33,21 @@ class DataConfig:
     val_share: Share = 0.16
     test_share: Fraction = 0.2
     skip_unreadable: bool = False
+    # Where the classes are, if the files do not settle it. See `fsljax.data.layout.Layout`.
+    labels: str = ""
+    image_column: str = ""
+    label_column: str = ""
+    split_column: str = ""
+    class_pattern: str = ""
+    class_level: str = ""
+    pool_splits: bool = False
 
 
 @dataclass
 class AugmentConfig:
     crop: Literal["resized", "pad", "none"] = "resized"
     min_area: Fraction = 0.08  # Of a random resized crop, as a share of the whole image.
-    padding: Natural = 4  # In pixels, for `crop="pad"`.
+    padding: Annotated[int, Between(0, 2048)] = 4  # In pixels, for `crop="pad"`.
     flip: bool = True
     jitter: Share = 0.0  # The chance of colour jitter, whose strengths follow.
     strength: Share = 0.4  # Brightness, contrast and saturation vary by this much.
@@ -61,8 +73,8 @@ class OptimizerConfig:
 class ValidationConfig:
     every: Natural = 1000  # Steps. With 0 there is no validation.
     method: str = "proto"
-    shot: Count = 5
-    episodes: Several = 1200
+    shot: Images = 5
+    episodes: Episodes = 1200
     keep: Literal["best", "last"] = "best"  # The checkpoint that the next stage takes.
 
 
@@ -91,7 +103,7 @@ class TrainConfig:
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     epochs: Positive = 60.0
     steps: Natural = 0  # If not 0, this is the length, whatever `epochs` says.
-    batch_size: Several = 128  # Images, over all devices.
+    batch_size: Annotated[int, Between(2, 65_536)] = 128  # Images, over all devices.
     # Fusion sampling takes its boxes from COS, the data's boxes.csv or a saliency detector.
     foreground: Foreground = "none"
     foreground_share: Share = 0.5  # The chance of training on the box. COS has its own for each image.
@@ -110,10 +122,10 @@ class TrainConfig:
 
 @dataclass
 class CosConfig:
-    crops: Count = 30
-    clusters: Count = 5
+    crops: Crops = 30
+    clusters: Crops = 5
     gamma: Share = 0.5  # A cluster is an object if this share of the class's images has a crop in it.
-    top_k: Count = 3
+    top_k: Crops = 3
     enlarge: Annotated[float, Between(1)] = 1.2  # Training widens a chosen crop by this factor.
     reference: bool = False  # The authors' code, where it departs from the paper.
 
@@ -122,21 +134,22 @@ class CosConfig:
 class EvalConfig:
     methods: tuple[str, ...] = ("proto", "multicrop", "soc")  # The others are paired with the first.
     split: Literal["train", "val", "test"] = "test"
-    way: Several = 5
-    shots: tuple[Count, ...] = (1, 5)
-    queries: Count = 15  # For each class.
-    episodes: Several = 2000
-    repeats: Count = 1  # Each has fresh crops and episodes.
+    way: Annotated[int, Between(2, 10_000)] = 5
+    shots: tuple[Images, ...] = (1, 5)
+    queries: Images = 15  # For each class.
+    episodes: Episodes = 2000
+    repeats: Annotated[int, Between(1, 100)] = 1  # Each has fresh crops and episodes.
     seed: Seed = 0  # Apart from the run's, so that differently seeded runs meet the same episodes.
     disjoint: bool = False  # Draws as many episodes as fit without sharing an image, up to `episodes`.
-    image_size: Natural = 0  # With 0, the size that the backbone was trained at.
+    image_size: Annotated[int, Between(0, 2048)] = 0  # With 0, the size that the backbone was trained at.
 
 
 @dataclass
 class RuntimeConfig:
     """Nothing here changes a result, so it may differ each time that a run is resumed."""
 
-    workers: Annotated[int, Between(-1)] = -1  # Input processes a host. -1: none on a CPU, else its cores.
+    # Input processes a host. -1: none on a CPU, else its cores.
+    workers: Annotated[int, Between(-1, 1024)] = -1
     checkpoint_every: Count = 1000  # Steps. Every validation saves too.
     log_every: Count = 50
     profile: bool = False  # Traces ten steps of each stage into its TensorBoard folder.

@@ -12,6 +12,7 @@ from fsljax.core.errors import UserError
 from fsljax.data import survey
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import WHOLE, ImageSet
+from fsljax.data.layout import Layout
 from fsljax.data.sources import open_dataset
 from fsljax.data.split import split_classes
 
@@ -23,8 +24,9 @@ _MARKS = 3  # Digests kept of each class, to recognise it in another folder or u
 class Benchmark:
     """Splits are read only when they are first asked for."""
 
-    def __init__(self, config: DataConfig):
-        self.config, self.dataset = config, open_dataset(config.path)
+    def __init__(self, config: DataConfig, resuming: bool = False):
+        layout = dataclasses.replace(Layout.of(config), settled=resuming)
+        self.config, self.dataset = config, open_dataset(config.path, layout)
         self._read: dict[str, ImageSet] = {}
 
     @property

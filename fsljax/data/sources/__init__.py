@@ -9,6 +9,7 @@ from fsljax.core.storage import locate
 from fsljax.data.boxes import BOXES_FILE
 from fsljax.data.dataset import Dataset
 from fsljax.data.images import SUFFIXES
+from fsljax.data.layout import Layout
 from fsljax.data.sources import arrays, cub, folders, lists, packed, tfds
 from fsljax.data.sources.naming import split_named
 
@@ -17,7 +18,7 @@ from fsljax.data.sources.naming import split_named
 READERS = (packed.read, tfds.read, arrays.read, lists.read, cub.read)
 
 
-def open_dataset(data: str) -> Dataset:
+def open_dataset(data: str, layout: Layout | None = None) -> Dataset:
     """Lists a data set's images, without decoding them."""
     if data.partition(":")[0] == "scenes":
         from fsljax.data.sources import scenes

@@ -1,4 +1,4 @@
-"""The one error that the command line shows without a traceback."""
+"""The errors that the command line shows without a traceback."""
 
 import difflib
 from collections.abc import Collection
@@ -6,6 +6,14 @@ from collections.abc import Collection
 
 class UserError(ValueError):
     """A mistake in a file or a setting. The message names it and the remedy."""
+
+
+class StorageError(UserError):
+    """A disk or a bucket refused or did not answer. That says nothing about the file, which may be sound."""
+
+
+class DamagedFile(UserError):
+    """A file was read, and is not what was written."""
 
 
 def check_choice(what: str, value: str, choices: Collection[str]) -> None:

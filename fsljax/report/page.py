@@ -9,7 +9,6 @@ from etils import epath
 from PIL import Image
 
 from fsljax.core import storage
-from fsljax.core.errors import UserError
 
 _START = '<!DOCTYPE html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="fsljax">'
 _STYLE = """
@@ -67,10 +66,7 @@ def write_page(path: epath.PathLike, title: str, *body: object) -> None:
 
 def check_replaceable(path: epath.PathLike) -> None:
     """Before long work: a page may replace an earlier one of ours, and nothing else."""
-    if (file := storage.locate(path)).exists():
-        with file.open("rb") if file.is_file() else io.BytesIO(b"a folder") as stored:
-            if stored.read(len(_START)) not in (b"", _START.encode()):
-                raise UserError(f"{path} exists and is not an fsljax report. Choose another name.")
+    storage.check_replaceable(path, "report", _START)
 
 
 def _attributes(attributes: dict[str, object]) -> str:

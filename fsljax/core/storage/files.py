@@ -1,0 +1,244 @@
+"""Looking up, reading and writing, on a disk or in a bucket. A failure is a StorageError, never absence."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import pathlib
+import shutil
+import stat
+import tempfile
+import traceback
+import uuid
+from collections.abc import Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from fsljax.core.errors import StorageError, UserError
+
+_CLIENTS = {"fsspec", "gcsfs"}
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def locate(path: epath.PathLike) -> epath.Path:
+    """An absolute path, or a bucket's URL as it is."""
+    return epath.Path(path if in_bucket(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def in_bucket(path: epath.PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def _bucket(path: epath.Path) -> Any:
+    """The client that epath, and so Orbax, uses. Other users of fsspec have their own."""
+    from etils.epath.backend import fsspec_backend
+
+    client = fsspec_backend.fs(path)
+    # gcsfs would cache listings for ever, and so never see what another host writes.
+    client.dircache.use_listings_cache = False
+    client.dircache.clear()
+    return client
+
+
+def is_storage_error(error: BaseException) -> bool:
+    """gcsfs also raises HttpError, ValueError and its own dependencies' errors, so we go by their origin."""
+    if isinstance(error, UserError) or not isinstance(error, Exception):
+        return isinstance(error, StorageError)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = {module.partition(".")[0] for module in (type(error).__module__, *modules)}
+    return isinstance(error, OSError) or bool(packages & _CLIENTS)
+
+
+@contextlib.contextmanager
+def translated(verb: str, path: epath.PathLike) -> Iterator[None]:
+    """Turns the errors of a disk or a bucket into "Cannot <verb> <path>: <reason>."."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or not is_storage_error(error):
+            raise
+        absent = os.strerror(errno.ENOENT) * isinstance(error, FileNotFoundError)
+        reason = getattr(error, "strerror", None) or absent or str(error) or type(error).__name__
+        raise StorageError(f"Cannot {verb} {path}: {' '.join(reason.split()).rstrip('.')}.") from error
+
+
+def look_up(path: epath.PathLike) -> tuple[int, int] | None:
+    """The type (as `stat.S_IFMT` gives it) and size of what is there, or None if nothing is.
+
+    epath's `is_dir` and `walk` answer "no" to a lost connection or a refusal too.
+    """
+    path = locate(path)
+    with translated("look up", path), contextlib.suppress(*_ABSENT):
+        if in_bucket(path):
+            about = _bucket(path).info(str(path))
+            return stat.S_IFDIR if about["type"] == "directory" else stat.S_IFREG, about["size"]
+        status = os.stat(path)
+        return stat.S_IFMT(status.st_mode), status.st_size
+    return None
+
+
+def exists(path: epath.PathLike) -> bool:
+    return look_up(path) is not None
+
+
+def is_dir(path: epath.PathLike) -> bool:
+    found = look_up(path)
+    return found is not None and found[0] == stat.S_IFDIR
+
+
+def entries(folder: epath.PathLike) -> tuple[list[str], list[str]]:
+    """The sorted names of a folder's subfolders and of its files. Both are empty if there is no folder."""
+    folder = locate(folder)
+    found: dict[str, bool] = {}
+    with translated("list", folder), contextlib.suppress(*_ABSENT):
+        if in_bucket(folder):
+            # A file lists itself, and so does a folder that was made in the Cloud Console.
+            itself = str(folder).rpartition("://")[2]
+            for about in _bucket(folder).ls(str(folder), detail=True):
+                if (name := about["name"].rstrip("/")) != itself:
+                    found[name.rpartition("/")[2]] = about["type"] == "directory"
+        else:
+            with os.scandir(folder) as listing:
+                found = {entry.name: entry.is_dir() for entry in listing}
+    names = sorted(found)
+    return [name for name in names if found[name]], [name for name in names if not found[name]]
+
+
+def remove(path: epath.PathLike) -> None:
+    """Removes a file, if it is there."""
+    path = locate(path)
+    with translated("remove", path), contextlib.suppress(FileNotFoundError):
+        (_bucket(path).rm_file if in_bucket(path) else os.remove)(str(path))
+
+
+def read_bytes(path: epath.PathLike, limit: int | None = None) -> bytes:
+    """A whole file, or its first `limit` bytes."""
+    file = locate(path)
+    with translated("read", path):
+        if in_bucket(file):
+            return _bucket(file).cat_file(str(file), end=limit)
+        with open(file, "rb") as stream:
+            return stream.read(limit)
+
+
+@contextlib.contextmanager
+def reading(path: epath.PathLike) -> Iterator[IO[bytes]]:
+    """A bucket's file is fetched whole beforehand, so that no parser takes a lost connection for damage."""
+    file = locate(path)
+    with contextlib.ExitStack() as stack:
+        with translated("read", path):
+            local = str(file)
+            if in_bucket(file):
+                local = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "download")
+                _bucket(file).get_file(str(file), local)
+            stream = stack.enter_context(open(local, "rb"))
+        yield stream
+
+
+def local_copy(path: epath.PathLike, version: str | None = None) -> pathlib.Path:
+    """A local file as it is. A bucket's is fetched into the user's cache, once however many processes ask.
+
+    `version` must change whenever the content does. Without one, the bucket is asked for it.
+    """
+    path = locate(path)
+    if not in_bucket(path):
+        return pathlib.Path(path)
+    import filelock
+
+    with translated("fetch", path):
+        version = version or _bucket(path).ukey(str(path))
+    cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fsljax").expanduser()
+    folder = cache / hashlib.sha256(os.fsencode(f"{path}\n{version}")).hexdigest()[:32]
+    copy, partial = folder / path.name, folder / ".partial"
+    with translated("fetch", f"{path} into {cache}"):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        with filelock.FileLock(folder / ".lock"):
+            if not copy.exists():
+                try:
+                    _bucket(path).get_file(str(path), str(partial))
+                    partial.replace(copy)
+                finally:
+                    partial.unlink(missing_ok=True)
+    return copy
+
+
+@contextlib.contextmanager
+def writing(path: epath.PathLike, text: bool = False) -> Iterator[IO[Any]]:
+    """A stream whose content appears at `path` whole, or not at all. A pipe or a device gets it as it comes.
+
+    Text is UTF-8 in any locale, and a file's name that is not UTF-8 keeps its bytes.
+    """
+    file = locate(path)
+    how: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""} if text else {}
+    with (
+        translated("write", path),
+        _uploading(file) if in_bucket(file) else _descriptor(file) as descriptor,
+        open(descriptor, "w" if text else "wb", closefd=False, **how) as stream,
+    ):
+        yield stream
+
+
+def write_bytes(path: epath.PathLike, content: bytes) -> None:
+    with writing(path) as stream:
+        stream.write(content)
+
+
+def standard_stream(path: epath.PathLike) -> int | None:
+    """1 or 2 if `path` is where standard output or error goes, as /dev/stdout is even after `>> log`."""
+    for descriptor in 1, 2:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.stat(path), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+@contextlib.contextmanager
+def _uploading(path: epath.Path) -> Iterator[int]:
+    """An object appears whole. But gcsfs's streams commit what they have when an error closes them."""
+    with tempfile.NamedTemporaryFile() as local:
+        yield local.fileno()
+        _bucket(path).put_file(local.name, str(path))
+
+
+@contextlib.contextmanager
+def _descriptor(path: epath.Path) -> Iterator[int]:
+    if standard := standard_stream(path):
+        yield standard
+    elif (found := look_up(path)) and found[0] != stat.S_IFREG:
+        with open(path, "wb") as device:
+            yield device.fileno()
+    else:
+        with _replacing(pathlib.Path(os.path.realpath(path))) as descriptor:
+            yield descriptor
+
+
+@contextlib.contextmanager
+def _replacing(target: pathlib.Path) -> Iterator[int]:
+    if (old := target.exists()) and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, "It is read-only")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        mode = 0o600 if old else 0o666
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if old:
+                _copy_permissions(target, partial)
+            yield file.fileno()
+            os.fsync(file)  # Or a power cut can leave the new name on a file of zeros.
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: pathlib.Path, new: pathlib.Path) -> None:
+    """As far as we may: only root gives a file away, and some mounted disks have no permissions."""
+    status = old.stat()
+    for owner in (-1, status.st_gid), (status.st_uid, -1):
+        with contextlib.suppress(OSError):
+            os.chown(new, *owner)
+    with contextlib.suppress(OSError):
+        shutil.copystat(old, new)  # With the access control list.
+        os.utime(new)
+        if new.stat().st_gid != status.st_gid:  # What one group was allowed does not pass to another.
+            new.chmod(status.st_mode & ~stat.S_IRWXG)

@@ -1,0 +1,62 @@
+"""The check, before long work, that an output can be written and will destroy nothing."""
+
+import codecs
+import os
+import stat
+
+from etils import epath
+
+from fsljax.core.errors import StorageError, UserError
+from fsljax.core.storage import files, formats
+
+_OF_A_RUN = ("results", "bank.", "config.json", "data.json", "metrics.jsonl")
+
+
+def check_replaceable(path: epath.PathLike | None, kind: str | None = None, start: str | None = None) -> None:
+    """An output may replace an empty file or an earlier one of its `kind`, and with no `kind` only the first.
+
+    Text is known by its `start`, an npz file by its header, and JSON by a key or a "kind" of that name.
+    """
+    if not path:
+        return
+    file = files.locate(path)
+    form, size = files.look_up(file) or (stat.S_IFREG, 0)
+    if form == stat.S_IFDIR:
+        raise UserError(f"{path} exists and is a folder. Choose another name.")
+    if form != stat.S_IFREG or files.standard_stream(file):
+        return  # A pipe or a device.
+    if not files.in_bucket(file):
+        file = epath.Path(os.path.realpath(file))
+        _check_writable(file, path)
+    if not size:
+        return
+    if kind is None:
+        raise UserError(f"{path} exists. Choose another name, or remove it.")
+    if not start and file.name.startswith(_OF_A_RUN) and files.exists(file.parent / "data.json"):
+        raise UserError(f"{path} belongs to the run in {file.parent}. Choose another name.")
+    if not _is_ours(file, kind, start):
+        raise UserError(f"{path} exists and is not an fsljax {kind} file. Choose another name.")
+
+
+def _check_writable(file: epath.Path, path: epath.PathLike) -> None:
+    folder = next(parent for parent in file.parents if files.exists(parent))
+    if not files.is_dir(folder):
+        raise StorageError(f"Cannot write {path}: {folder} is not a folder.")
+    for place in folder, file:
+        if files.exists(place) and not os.access(place, os.W_OK):
+            raise StorageError(f"Cannot write {path}: {place} is read-only.")
+
+
+def _is_ours(file: epath.Path, kind: str, start: str | None) -> bool:
+    head = files.read_bytes(file, 1024).removeprefix(codecs.BOM_UTF8)  # A spreadsheet adds one.
+    if start:
+        return head.replace(b"\r\n", b"\n").startswith(start.encode())
+    try:
+        if head.startswith(b"{"):
+            content = formats.read_json(file)
+            return kind in content or content.get("kind") == kind
+        return head.startswith(b"PK") and bool(formats.read_arrays(file, kind))
+    except StorageError:
+        raise
+    except UserError:
+        return False

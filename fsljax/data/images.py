@@ -1,18 +1,23 @@
 """From a stored image to upright RGB pixels."""
 
+import contextlib
 import functools
 import io
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
-from jaxtyping import UInt8
+from jaxtyping import Num
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fsljax.core.errors import UserError
+from fsljax.data import frames
+from fsljax.data.ground import on_ground
+from fsljax.data.scale import Frame, Scale, to_bytes
 
 # An image as a source holds it: the path of a file, a file's bytes, or pixels.
-Record = str | bytes | UInt8[np.ndarray, "height width *channel"]
+Record = str | bytes | Num[np.ndarray, "height width *channel"]
 
 MAX_PIXELS = 250_000_000  # The largest phone cameras write 200 million.
 # The suffix decides which files are images, and the content which decoder reads them.
@@ -22,6 +27,9 @@ SUFFIXES = (
 )
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _HEIC_MARKS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+_PNG_MARK = b"\x89PNG\r\n\x1a\n"
+_PNG_NOTES = (b"iCCP", b"zTXt", b"iTXt")
+_BLANK = 2  # The most that a blank picture's levels differ by.
 _UPRIGHT = {  # What undoes each EXIF orientation. From 5 up, width and height change places.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -49,29 +57,22 @@ def read(record: Record, name: str) -> bytes | np.ndarray:
         raise _unreadable(name, error.strerror or error) from error
 
 
-def decode(record: Record, name: str, reduce: int = 1) -> Image.Image:
+class Loaded(NamedTuple):
+    """An upright image, before any scale is applied."""
+
+    pixels: Image.Image | Frame  # In RGB, unless it needs a scale.
+    size: tuple[int, int]  # The width and height that it would have if not reduced.
+    partial: bool = False  # The file has further pages, frames or bands.
+
+
+def decode(record: Record, name: str, reduce: int = 1, scale: Scale | None = None) -> Image.Image:
     """A JPEG may come back up to `reduce` times smaller, which is much quicker to decode."""
-    return _decode(read(record, name), name, reduce)[0]
+    return shown(load(read(record, name), name, reduce).pixels, scale)
 
 
-def measure(content: bytes | np.ndarray, name: str) -> tuple[int, int]:
-    """The upright width and height. Raises for whatever `decode` would raise."""
-    return _decode(content, name, reduce=8)[1]
-
-
-def _decode(content: bytes | np.ndarray, name: str, reduce: int) -> tuple[Image.Image, tuple[int, int]]:
-    """The image, and the size that it would have if not reduced."""
+def load(content: bytes | np.ndarray, name: str, reduce: int = 1) -> Loaded:
     try:
-        if isinstance(content, np.ndarray):
-            image = Image.fromarray(content[..., 0] if content.shape[2:] == (1,) else content)
-            return _to_rgb(image), image.size
-        image = _open(content)
-        width, height = image.size
-        if reduce > 1:
-            image.draft("RGB", (max(width // reduce, 1), max(height // reduce, 1)))
-        image.load()  # Turns a TIFF upright, so its orientation must be asked for afterwards.
-        orientation = _orientation(image)
-        image = _to_rgb(image)
+        return _from_array(content) if isinstance(content, np.ndarray) else _from_file(content, reduce)
     except Image.DecompressionBombError as error:
         reason = f"it has more than {MAX_PIXELS // 10**6} million pixels; save a smaller copy"
         raise _unreadable(name, reason) from error
@@ -80,9 +81,81 @@ def _decode(content: bytes | np.ndarray, name: str, reduce: int) -> tuple[Image.
         raise _unreadable(name, reason) from error
     except Exception as error:  # Pillow's decoders raise many types.
         raise _unreadable(name, error) from error
+
+
+def shown(pixels: Image.Image | Frame, scale: Scale | None) -> Image.Image:
+    return pixels if isinstance(pixels, Image.Image) else _picture(to_bytes(pixels, scale))
+
+
+def is_blank(image: Image.Image) -> bool:
+    """Whether it is one colour all over. Two pixels settle that for most pictures."""
+    corner, centre = image.getpixel((0, 0)), image.getpixel((image.width // 2, image.height // 2))
+    if max(abs(a - b) for a, b in zip(corner, centre, strict=True)) > _BLANK:  # type: ignore[arg-type]
+        return False
+    glance = image.resize((16, 16), Image.Resampling.NEAREST)
+    return all(np.ptp(each.getextrema(), axis=1).max() <= _BLANK for each in (glance, image))
+
+
+def _from_array(pixels: np.ndarray, orientation: int = 1, partial: bool = False) -> Loaded:
     if orientation in _UPRIGHT:
-        return image.transpose(_UPRIGHT[orientation]), (height, width) if orientation > 4 else (width, height)
-    return image, (width, height)
+        pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+        pixels = pixels[
+            :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1
+        ]
+    size = pixels.shape[1], pixels.shape[0]
+    return Loaded(_picture(pixels) if pixels.dtype == np.uint8 else np.atleast_3d(pixels), size, partial)
+
+
+def _from_file(content: bytes, reduce: int) -> Loaded:
+    try:
+        image = _open(content)
+        return _from_frame(image, content) if frames.is_deep(image) else _from_picture(image, reduce)
+    except UnidentifiedImageError:
+        if content[:4] not in frames.TIFF_MARKS:
+            raise
+        return _from_array(*frames.read_tiff(content, MAX_PIXELS))
+    except ValueError:  # Pillow refuses a PNG whose colour profile or text unpacks to over 1 MB.
+        if not content.startswith(_PNG_MARK) or (bare := _without_notes(content)) == content:
+            raise
+        return _from_file(bare, reduce)
+
+
+def _from_frame(image: Image.Image, content: bytes) -> Loaded:
+    if image.format == "TIFF":
+        with contextlib.suppress(ValueError, ImportError, NotImplementedError):  # Pillow has more codecs.
+            return _from_array(*frames.read_tiff(content, MAX_PIXELS))
+    frame = frames.read_with_pillow(image, content)
+    return _from_array(frame, _orientation(image), _has_more_frames(image))
+
+
+def _from_picture(image: Image.Image, reduce: int) -> Loaded:
+    width, height = image.size
+    if reduce > 1:
+        image.draft("RGB", (max(width // reduce, 1), max(height // reduce, 1)))
+    image.load()  # Turns a TIFF upright, so its orientation must be asked for afterwards.
+    orientation, rgb = _orientation(image), _to_rgb(image)
+    if orientation in _UPRIGHT:
+        rgb = rgb.transpose(_UPRIGHT[orientation])
+    return Loaded(rgb, (height, width) if 4 < orientation <= 8 else (width, height), _has_more_frames(image))
+
+
+def _has_more_frames(image: Image.Image) -> bool:
+    """A camera's JPEG may carry a preview or a depth map, which nobody would miss."""
+    try:
+        return image.format not in ("JPEG", "MPO") and getattr(image, "is_animated", False)
+    except Exception:  # The first frame is sound, and what follows it is not.
+        return True
+
+
+def _without_notes(png: bytes) -> bytes:
+    """A chunk is its length, its type, its data and a checksum."""
+    kept, start = [_PNG_MARK], len(_PNG_MARK)
+    while start < len(png):
+        end = start + 12 + int.from_bytes(png[start : start + 4])
+        if png[start + 4 : start + 8] not in _PNG_NOTES:
+            kept.append(png[start:end])
+        start = end
+    return b"".join(kept)
 
 
 def _open(content: bytes) -> Image.Image:
@@ -122,20 +195,19 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
+def _picture(pixels: np.ndarray) -> Image.Image:
+    return _to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data and not image.mode.startswith("I"):
-        # The colour stored under a transparent pixel is arbitrary, and nobody has seen it.
-        white = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    if image.mode == "RGB":
-        return image
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them.
-        values, top = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= top:
-            raise ValueError(f"its values are not between 0 and {top}; save it with 8 or 16 bits")
-        image = Image.fromarray((np.rint(values * 255) if top == 1 else values >> 8).astype(np.uint8))
-    return image.convert("RGB")
+    if image.has_transparency_data:
+        return on_ground(image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _unreadable(name: str, reason: object) -> UnreadableImage:
     return UnreadableImage(f"Cannot read the image {name}: {str(reason).strip().rstrip('.')}.")
+
+
+def measure(content: bytes | np.ndarray, name: str) -> tuple[int, int]:
+    return load(content, name, reduce=8).size

@@ -117,7 +117,6 @@ def test_truncated_files_are_errors(format, function):
         (b"", "empty"),
         (b"<html>Not found</html>", "damaged"),
         ("no/such/file.jpg", "No such file"),
-        (encode(GREY.astype(np.float32), "TIFF"), "between 0 and 1"),
     ],
 )
 def test_the_reason_is_named(record, reason):

@@ -1,0 +1,89 @@
+"""The values in files that are not plain 8-bit pictures, which Pillow alone would cut, misread or refuse."""
+
+import io
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from fsljax.data.scale import Frame
+
+TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_Tag = ExifTags.Base
+_WHITE_IS_ZERO = 0
+_ALPHA = (1, 2)  # Among a TIFF's kinds of extra sample.
+
+
+class Page(NamedTuple):
+    frame: Frame
+    orientation: int
+    partial: bool  # The file has further pages or bands.
+
+
+def is_deep(image: Any) -> bool:
+    """From the header of a file that is open but not loaded."""
+    if image.format == "TIFF":
+        tags = image.tag_v2
+        plain = max(tags.get(_Tag.BitsPerSample, (1,))) <= 8 and tags.get(_Tag.SampleFormat, (1,))[0] == 1
+        return not plain and image.mode != "CMYK"
+    if image.format == "PNG":
+        return ";16" in image.tile[0].args
+    return image.format == "PPM" and (image.mode in ("I", "F") or image.tile[0].args == ("RGB", 65535))
+
+
+def read_with_pillow(image: Any, content: bytes) -> Frame:
+    """Loads `image`, which `is_deep`."""
+    if image.format == "PPM" and image.mode == "RGB":
+        values = np.frombuffer(content, ">u2", 3 * image.width * image.height, image.tile[0].offset)
+        return values.reshape(image.height, image.width, 3)
+    if image.mode in ("RGB", "RGBA"):
+        return _both_bytes(image, content)
+    values = np.asarray(image)[..., None]
+    if image.format != "TIFF":
+        return values if image.mode == "F" else values.astype(np.uint16)
+    if image.mode != "F":  # Pillow has no modes for signed bytes or unsigned 32-bit values.
+        signed = image.tag_v2.get(_Tag.SampleFormat, (1,))[0] == 2
+        values = values.astype(f"{'i' if signed else 'u'}{values.itemsize}")
+    return _white_on_top(values, image.tag_v2.get(_Tag.PhotometricInterpretation))
+
+
+def read_tiff(content: bytes, max_pixels: int) -> Page:
+    """The first page. Some compressions, LZW among them, need the package imagecodecs."""
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(content)) as file:
+        page = file.pages.first
+        if page.imagewidth * page.imagelength > max_pixels or page.size > 4 * max_pixels:
+            raise Image.DecompressionBombError
+        if page.dtype is None or page.dtype.kind not in "uif" or page.photometric > 2:
+            colours = getattr(page.photometric, "name", "unknown")
+            raise ValueError(f"{colours} samples of type {page.dtype} are not supported; save grey or RGB")
+        planes = page.asarray(squeeze=False)  # [plane, depth, height, width, sample]
+        bands = planes[0, 0] if len(planes) == 1 else np.moveaxis(planes[:, 0, :, :, 0], 0, -1)
+        alpha = int(bands.shape[2] in (2, 4) and any(extra in _ALPHA for extra in page.extrasamples))
+        used = (3 if bands.shape[2] >= 3 else 1) + alpha
+        partial = used < bands.shape[2] or planes.shape[1] > 1 or file.pages.is_multipage
+        frame = _white_on_top(bands[..., :used], page.photometric)
+        return Page(frame, int(page.tags.valueof(_Tag.Orientation.value, 1)), partial)
+
+
+def _both_bytes(image: Any, content: bytes) -> Frame:
+    """Pillow keeps the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one."""
+    again: Any = Image.open(io.BytesIO(content), formats=[image.format])
+    args = again.tile[0].args
+    layout, order = (args if isinstance(args, str) else args[0]).split(";16")
+    if layout == "LA":  # These four bytes can be read as they are.
+        image.tile = [tile._replace(args="RGBA") for tile in image.tile]
+        return np.asarray(image).view(">u2")
+    if image.format == "TIFF" and image.tag_v2.get(_Tag.PlanarConfiguration) == 2:
+        raise ValueError("16-bit colour in separate planes needs the package imagecodecs")
+    other = f"{layout};16{'B' if order == 'L' or (order == 'N' and sys.byteorder == 'little') else 'L'}"
+    again.tile = [t._replace(args=other if isinstance(args, str) else (other, *args[1:])) for t in again.tile]
+    return np.asarray(image).astype(np.uint16) << 8 | np.asarray(again)
+
+
+def _white_on_top(frame: Frame, photometric: int | None) -> Frame:
+    if photometric != _WHITE_IS_ZERO or frame.shape[2] > 1:
+        return frame
+    return 1 - frame if frame.dtype.kind == "f" else ~frame

@@ -1,3 +1,4 @@
+import os
 import tarfile
 from pathlib import Path
 
@@ -6,10 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 4)
-# The tests spend their time compiling, not computing.
-jax.config.update("jax_disable_most_optimizations", True)
+# With FSLJAX_TEST_DEVICE=1 the tests run on whatever JAX finds, compiled as a user's programs are.
+if os.environ.get("FSLJAX_TEST_DEVICE") != "1":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4)
+    # The tests spend their time compiling, not computing.
+    jax.config.update("jax_disable_most_optimizations", True)
 
 ARCHIVES = Path(__file__).parents[2] / "shared" / "data"
 

@@ -21,9 +21,9 @@ from fsljax.evaluation import compare
 from fsljax.features import Features
 from fsljax.features.extract import Extractor
 from fsljax.methods.kmeans import kmeans
-from fsljax.models import build_backbone
+from fsljax.models import Backbone, BackboneConfig, build_backbone
 
-from .timing import Row, race, seconds
+from .timing import Effort, Row, Side, installed, race, seconds
 
 
 def photos(classes: int, each: int) -> ImageSet:
@@ -41,43 +41,60 @@ def photos(classes: int, each: int) -> ImageSet:
     return survey(images, keep=False)
 
 
-def input_pipeline(rounds: int) -> Iterator[Row]:
-    import torch
-    from torchvision import transforms as T
+def bare_backbone(backbone: Backbone, batch: int, calls: int) -> Side:
+    """Inference in full float32, as features are made, on pixels that are on the device already."""
+    (graph, state), size = nnx.split(backbone), backbone.config.image_size
+    forward = jax.jit(lambda state, pixels: nnx.merge(graph, state)(pixels))
+    pixels = jax.device_put(np.random.default_rng(0).random((batch, size, size, 3), np.float32))
 
-    config, images = load_config("cosoc:paper"), photos(1, 256)
+    def run() -> None:
+        with jax.default_matmul_precision("highest" if sharding.on_accelerator() else None):
+            jax.block_until_ready([forward(state, pixels) for _ in range(calls)])
+
+    return run
+
+
+def input_pipeline(effort: Effort) -> Iterator[Row]:
+    config, images = load_config("cosoc:paper"), photos(1, effort.pick(4, 256, 64))
+    config.pretrain.batch_size = len(images)
     batches, steps = training_batches(images, config.pretrain, config.backbone, 0), itertools.count()
-    jitter = T.RandomApply([T.ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.3)
-    blur = T.RandomApply([T.GaussianBlur(3, (1, 2))], 0.2)
-    finish = T.RandomResizedCrop(84), T.ToTensor(), T.Normalize(config.backbone.mean, config.backbone.std)
-    recipe = T.Compose([jitter, T.RandomGrayscale(0.2), T.RandomHorizontalFlip(), blur, *finish])
-
-    def theirs() -> None:
-        opened = (Image.open(io.BytesIO(images.records[n])).convert("RGB") for n in range(len(images)))
-        torch.stack([recipe(image) for image in opened for _ in range(2)])
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # As in a DataLoader's worker.
-    work = "Exemplar's two views of 500 × 375 JPEGs, one core"
-    row = race(work, "images", len(images), lambda: batches[next(steps)], {"torchvision": theirs}, rounds)
-    torch.set_num_threads(threads)
     batch = jax.device_put(batches[0])
     on_device = jax.jit(
         lambda batch: augment(batch.pixels, batch.zoom, jax.random.key(0), config.pretrain.augment)
     )
     share = min(seconds(lambda: on_device(batch).block_until_ready()) for _ in range(3)) / len(images)
-    yield dataclasses.replace(row, compile_seconds=0, note=f"and {1e3 * share:.2f} ms an image on the device")
-
-
-def clustering(rounds: int) -> Iterator[Row]:
-    from sklearn.cluster import KMeans
-
-    # 600 images of 31 crops. Crops vary along a few dozen directions and form no clean clusters.
-    rng = np.random.default_rng(0)
-    latent = (rng.normal(size=(600, 1, 48)) + rng.normal(size=(600, 31, 48))) / np.arange(1, 49) ** 0.7
-    points = np.maximum(
-        latent.reshape(-1, 48) @ rng.normal(size=(48, 640)) + rng.normal(0, 0.3, (18_600, 640)), 0
+    work = (
+        f"Exemplar's views of 500 × 375 JPEGs, one core, plus {1e3 * share:.2g} ms an image on the device"
     )
+    theirs = {"torchvision": _torchvision(images, config.backbone) if installed("torchvision") else None}
+    row = race(work, "images", len(images), lambda: batches[next(steps)], theirs, effort.rounds)
+    yield dataclasses.replace(row, compile_seconds=None)
+
+
+def _torchvision(images: ImageSet, backbone: BackboneConfig) -> Side:
+    """The recipe of COSOC's authors, who jitter and blur the original."""
+    import torch
+    from torchvision import transforms as T
+
+    torch.set_num_threads(1)  # As in a DataLoader's worker.
+    jitter = T.RandomApply([T.ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.3)
+    blur = T.RandomApply([T.GaussianBlur(3, (1, 2))], 0.2)
+    finish = T.RandomResizedCrop(backbone.image_size), T.ToTensor(), T.Normalize(backbone.mean, backbone.std)
+    recipe = T.Compose([jitter, T.RandomGrayscale(0.2), T.RandomHorizontalFlip(), blur, *finish])
+
+    def run() -> None:
+        opened = (Image.open(io.BytesIO(images.records[n])).convert("RGB") for n in range(len(images)))
+        torch.stack([recipe(image) for image in opened for _ in range(2)])
+
+    return run
+
+
+def clustering(effort: Effort) -> Iterator[Row]:
+    # A class of 600 images with 31 crops. Crops vary along a few dozen directions and form no clean clusters.
+    rng, images = np.random.default_rng(0), effort.pick(4, 600, 600)
+    latent = (rng.normal(size=(images, 1, 48)) + rng.normal(size=(images, 31, 48))) / np.arange(1, 49) ** 0.7
+    points = latent.reshape(-1, 48) @ rng.normal(size=(48, 640))
+    points = np.maximum(points + rng.normal(0, 0.3, points.shape), 0)
     points = (points / np.linalg.norm(points, axis=1, keepdims=True)).astype(np.float32)
     inertia = {}
 
@@ -85,32 +102,35 @@ def clustering(rounds: int) -> Iterator[Row]:
         inertia["ours"] = float(kmeans(points, jax.random.key(0), clusters=5).inertia)
 
     def theirs() -> None:
+        from sklearn.cluster import KMeans
+
         inertia["theirs"] = KMeans(5, n_init=10, random_state=0).fit(points).inertia_
 
-    row = race("k-means, 18,600 × 640, 10 restarts", "classes", 1, ours, {"scikit-learn": theirs}, rounds)
-    yield dataclasses.replace(row, note=f"inertia {inertia['ours'] / inertia['theirs']:.4f} of theirs")
+    rivals = {"scikit-learn on the CPU": theirs if installed("sklearn") else None}
+    work = f"k-means of {len(points):,} × 640, 10 restarts"
+    row = race(work, "classes", 1, ours, rivals, min(effort.rounds, 3))
+    if "theirs" in inertia:
+        row = dataclasses.replace(
+            row, work=f"{work}, to {inertia['ours'] / inertia['theirs']:.3f} of their inertia"
+        )
+    yield row
 
 
-def evaluations(rounds: int) -> Iterator[Row]:
+def evaluations(effort: Effort) -> Iterator[Row]:
     """On a CPU there are 100 images for miniImageNet's 12,000, so the episodes weigh far more."""
-    images = photos(20, 600) if sharding.on_accelerator() else photos(5, 20)
-    source = Extractor(build_backbone(load_config("cosoc:paper").backbone), images)
-    graph, state = nnx.split(source.backbone)
-    forward = jax.jit(lambda state, pixels: nnx.merge(graph, state)(pixels))
-    pixels = jax.device_put(np.ones((297 if sharding.on_accelerator() else 16, 84, 84, 3), np.float32))
-    vectors = np.random.default_rng(0).random((38_400, 1, 640), np.float32)
+    images, config = photos(*effort.pick((5, 20), (5, 20), (20, 600))), load_config("cosoc:paper").backbone
+    if effort.tiny:
+        config.widths, config.image_size = (8,), 16
+    source, batch = Extractor(build_backbone(config), images), effort.pick(16, 16, 297)
+    episodes, base = effort.pick((4, 100), (2000, 38_400), (2000, 38_400))
+    vectors = np.random.default_rng(0).random((base, 1, source.dim), np.float32)
     bank = Features(vectors, np.zeros(len(vectors), int), ["base"])
 
     def measure(method: str, crops: int) -> Row:
-        def bare() -> None:
-            with jax.default_matmul_precision("highest" if sharding.on_accelerator() else None):
-                jax.block_until_ready([forward(state, pixels) for _ in range(round(crops / len(pixels)))])
+        work = f"{episodes:,} 5-shot {method} episodes of {len(images):,} JPEGs"
+        protocol = EvalConfig((method,), shots=(5,), episodes=episodes)
+        bare = {"the bare backbone": bare_backbone(source.backbone, batch, round(crops / batch))}
+        return race(work, "crops", crops, lambda: compare(source, protocol, bank), bare, 1)
 
-        work, protocol = (
-            f"2,000 5-shot {method} episodes of {len(images):,} JPEGs",
-            EvalConfig((method,), shots=(5,)),
-        )
-        return race(work, "crops", crops, lambda: compare(source, protocol, bank), {"bare backbone": bare}, 1)
-
-    yield measure("soc", 7 * len(images))
     yield measure("tcpr", len(images))
+    yield measure("soc", 7 * len(images))

@@ -37,6 +37,19 @@ def test_scores_depend_on_neither_padding_nor_other_queries(name):
     np.testing.assert_allclose(moved[-1], found[0], atol=1e-6)
 
 
+def test_bfloat16_features_are_scored_in_float32():
+    def scores(support, query):
+        centroid = methods.task_centroid(support[0, :, 0], query[:, 0], k=3)
+        moved = methods.remove_projection(query[:, 0], centroid)
+        return moved, methods.soc_scores(support, query), methods.prototype_scores(support[:, :, 0], moved)
+
+    halved = [x.astype(jax.numpy.bfloat16) for x in (SUPPORT[:, :2], QUERY)]
+    widened = [x.astype(np.float32) for x in halved]
+    for found, expected in zip(jax.jit(scores)(*halved), jax.jit(scores)(*widened), strict=True):
+        assert found.dtype == np.float32
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_every_kernel_traces_to_float32_from_float64_and_a_legacy_key():
     def everything(support, query, key, number):
         flat, base = support[:, :, 0], query[:, 0]

@@ -12,11 +12,29 @@ from fsljax.config import AugmentConfig, OptimizerConfig
 from fsljax.core import sharding
 from fsljax.data.batches import Batch
 from fsljax.models import BackboneConfig, build_backbone
+from fsljax.models.layers import Train
 from fsljax.training.objective import Setup
 from fsljax.training.objectives import S2M2, Cosine, Exemplar, InvEqu, ProtoNet
 from fsljax.training.step import make_optimizer, make_schedule, make_step
 
 SIZE = 14  # No other axis has this length, so it marks images in the compiled program.
+UNCHANGED = AugmentConfig(crop="none", flip=False)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.device_get(jax.tree.leaves(tree))])
+
+
+def build(config, augment):
+    backbone = build_backbone(BackboneConfig("resnet12", (8,), image_size=SIZE))
+    return config.build(Setup(backbone, 2, 16, augment, nnx.Rngs(0)))
+
+
+def two_colours(views):
+    labels = np.arange(16, dtype=np.int32) // 2 % 2
+    pixels = np.random.default_rng(0).integers(0, 128, (16, views, SIZE, SIZE, 3), np.uint8)
+    pixels[labels == 1, ..., 0] += 127
+    return Batch(pixels, np.ones(pixels.shape[:2], np.float32), labels, np.arange(16, dtype=np.int32))
 
 
 @pytest.mark.parametrize(
@@ -61,20 +79,14 @@ def test_warm_up_reaches_the_rate_and_then_decays():
     ids=lambda config: config.name,
 )
 def test_a_bfloat16_step_learns_gathers_no_images_and_lowers_for_tpu(config):
-    backbone = build_backbone(BackboneConfig("resnet12", (8,), image_size=SIZE))
-    objective = config.build(Setup(backbone, 2, 16, AugmentConfig(jitter=0.5, strength=0.1), nnx.Rngs(0)))
+    objective = build(config, AugmentConfig(jitter=0.5, strength=0.1))
     step, state = make_step(objective, OptimizerConfig(learning_rate=0.02), 30, 0, "bfloat16")
-    labels = np.arange(16, dtype=np.int32) // 2 % 2
-    pixels = np.random.default_rng(0).integers(0, 128, (16, config.views(), SIZE, SIZE, 3), np.uint8)
-    pixels[labels == 1, ..., 0] += 127
-    batch = sharding.shard(
-        Batch(pixels, np.ones(pixels.shape[:2], np.float32), labels, np.arange(16, dtype=np.int32))
-    )
+    batch = sharding.shard(two_colours(config.views()))
 
     exported = jax.export.export(step, platforms=["tpu"])(state, batch, np.int32(0)).mlir_module()
     assert re.search(r"stablehlo.convolution.*bf16", exported)
     compiled = step.lower(state, batch, np.int32(0)).compile()
-    assert "all-reduce" in compiled.as_text()
+    assert ("all-reduce" in compiled.as_text()) == (jax.device_count() > 1)
     assert not re.findall(
         rf".*\b{SIZE},{SIZE}\b.* (?:all-gather|all-to-all|all-reduce)(?:-start)?\(", compiled.as_text()
     )
@@ -85,6 +97,28 @@ def test_a_bfloat16_step_learns_gathers_no_images_and_lowers_for_tpu(config):
         losses.append(float(metrics["loss"]))
     assert np.mean(losses[-5:]) < 0.95 * np.mean(losses[:3])
     assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(state.params))
+
+
+@pytest.fixture(scope="module")
+def gradient_on_one_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        graph, params, rest = nnx.split(build(Cosine(), UNCHANGED), nnx.Param, ...)
+
+        def loss(params):
+            return nnx.merge(graph, params, rest, copy=True)(two_colours(1), Train(jax.random.key(0)))["loss"]
+
+        return flat(jax.jit(jax.grad(loss))(params))
+
+
+# TF32, a GPU's default, would miss the first bound. In bfloat16 some pooling windows get another winner.
+@pytest.mark.parametrize(("precision", "error"), [("float32", 1e-4), ("bfloat16", 0.1)])
+def test_a_step_descends_the_gradient_that_one_cpu_finds(precision, error, gradient_on_one_cpu):
+    plain = OptimizerConfig(learning_rate=1, momentum=0, weight_decay=0, schedule="constant")
+    step, state = make_step(build(Cosine(), UNCHANGED), plain, 1, 0, precision)
+    before = flat(state.params)
+    state, _ = step(state, sharding.shard(two_colours(1)), np.int32(0))
+    missed = before - flat(state.params) - gradient_on_one_cpu
+    assert np.linalg.norm(missed) < error * np.linalg.norm(gradient_on_one_cpu)
 
 
 def test_the_kernels_lower_for_tpu_at_the_highest_precision():

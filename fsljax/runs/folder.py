@@ -1,27 +1,22 @@
 """A run's folder: what it was made from, and what it holds."""
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
-from flax import nnx
 
 import fsljax.training.objectives  # noqa: F401  (A stored config names its objectives.)
-from fsljax.runs import lock
-from fsljax.core import settings
-from fsljax.core import sharding
-from fsljax.core import storage
 from fsljax import weights
-from fsljax.weights.checkpoint import Checkpoints, Progress, backbone_only
 from fsljax.config import Config
-from fsljax.core.errors import UserError
+from fsljax.core import settings, sharding, storage
+from fsljax.core.errors import DamagedFile, UserError
 from fsljax.features import Features, load_features
-from fsljax.models import Backbone, build_backbone
-from fsljax.weights.export import read_training_splits
+from fsljax.models import Backbone
+from fsljax.runs import lock
+from fsljax.weights.checkpoint import Checkpoints, Progress
 
 logger = logging.getLogger(__name__)
 
@@ -37,15 +32,21 @@ class Run:
 
     def exists(self) -> bool:
         """A Hugging Face model's folder has a config.json too, but no data.json."""
-        return (self.folder / "config.json").exists() and (self.folder / "data.json").exists()
+        return storage.exists(self.folder / "config.json") and storage.exists(self.folder / "data.json")
 
     def config(self) -> Config:
         if not self.exists():
             raise UserError(
                 f"There is no run in {self.folder}, so no checkpoint. Train first, or check the path."
             )
-        stored = storage.read_json(self.folder / "config.json")
-        return settings.from_dict(Config, {name: value for name, value in stored.items() if name != "format"})
+        stored = storage.read_json(file := self.folder / "config.json")
+        del stored["format"]
+        try:
+            return settings.from_dict(Config, stored)
+        except DamagedFile:
+            raise
+        except UserError as error:
+            raise UserError(f"Cannot use {file}: {error}") from error
 
     def data(self) -> dict[str, Any]:
         """Each split's classes and fingerprint."""
@@ -53,10 +54,8 @@ class Run:
 
     def check_config(self, config: Config) -> None:
         if not self.exists():
-            if taken := [name for name in _OUTPUTS if (self.folder / name).exists()]:
+            if taken := [name for name in (*_OUTPUTS, "config.json") if storage.exists(self.folder / name)]:
                 raise UserError(f"{self.folder} is not a run, yet holds {taken[0]}. Use another --workdir.")
-            if (self.folder / "config.json").exists():
-                raise UserError(f"{self.folder} is not a run, yet holds config.json. Use another --workdir.")
         elif changes := differences(self.config(), config):
             raise UserError(f"{self.folder} was made by another config: {changes}. Use another --workdir.")
 
@@ -81,11 +80,7 @@ class Run:
             yield
 
     def _claim(self, stack: contextlib.ExitStack, config: Config, data: dict[str, Any]) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(lock.exclusive(self.folder))
-        except OSError as error:
-            raise UserError(f"Cannot write in {self.folder}: {error.strerror or error}.") from error
+        stack.enter_context(lock.exclusive(self.folder))
         self.check_config(config)
         self.check_data(data)
         if not self.exists():
@@ -110,7 +105,7 @@ class Run:
 
     def bank(self, backbone: Backbone) -> Features | None:
         """The stored features of the base images, if these weights made them at this size."""
-        if not self.bank_file.exists():
+        if not storage.exists(self.bank_file):
             return None
         bank = load_features(self.bank_file)
         made_by = bank.origin["weights"], bank.origin["image_size"]
@@ -127,5 +122,3 @@ def differences(stored: Config, asked: Config) -> str:
     names = [name for name in old | new if old.get(name) != new.get(name) and not name.startswith(_FREE)]
     changes = [f"{name} is {old.get(name)!r} there and {new.get(name)!r} here" for name in names[:3]]
     return "; ".join(changes) + f"; and {len(names) - 3} more" * (len(names) > 3)
-
-

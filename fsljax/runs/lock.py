@@ -1,19 +1,25 @@
 """Keeps a second run out of a folder, without ever leaving a stale lock for the user to remove."""
 
+import _thread
 import contextlib
-import fcntl
+import itertools
 import logging
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 
+import filelock
 from etils import epath
 
 from fsljax.core import storage
-from fsljax.core.errors import UserError
+from fsljax.core.errors import StorageError, UserError
 
 logger = logging.getLogger(__name__)
+
+
+def exclusive(folder: epath.Path) -> contextlib.AbstractContextManager[None]:
+    return lease(folder) if storage.in_bucket(folder) else file_lock(folder)
 
 
 def _busy(folder: epath.Path) -> UserError:
@@ -23,11 +29,13 @@ def _busy(folder: epath.Path) -> UserError:
 @contextlib.contextmanager
 def file_lock(folder: epath.Path) -> Iterator[None]:
     """The kernel drops this lock when its process dies."""
-    with open(folder / ".lock", "a") as file:
+    with storage.translated("write in", folder):
+        folder.mkdir(parents=True, exist_ok=True)
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
             raise _busy(folder) from None
+    with held:
         yield
 
 
@@ -35,30 +43,56 @@ def file_lock(folder: epath.Path) -> Iterator[None]:
 def lease(folder: epath.Path, period: float = 10) -> Iterator[None]:
     """A bucket has no locks. The holder rewrites a file every `period`; a newcomer watches for a change.
 
-    Two runs that start within a moment of each other can both get in.
+    A second run can get in during an outage, or by starting at the same moment. Then the one that finds
+    the other's mark in the file stops, as at Ctrl-C, without saving.
     """
-    file, released = folder / ".lease", threading.Event()
-    if file.exists():
-        logger.info("Checking that no other run is using %s.", folder)
-        seen = file.read_text()
-        time.sleep(3 * period)
-        if file.exists() and file.read_text() != seen:
-            raise _busy(folder)
+    file, holder = folder / ".lease", uuid.uuid4().hex
+    released, lost = threading.Event(), threading.Event()
+    marks = (f"{holder} {count}".encode() for count in itertools.count())
+    in_main_thread = threading.current_thread() is threading.main_thread()
+
+    def mark() -> bytes | None:
+        return storage.read_bytes(file) if storage.exists(file) else None
+
+    def taken() -> bool:
+        return not (mark() or holder.encode()).startswith(holder.encode())
 
     def renew() -> None:
+        failing = False
         while not released.wait(period):
-            file.write_text(uuid.uuid4().hex)
+            try:
+                if taken():
+                    break
+                storage.write_bytes(file, next(marks))
+                failing = False
+            except StorageError as error:
+                if not failing:
+                    logger.warning("%s Trying again every %g seconds.", error, period)
+                failing = True
+        if not released.is_set():
+            logger.error("Another run has taken over %s.", folder)
+            lost.set()
+            if in_main_thread:
+                _thread.interrupt_main()
 
-    file.write_text(uuid.uuid4().hex)
+    if (seen := mark()) is not None:
+        logger.info("Checking that no other run is using %s.", folder)
+        time.sleep(3 * period)
+        if mark() not in (seen, None):
+            raise _busy(folder)
+    storage.write_bytes(file, next(marks))
     thread = threading.Thread(target=renew, daemon=True)
     thread.start()
     try:
         yield
+    except KeyboardInterrupt:
+        if not lost.is_set():
+            raise
     finally:
         released.set()
-        thread.join()
-        file.unlink(missing_ok=True)
-
-
-def exclusive(folder: epath.Path) -> contextlib.AbstractContextManager[None]:
-    return lease(folder) if storage.in_bucket(folder) else file_lock(folder)
+        thread.join(period)
+        with contextlib.suppress(StorageError):  # A lease left behind costs the next run a short wait.
+            if not taken():
+                storage.remove(file)
+    if lost.is_set():
+        raise _busy(folder)

@@ -1,6 +1,7 @@
 """Files on a disk or in a bucket, and the formats that we store in them. See docs/formats.md."""
 
 from fsljax.core.storage.files import (
+    discard_unfinished,
     entries,
     exists,
     in_bucket,
@@ -36,6 +37,7 @@ __all__ = [
     "check_replaceable",
     "checksum",
     "damaged",
+    "discard_unfinished",
     "entries",
     "exists",
     "in_bucket",

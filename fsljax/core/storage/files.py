@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import logging
 import os
 import pathlib
 import shutil
@@ -17,8 +18,11 @@ from etils import epath
 
 from fsljax.core.errors import StorageError, UserError
 
+logger = logging.getLogger(__name__)
+
 _CLIENTS = {"fsspec", "gcsfs"}
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_unfinished: set[pathlib.Path] = set()
 
 
 def locate(path: epath.PathLike) -> epath.Path:
@@ -150,16 +154,15 @@ def local_copy(path: epath.PathLike, version: str | None = None) -> pathlib.Path
         version = version or _bucket(path).ukey(str(path))
     cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fsljax").expanduser()
     folder = cache / hashlib.sha256(os.fsencode(f"{path}\n{version}")).hexdigest()[:32]
-    copy, partial = folder / path.name, folder / ".partial"
+    copy = folder / path.name
     with translated("fetch", f"{path} into {cache}"):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with filelock.FileLock(folder / ".lock"):
             if not copy.exists():
-                try:
+                logger.info("Fetching %s.", path)
+                with _temporary(folder / ".partial") as partial:
                     _bucket(path).get_file(str(path), str(partial))
                     partial.replace(copy)
-                finally:
-                    partial.unlink(missing_ok=True)
     return copy
 
 
@@ -196,7 +199,7 @@ def standard_stream(path: epath.PathLike) -> int | None:
 @contextlib.contextmanager
 def _uploading(path: epath.Path) -> Iterator[int]:
     """An object appears whole. But gcsfs's streams commit what they have when an error closes them."""
-    with tempfile.NamedTemporaryFile() as local:
+    with tempfile.NamedTemporaryFile(delete=False) as local, _temporary(pathlib.Path(local.name)):
         yield local.fileno()
         _bucket(path).put_file(local.name, str(path))
 
@@ -218,17 +221,31 @@ def _replacing(target: pathlib.Path) -> Iterator[int]:
     if (old := target.exists()) and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "It is read-only")
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        mode = 0o600 if old else 0o666
+    mode = 0o600 if old else 0o666
+    with _temporary(target.with_name(f".{uuid.uuid4().hex}.partial")) as partial:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if old:
                 _copy_permissions(target, partial)
             yield file.fileno()
             os.fsync(file)  # Or a power cut can leave the new name on a file of zeros.
         partial.replace(target)
+
+
+@contextlib.contextmanager
+def _temporary(file: pathlib.Path) -> Iterator[pathlib.Path]:
+    _unfinished.add(file)
+    try:
+        yield file
     finally:
-        partial.unlink(missing_ok=True)
+        file.unlink(missing_ok=True)
+        _unfinished.discard(file)
+
+
+def discard_unfinished() -> None:
+    """Removes this process's temporary files, before an exit that skips `finally`."""
+    for file in list(_unfinished):
+        with contextlib.suppress(OSError):
+            file.unlink()
 
 
 def _copy_permissions(old: pathlib.Path, new: pathlib.Path) -> None:

@@ -1,12 +1,16 @@
 """Our own form: a few large ArrayRecord shards of encoded images, and one index."""
 
+import bisect
 import contextlib
 import dataclasses
 import io
+import itertools
 import json
 import logging
 import os
+import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,7 +20,7 @@ from etils import epath
 from PIL import Image
 
 from fsljax.core import storage
-from fsljax.core.errors import UserError
+from fsljax.core.errors import DamagedFile, StorageError, UserError
 from fsljax.data import images as codec
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import Dataset, ImageSet
@@ -33,7 +37,7 @@ _COLUMNS = ("labels", "sizes", "digests", "boxes")
 
 
 def read(root: epath.Path) -> Dataset | None:
-    files = entries(root)[1]
+    files = storage.entries(root)[1]
     if INDEX not in files:
         if any(file.endswith(f"-00000{_SUFFIX}") for file in files):
             raise UserError(f"{root} has shards but no {INDEX}: packing did not finish. Pack it again.")
@@ -43,10 +47,12 @@ def read(root: epath.Path) -> Dataset | None:
     for split, about in header["splits"].items():
         if missing := [shard for shard in about["shards"] if shard not in files]:
             raise UserError(f"{root} lacks the shard {missing[0]}. Copy or pack the data set again.")
+        checksums = arrays[f"{split}/checksums"] if header["format"] > 1 else None
+        version = storage.checksum(arrays[f"{split}/digests"] if checksums is None else checksums)
         splits[split] = ImageSet(
             names=json.loads(arrays[f"{split}/names"].tobytes()),
             classes=about["classes"],
-            records=_Shards(root, about["shards"]),
+            records=_Shards(root, dict(about["shards"]), checksums, version),
             **{column: arrays[f"{split}/{column}"] for column in _COLUMNS if f"{split}/{column}" in arrays},
         )
     return Dataset(str(root), "packed ArrayRecord shards", splits, header["synthetic"])
@@ -59,7 +65,7 @@ def pack(
     out = storage.locate(out)
     if max_side is not None and max_side < 1:
         raise UserError(f"--max-side must be at least 1 pixel, not {max_side}.")
-    if out.exists() and not (out.is_dir() and entries(out) == ([], [])):
+    if storage.exists(out) and not (storage.is_dir(out) and entries(out) == ([], [])):
         raise UserError(f"{out} already exists. Pack into a new or empty folder.")
     splits = {
         split: _with_any_boxes(survey(images, skip_unreadable=skip_unreadable, keep=False), dataset)
@@ -69,41 +75,70 @@ def pack(
     for split, images in splits.items():
         logger.info("Packing %d images of the %s split.", len(images), split)
         try:
-            images, shards = _write_split(images, out, split, max_side)
+            images, shards, checksums = _write_split(images, out, split, max_side)
         except (OSError, RuntimeError) as error:  # ArrayRecord raises the latter.
-            raise UserError(f"Cannot write {out}: {error}. Remove it before packing again.") from error
+            raise StorageError(f"Cannot write {out}: {error}. Remove it before packing again.") from error
         about[split] = {"classes": list(images.classes), "shards": shards}
         arrays[f"{split}/names"] = np.frombuffer(json.dumps(list(images.names)).encode(), np.uint8)
+        arrays[f"{split}/checksums"] = checksums
         arrays |= {f"{split}/{c}": getattr(images, c) for c in _COLUMNS if getattr(images, c) is not None}
     header = {"splits": about, "synthetic": dataset.synthetic, "max_side": max_side}
     storage.write_arrays(out / INDEX, _KIND, header, **arrays)  # Last: it marks the pack as whole.
 
 
 class _Shards:
-    """Opens a shard at its first use, also after pickling."""
+    """Opens a shard at its first use, also after pickling. One in a bucket is first fetched whole."""
 
-    def __init__(self, root: epath.Path, counts: dict[str, int]) -> None:
-        from array_record.python.array_record_data_source import ArrayRecordDataSource
+    def __init__(self, root: epath.Path, counts: dict[str, int], checksums: np.ndarray | None, version: str):
+        self._paths, self._checksums, self._version = [root / name for name in counts], checksums, version
+        self._starts = [0, *itertools.accumulate(counts.values())]
+        self._open: dict[int, tuple[os.PathLike, Any]] = {}
 
-        self._root = root
-        self._source = ArrayRecordDataSource([f"{root / name}[0:{count}]" for name, count in counts.items()])
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_open": {}}
 
     def __len__(self) -> int:
-        return len(self._source)
+        return self._starts[-1]
 
     def __getitem__(self, index: int) -> bytes:
+        index = range(len(self))[index]
+        shard = bisect.bisect_right(self._starts, index) - 1
+        file, reader = self._open.get(shard) or self._open.setdefault(shard, self._opened(shard))
         try:
-            return self._source[index]
+            (content,) = reader.read([index - self._starts[shard]])
         except (RuntimeError, IndexError) as error:
-            raise UserError(
-                f"A shard in {self._root} is damaged. Copy or pack it again. ({error})"
-            ) from error
+            raise self._fault(shard, file) from error
+        if self._checksums is not None and zlib.crc32(content) != self._checksums[index]:
+            raise self._fault(shard, file)  # ArrayRecord's own hashes pass a sound shard of another pack.
+        return content
+
+    def _opened(self, shard: int) -> tuple[os.PathLike, Any]:
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        file = storage.local_copy(self._paths[shard], self._version)
+        storage.read_bytes(file, 1)  # So that a file that we may not read is not called damaged.
+        reader = ArrayRecordReader(str(file), "readahead_buffer_size:0", file_reader_buffer_size=2**15)
+        if not reader.ok() or reader.num_records() != self._starts[shard + 1] - self._starts[shard]:
+            raise self._fault(shard, file)
+        return file, reader
+
+    def _fault(self, shard: int, file: os.PathLike) -> DamagedFile:
+        path = self._paths[shard]
+        self._open.pop(shard, None)
+        if not storage.in_bucket(path):
+            return DamagedFile(f"The shard {path} is damaged. Copy or pack the data set again.")
+        storage.remove(file)
+        return DamagedFile(
+            f"The shard {path} is damaged, or this host's copy was. Try again; if that fails, pack again."
+        )
 
 
 def _with_any_boxes(images: ImageSet, dataset: Dataset) -> ImageSet:
     path = storage.locate(dataset.path) / BOXES_FILE
     try:
-        return with_boxes(images, path) if images.boxes is None and path.exists() else images
+        return with_boxes(images, path) if images.boxes is None and storage.exists(path) else images
+    except StorageError:
+        raise
     except UserError as error:
         logger.warning("Packing without boxes. %s", error)
         return images
@@ -111,9 +146,10 @@ def _with_any_boxes(images: ImageSet, dataset: Dataset) -> ImageSet:
 
 def _write_split(
     images: ImageSet, out: epath.Path, split: str, max_side: int | None
-) -> tuple[ImageSet, dict[str, int]]:
-    """The images as they were stored, and how many went into each shard."""
+) -> tuple[ImageSet, dict[str, int], np.ndarray]:
+    """The images as they were stored, how many went into each shard, and each record's CRC-32."""
     sizes, digests = np.array(images.sizes), np.array(images.digests)
+    checksums: list[int] = []
 
     def encode(index: int) -> bytes:
         if max_side is None or sizes[index].max() <= max_side:
@@ -129,7 +165,9 @@ def _write_split(
 
     def in_order(pool: ThreadPoolExecutor) -> Iterator[bytes]:
         for start in range(0, len(images), 4 * THREADS):  # `map` over all would hold the set in memory.
-            yield from pool.map(encode, range(start, min(start + 4 * THREADS, len(images))))
+            for content in pool.map(encode, range(start, min(start + 4 * THREADS, len(images)))):
+                checksums.append(zlib.crc32(content))
+                yield content
 
     shards: dict[str, int] = {}
     with ThreadPoolExecutor(THREADS) as pool:
@@ -137,7 +175,7 @@ def _write_split(
         while sum(shards.values()) < len(images):
             name = f"{split}-{len(shards):05d}{_SUFFIX}"
             shards[name] = _write_shard(contents, out / name)
-    return dataclasses.replace(images, sizes=sizes, digests=digests), shards
+    return dataclasses.replace(images, sizes=sizes, digests=digests), shards, np.array(checksums, np.uint32)
 
 
 def _write_shard(contents: Iterator[bytes], path: epath.Path) -> int:
@@ -153,8 +191,8 @@ def _write_shard(contents: Iterator[bytes], path: epath.Path) -> int:
                 count, size = count + 1, size + len(content)
                 if size >= SHARD_BYTES:
                     break
-        path.parent.mkdir(parents=True, exist_ok=True)
-        epath.Path(local).copy(path)
+        with open(local, "rb") as source, storage.writing(path) as target:
+            shutil.copyfileobj(source, target)
     return count
 
 

@@ -4,10 +4,11 @@ import _thread
 import contextlib
 import itertools
 import logging
+import signal
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import filelock
 from etils import epath
@@ -49,7 +50,6 @@ def lease(folder: epath.Path, period: float = 10) -> Iterator[None]:
     file, holder = folder / ".lease", uuid.uuid4().hex
     released, lost = threading.Event(), threading.Event()
     marks = (f"{holder} {count}".encode() for count in itertools.count())
-    in_main_thread = threading.current_thread() is threading.main_thread()
 
     def mark() -> bytes | None:
         return storage.read_bytes(file) if storage.exists(file) else None
@@ -57,7 +57,7 @@ def lease(folder: epath.Path, period: float = 10) -> Iterator[None]:
     def taken() -> bool:
         return not (mark() or holder.encode()).startswith(holder.encode())
 
-    def renew() -> None:
+    def renew(interrupt: Callable[[], None]) -> None:
         failing = False
         while not released.wait(period):
             try:
@@ -72,8 +72,7 @@ def lease(folder: epath.Path, period: float = 10) -> Iterator[None]:
         if not released.is_set():
             logger.error("Another run has taken over %s.", folder)
             lost.set()
-            if in_main_thread:
-                _thread.interrupt_main()
+            interrupt()
 
     if (seen := mark()) is not None:
         logger.info("Checking that no other run is using %s.", folder)
@@ -81,18 +80,34 @@ def lease(folder: epath.Path, period: float = 10) -> Iterator[None]:
         if mark() not in (seen, None):
             raise _busy(folder)
     storage.write_bytes(file, next(marks))
-    thread = threading.Thread(target=renew, daemon=True)
-    thread.start()
     try:
-        yield
+        with _interruptible() as interrupt:
+            thread = threading.Thread(target=renew, args=[interrupt], daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                released.set()
+                thread.join(period)
     except KeyboardInterrupt:
         if not lost.is_set():
             raise
     finally:
-        released.set()
-        thread.join(period)
         with contextlib.suppress(StorageError):  # A lease left behind costs the next run a short wait.
             if not taken():
                 storage.remove(file)
     if lost.is_set():
         raise _busy(folder)
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[Callable[[], None]]:
+    """Lets another thread interrupt the main one. Not as SIGINT, which a detached run ignores."""
+    if threading.current_thread() is not threading.main_thread():
+        yield lambda: None
+        return
+    before = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    try:
+        yield lambda: _thread.interrupt_main(signal.SIGUSR2)
+    finally:
+        signal.signal(signal.SIGUSR2, before or signal.SIG_DFL)

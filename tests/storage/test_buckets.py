@@ -3,6 +3,7 @@
 import collections
 import pickle
 import shutil
+import signal
 import threading
 import time
 import types
@@ -167,7 +168,9 @@ def test_a_lease_outlasts_an_outage(bucket, caplog):
     assert caplog.text.count("Trying again") in (1, 2)
 
 
-def test_a_run_whose_lease_was_taken_stops_and_leaves_it(bucket):
+def test_a_run_whose_lease_was_taken_stops_and_leaves_it(bucket, request):
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a detached run.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     folder, other = storage.locate(bucket.root), b"another run"
 
     def overtake(method, path):

@@ -25,7 +25,7 @@ def flips(content, places):
 
 
 def damage(content, count, seed=0):
-    """Flipped bits, runs of NUL bytes and cuts. Half lie near the ends, where a format keeps its structure."""
+    """Flipped bits, runs of NUL bytes and cuts. Half lie near the ends, with a format's structure."""
     rng, size = np.random.default_rng(seed), len(content)
     places = np.concatenate([rng.integers(size, size=count), rng.integers(-250, 250, count) % size])
     yield from flips(content, 8 * places + rng.integers(8, size=len(places)))
@@ -82,7 +82,8 @@ def test_json_may_be_reformatted_and_edited_on_purpose(tmp_path):
 
 def test_format_1_opens_and_a_key_that_it_lacks_is_named(tmp_path):
     (file := tmp_path / "results.json").write_text(json.dumps({"format": 1, **CONTENT}))
-    assert (content := storage.read_json(file)) == {"format": 1, **CONTENT}
+    content = storage.read_json(file)
+    assert content == {"format": 1, **CONTENT}
     with pytest.raises(DamagedFile, match=f"{file} is damaged: it lacks 'way'"):
         content["results"][0]["way"]
     np.savez(file := tmp_path / "old.npz", header='{"format": 1, "kind": "boxes"}', **ARRAYS)

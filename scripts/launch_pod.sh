@@ -1,21 +1,87 @@
 #!/usr/bin/env bash
-# Runs fsljax on every host of a TPU pod slice. After a preemption, run it again: the run resumes.
+# Installs this checkout on every host of a TPU VM or pod slice, and starts `fsljax run` there in the background.
 #
 #   scripts/launch_pod.sh TPU_NAME ZONE --config cosoc --data gs://BUCKET/mini --workdir gs://BUCKET/runs/cosoc
+#   scripts/launch_pod.sh TPU_NAME ZONE follow    # shows the log until the run ends; Ctrl-C leaves it running
+#   scripts/launch_pod.sh TPU_NAME ZONE stop      # saves and stops; launching again resumes
 #
-# Run it from a checkout, on a machine where gcloud is signed in. The hosts need Python 3.11 or later.
+# Run it where gcloud is signed in. Files given to --config, --plugin and --config.init are copied to the hosts.
 set -euo pipefail
-[[ $# -ge 3 ]] || { sed -n '2,6s/^# \?//p' "$0" >&2; exit 2; }
-name=$1 zone=$2
+[[ $# -ge 3 ]] || { sed -n '2,8s/^#//p' "$0" >&2; exit 2; }
+name=$1 zone=$2 scripts=$(dirname "$0")
 shift 2
+
 tpu() { gcloud compute tpus tpu-vm "$@" --zone="$zone" --worker=all; }
+# Only words of our own go through the hosts' shells. The user's arguments travel in a file.
+on_hosts() { tpu ssh "$name" --command="bash fsljax-host.sh $*"; }
+refuse() { printf 'launch_pod: %s\n' "$*" >&2; exit 1; }
 
-wheels=$(mktemp -d)
-trap 'rm -rf "$wheels"' EXIT
-python3 -m pip wheel --quiet --no-deps --wheel-dir "$wheels" "$(dirname "$0")/.."
-wheel=$(basename "$wheels"/*.whl)
+case $1 in
+  follow | stop) on_hosts "$1"; exit ;;
+  -*) ;;
+  *) refuse "Unknown action $1. Give follow, stop, or the flags of fsljax run." ;;
+esac
 
-tpu scp "$wheels/$wheel" "$name:"
-tpu ssh "$name" --command="python3 -m venv fsljax-env && fsljax-env/bin/pip install --quiet './${wheel}[tpu]' \
-  && fsljax-env/bin/pip install --quiet --force-reinstall --no-deps ./$wheel"
-tpu ssh "$name" --command="fsljax-env/bin/fsljax run --distributed $(printf '%q ' "$@")"
+staging=$(mktemp -d)
+trap 'rm -rf "$staging"' EXIT
+bundle=$staging/bundle
+mkdir -p "$bundle/source" "$bundle/inputs"
+
+# Each of these two copies what $value names, and points $value to the copy.
+send_code() {
+  local folder file there
+  folder=$(CDPATH='' cd -- "$(dirname -- "$value")" && pwd -P)
+  there=inputs/$(printf %s "$folder" | cksum | cut -d ' ' -f 1)
+  mkdir -p "$bundle/$there"
+  for file in "$folder"/*.py; do # It may import the files beside it.
+    if [[ -f $file ]]; then cp -f "$file" "$bundle/$there/"; fi
+  done
+  cp -f -- "$value" "$bundle/$there/"
+  value=$there/${value##*/}
+}
+send_weights() { # A run records this path, so it must not depend on where the launch came from.
+  local there=inputs/weights/$(basename -- "$value")
+  rm -rf "$bundle/inputs/weights"
+  mkdir "$bundle/inputs/weights"
+  cp -RL -- "$value" "$bundle/$there"
+  value=$there
+}
+
+arguments=() workdir=
+while [[ $# -gt 0 ]]; do
+  flag=${1%%=*}
+  case $flag in
+    --config | --plugin | --config.init | --data | --config.data.path | --workdir) ;;
+    *) arguments+=("$1"); shift; continue ;;
+  esac
+  if [[ $1 == *=* ]]; then value=${1#*=}; else [[ $# -ge 2 ]] || refuse "$flag needs a value."; shift; value=$1; fi
+  shift
+  case $flag in --config | --plugin | --config.init) [[ $value != '~/'* ]] || value=$HOME/${value#'~/'} ;; esac
+  case $flag in
+    --config)
+      file=${value%%:*} preset=${value#"${value%%:*}"}
+      if [[ -f $file ]]; then value=$file; send_code; value+=$preset; fi ;;
+    --plugin) if [[ -f $value ]]; then send_code; else refuse "There is no plugin $value."; fi ;;
+    --config.init) if [[ -e $value ]]; then send_weights; fi ;;
+    --workdir) workdir=$value ;;
+    *) if [[ $value != /* && $value != scenes && -e $value ]]; then
+        refuse "The hosts cannot see $value. Put it in a bucket: fsljax data pack DATA gs://BUCKET/NAME."
+      fi ;;
+  esac
+  arguments+=("$flag=$value")
+done
+[[ $workdir == *://* ]] ||
+  echo "Warning: a pod's hosts must share the run's folder, and a VM's disk goes with it. Give --workdir gs://..." >&2
+
+printf '%s\0' "${arguments[@]}" >"$bundle/arguments"
+tar -C "$scripts/.." --exclude __pycache__ -cf - pyproject.toml README.md fsljax configs | tar -C "$bundle/source" -xf -
+launch=$(date -u +%Y%m%d-%H%M%S)-$$
+COPYFILE_DISABLE=1 tar -C "$bundle" -cf "$staging/fsljax-$launch.tar" .
+cp "$scripts/pod_host.sh" "$staging/fsljax-host.sh"
+
+tpu scp "$staging/fsljax-$launch.tar" "$staging/fsljax-host.sh" "$name:"
+# Two steps, since a host waits only five minutes for the others, and none should start if one cannot.
+on_hosts install "$launch"
+on_hosts start "$launch"
+printf 'Started. It goes on without this terminal.\n  To see the log:    %q %q %q follow\n' "$0" "$name" "$zone"
+printf '  To save and stop:  %q %q %q stop\n' "$0" "$name" "$zone"

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fsljax.core import cluster, resources
 from fsljax.core.errors import UserError
 
 T = TypeVar("T")
@@ -68,8 +68,7 @@ def on_each_device(function: Callable[..., Any], shared: int, split: int) -> Cal
 
 
 def cores() -> int:
-    """Those that this process may use, which under Slurm are fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return resources.cores()
 
 
 def on_accelerator() -> bool:
@@ -115,13 +114,21 @@ def describe() -> str:
 
 def join_hosts(coordinator: str | None = None, hosts: int | None = None, host: int | None = None) -> None:
     """Call before any computation. Without arguments JAX finds the cluster itself, as on a TPU pod."""
-    if coordinator is None:
-        jax.distributed.initialize()
-    else:
-        jax.distributed.initialize(
-            coordinator,
-            hosts,
-            host,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=coordinator,  # And not every interface.
-        )
+    try:
+        if coordinator is None:
+            jax.distributed.initialize(local_device_ids=cluster.gpus())
+        else:
+            jax.distributed.initialize(
+                coordinator,
+                hosts,
+                host,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=coordinator,  # And not every interface.
+            )
+    except ValueError as error:
+        raise UserError(
+            "--distributed found no TPU pod, srun or mpirun. Leave it out on one machine, or name the hosts "
+            "with --coordinator HOST:PORT --hosts N --host I."
+        ) from error
+    except RuntimeError as error:
+        raise UserError(f"Cannot join the other hosts: {error}") from error

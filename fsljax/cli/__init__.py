@@ -4,37 +4,83 @@ Handlers import JAX only when they run, so that `--help` and mistyped flags answ
 """
 
 import argparse
+import errno
+import os
 import sys
 from collections.abc import Sequence
 
 import fsljax
-from fsljax.cli import data, evaluate, predict, process, report, run, weights
+from fsljax.cli import data, evaluate, interrupt, predict, process, report, run, streams, weights
+from fsljax.core import cluster, registry
 from fsljax.core.errors import UserError
 
 _COMMANDS = (run, evaluate, predict, report, data, weights)
+_SIDE_COMMANDS = {"data", "export", "import", "report", "table"}  # These may run beside training.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    streams.harden()
+    try:
+        with interrupt.promptly(), process.logging_to_stderr():
+            return _dispatch(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:
+        return interrupt.STATUS
+    except Exception as error:
+        if not (message := _explain(error)):
+            raise
+        print(f"fsljax: {message}", file=sys.stderr)
+        return 1
+
+
+def _dispatch(words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="fsljax", description=fsljax.__doc__)
     parser.add_argument("--version", action="version", version=fsljax.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command in _COMMANDS:
         command.add_parser(commands)
-    args, extra = parser.parse_known_args(argv)
+    _add_plugin_flag(parser)
+    if {"-h", "--help"} & set(words):  # Help lists the plugins' methods, and comes before parsing ends.
+        process.leave_accelerator()
+        _add_plugin_flag(early := argparse.ArgumentParser("fsljax", add_help=False, allow_abbrev=False))
+        _load_plugins(early.parse_known_args(words)[0])
+    args, extra = parser.parse_known_args(words)
     if extra and args.command != "run":
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     args.extra = extra
-    try:
-        with process.logging_to_stderr():
-            return args.handler(args) or 0
-    except UserError as error:
-        print(f"fsljax: {error}", file=sys.stderr)
-        return 1
-    except OSError as error:
-        print(
-            f"fsljax: {error}. If the disk is full, make room and run the same command again.",
-            file=sys.stderr,
-        )
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    stranded = "distributed" not in args and cluster.on_pod()  # Its TPU would wait for the other hosts.
+    if args.command in _SIDE_COMMANDS or getattr(args, "print_config", False) or stranded:
+        process.leave_accelerator()
+    _load_plugins(args)
+    status = args.handler(args) or 0
+    sys.stdout.flush()
+    return status
+
+
+def _add_plugin_flag(parser: argparse.ArgumentParser) -> None:
+    """To every command at or below `parser`."""
+    groups = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
+    for group in groups:
+        for command in set(group.choices.values()):
+            _add_plugin_flag(command)
+    if not groups:
+        about = "a file that registers methods, backbones or objectives of your own; may be repeated"
+        parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help=about)
+
+
+def _load_plugins(args: argparse.Namespace) -> None:
+    for path in args.plugin:
+        registry.load_plugin(path)
+
+
+def _explain(error: Exception) -> str | None:
+    """What to say of a user's mistake, or of a disk's or bucket's fault. Our bugs keep their tracebacks."""
+    message = str(error)
+    if not isinstance(error, UserError):
+        from fsljax.core import storage
+
+        if not storage.is_storage_error(error):
+            return None
+        message = " ".join((message or type(error).__name__).split()).rstrip(".") + "."
+    # Orbax's TensorStore gives the system's words, and no error number.
+    full = any(os.strerror(number) in message for number in (errno.ENOSPC, errno.EDQUOT))
+    return message + " The disk is full: make room and run the same command again." * full

@@ -2,8 +2,6 @@
 
 import argparse
 
-from fsljax.core.errors import UserError
-
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
     about = "make a run folder from a published PyTorch checkpoint, or from any other weights"
@@ -30,11 +28,10 @@ def _import(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from fsljax.core.storage import locate
+    from fsljax.core import storage
     from fsljax.runs import load_backbone, training_splits
     from fsljax.weights import save_weights
 
-    if locate(args.file).exists():
-        raise UserError(f"{args.file} exists. Choose another name, or remove it.")
+    storage.check_replaceable(args.file)
     save_weights(load_backbone(args.source), args.file, training_splits(args.source))
     print(f"Wrote {args.file}.")

@@ -1,4 +1,4 @@
-"""Turns SIGTERM into a stop at a point where nothing is lost."""
+"""Turns SIGTERM and SIGHUP into a stop at a point where nothing is lost."""
 
 import contextlib
 import itertools
@@ -19,15 +19,19 @@ class Preempted(Exception):
 
 @contextlib.contextmanager
 def watch() -> Iterator[None]:
-    # `jax.distributed` has its own handler, and only the main thread may set one.
-    if jax.distributed.is_initialized() or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: _signalled.set())
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():  # No other may set one.
+        if not jax.distributed.is_initialized():  # It has its own, which tells the other hosts.
+            handlers[signal.SIGTERM] = lambda *_: _signalled.set()
+        # A closing terminal sends SIGHUP, and so does a shutdown, right after SIGTERM. `nohup` asks to go on.
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+            handlers[signal.SIGHUP] = lambda *_: signal.raise_signal(signal.SIGTERM)
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in reversed(previous.items()):
+            signal.signal(number, handler)
         _signalled.clear()
 
 

@@ -38,5 +38,13 @@ def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Calla
             written = now
             logger.info("%s: %s  %s", title, status, note)
 
-    with bar if drawn else contextlib.nullcontext():
+    def draw(action: Callable[[], None]) -> None:
+        if drawn:
+            with contextlib.suppress(OSError):  # A terminal that has closed must not end the work.
+                action()
+
+    draw(bar.start)
+    try:
         yield advance
+    finally:
+        draw(bar.stop)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,12 @@ import numpy as np
 from fsljax.config import DataConfig
 from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.data import survey
+from fsljax.data import published, survey
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import WHOLE, ImageSet
 from fsljax.data.layout import Layout
 from fsljax.data.sources import open_dataset
-from fsljax.data.split import split_classes
+from fsljax.data.split import shared_classes, split_classes
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ class Benchmark:
         layout = dataclasses.replace(Layout.of(config), settled=resuming)
         self.config, self.dataset = config, open_dataset(config.path, layout)
         self._read: dict[str, ImageSet] = {}
+        for fault in shared_classes(self.dataset):
+            logger.warning("%s: %s", config.path, fault)
 
     @property
     def name(self) -> str:
@@ -59,7 +62,13 @@ class Benchmark:
         return self[split]
 
     def split_by_class(self, way: int) -> None:
+        """As published if this is a known benchmark, unless the config asks for a split of its own."""
         config, classes = self.config, self.dataset.splits[WHOLE].classes
+        drawn = operator.attrgetter("split_seed", "val_share", "test_share")
+        if drawn(config) == drawn(DataConfig()) and self.use_published_split():
+            return
+        if name := self.dataset.benchmark:
+            logger.warning("%s has the classes of %s, but this split is not the published one.", self.name, name)
         parts = split_classes(
             classes, config.val_share, config.test_share, way, config.split_seed, config.path
         )
@@ -67,6 +76,18 @@ class Benchmark:
         logger.info("%s has no splits, so its classes are split with seed %d:", self.name, config.split_seed)
         for name, part in parts.items():
             logger.info("  %s (%d): %s", name, len(part), ", ".join(part))
+
+    def use_published_split(self) -> bool:
+        """Whether the set was unsplit, and has the classes of a benchmark."""
+        if not (self.unsplit and (name := self.dataset.benchmark)):
+            return False
+        about, count = published.benchmarks()[name], len(self.dataset.splits[WHOLE])
+        logger.info("%s has the classes of %s: using the split of %s.", self.name, name, about.credit)
+        if count != about.images:
+            message = "%s has %d images and %s has %d, so results cannot be set against published ones."
+            logger.warning(message, self.name, count, name, about.images)
+        self.use_split(about.splits)
+        return True
 
     def use_split(self, classes: dict[str, list[str]]) -> None:
         whole = self._read.get(WHOLE) or self.dataset.splits[WHOLE]

@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from fsljax.core.errors import UserError
 from fsljax.core.storage import locate
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import Dataset, ImageSet
+from fsljax.data.layout import Layout
 from fsljax.data.sources import open_dataset
 from fsljax.data.sources.naming import some
+from fsljax.data.split import shared_classes
 from fsljax.data.survey import fingerprint, read_all, warn_if_shrunk
 
 logger = logging.getLogger(__name__)
@@ -36,12 +39,27 @@ class Report:
         problems = [f"Warning: {text}" for text in self.warnings] + [f"Error: {text}" for text in self.errors]
         return _printable("\n".join([describe(self.dataset), "", *problems, *lines]))
 
+    def findings(self) -> dict[str, Any]:
+        """What `--json` writes."""
+        dataset = self.dataset
+        counts = {split: np.bincount(images.labels).tolist() for split, images in dataset.splits.items()}
+        return {
+            "path": dataset.path,
+            "layout": dataset.layout,
+            "benchmark": dataset.benchmark,
+            "synthetic": dataset.synthetic,
+            "splits": {s: dict(zip(dataset.splits[s].classes, counts[s], strict=True)) for s in counts},
+            "fingerprints": {split: fingerprint(images) for split, images in dataset.splits.items()},
+            "warnings": self.warnings,
+            "errors": self.errors,
+        }
 
-def check(data: str) -> Report:
+
+def check(data: str, layout: Layout | None = None) -> Report:
     """Decodes every image, even where the source has an index."""
     errors, splits = [], {}
     with _collect_warnings() as warnings:
-        dataset = open_dataset(data)
+        dataset = open_dataset(data, layout)
         boxes = locate(dataset.path) / BOXES_FILE
         for split, listed in dataset.splits.items():
             images, faults = read_all(listed)
@@ -60,6 +78,7 @@ def check(data: str) -> Report:
             _warn_of_copies(images, split)
         if splits and not dataset.synthetic:
             warn_if_shrunk(min(splits.values(), key=lambda images: np.median(_sides(images))), IMAGE_SIZE)
+        errors += shared_classes(dataset)
         for first, second in itertools.combinations(splits, 2):
             errors += _leaks(splits[first], splits[second], f"{first} and {second}")
     return Report(dataclasses.replace(dataset, splits=splits), list(dict.fromkeys(errors)), warnings)
@@ -76,6 +95,7 @@ def describe(dataset: Dataset) -> str:
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     classes = [f"Classes of {split}: {some(images.classes)}" for split, images in dataset.splits.items()]
     title = f"{dataset.path}: {dataset.layout}{' (synthetic)' if dataset.synthetic else ''}"
+    title += f", with the classes of {dataset.benchmark}" * bool(dataset.benchmark)
     return _printable("\n".join([title, "", *table, "", *classes]))
 
 
@@ -97,8 +117,6 @@ def _warn_of_copies(images: ImageSet, split: str) -> None:
 
 
 def _leaks(first: ImageSet, second: ImageSet, both: str) -> Iterator[str]:
-    if classes := sorted(set(first.classes) & set(second.classes)):
-        yield f"{both} share classes, so those are not novel: {some(classes)}. Keep each in one split."
     ours, theirs = _by_content(first), _by_content(second)
     if pairs := [f"{first.names[ours[d][0]]} = {second.names[theirs[d][0]]}" for d in ours if d in theirs]:
         message = f"{both} share {_count(len(pairs), 'image')}: {some(pairs, 3)}."

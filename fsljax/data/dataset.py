@@ -1,6 +1,8 @@
 """Labelled images, whatever they are stored in."""
 
+import bisect
 import dataclasses
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
@@ -8,10 +10,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
+from fsljax.data import published
 from fsljax.data.images import Record, decode
 
 SPLITS = ("train", "val", "test")
 WHOLE = "all"  # The one split of a set that comes without any.
+_EXTRAS = ("boxes", "sizes", "digests")
 
 
 class Records(Protocol):
@@ -31,6 +35,20 @@ class _Selection:
 
     def __getitem__(self, index: int) -> Record:
         return self.records[int(self.indices[index])]
+
+
+class Chain:
+    """Several `Records`, one after another."""
+
+    def __init__(self, parts: Sequence[Records]) -> None:
+        self.parts, self.starts = parts, [0, *itertools.accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, index: int) -> Record:
+        part = bisect.bisect_right(self.starts, index) - 1
+        return self.parts[part][index - self.starts[part]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,6 +72,20 @@ class ImageSet:
         images = cls(names, labels.astype(np.int32), classes.tolist(), records)
         return images.take(np.argsort(labels, kind="stable"))
 
+    @classmethod
+    def joined(cls, sets: Sequence["ImageSet"]) -> "ImageSet":
+        """One set, in which classes of the same name are one class. An image named twice is kept once."""
+        names = [name for images in sets for name in images.names]
+        each = np.concatenate([np.array(images.classes, dtype=object)[images.labels] for images in sets])
+        classes, labels = np.unique(each, return_inverse=True)
+        extras = {name: [getattr(images, name) for images in sets] for name in _EXTRAS}
+        whole = cls(
+            *(names, labels.astype(np.int32), classes.tolist(), Chain([images.records for images in sets])),
+            **{name: np.concatenate(each) for name, each in extras.items() if all(e is not None for e in each)},
+        )
+        once = np.sort(np.unique(np.array(names, dtype=object), return_index=True)[1])
+        return whole.take(once[np.argsort(labels[once], kind="stable")])
+
     def __len__(self) -> int:
         return len(self.names)
 
@@ -63,7 +95,7 @@ class ImageSet:
     def take(self, indices: Int[np.ndarray, " chosen"]) -> "ImageSet":
         """These images, with the classes that are left numbered afresh."""
         kept, labels = np.unique(self.labels[indices], return_inverse=True)
-        extras = {name: getattr(self, name) for name in ("boxes", "sizes", "digests")}
+        extras = {name: getattr(self, name) for name in _EXTRAS}
         return ImageSet(
             names=[self.names[index] for index in indices],
             labels=labels.astype(np.int32),
@@ -83,3 +115,9 @@ class Dataset:
     layout: str  # The form it was recognised as, in words.
     splits: dict[str, ImageSet]  # Some of SPLITS, or WHOLE alone.
     synthetic: bool = False
+
+    @property
+    def benchmark(self) -> str:
+        """The published benchmark that has these classes, in these splits if there are any. Else empty."""
+        classes = {split: images.classes for split, images in self.splits.items()}
+        return published.with_classes(classes[WHOLE]) if WHOLE in classes else published.with_split(classes)

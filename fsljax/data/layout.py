@@ -49,6 +49,11 @@ class Layout:
         """Those that were given, as keywords of `DataConfig`."""
         return {name: value for name in SETTINGS if (value := getattr(self, name))}
 
+    def ask(self, question: str) -> None:
+        """Stops where the files can be read in several ways. If settled, the caller takes the plainest."""
+        if not self.settled:
+            raise UserError(question)
+
     @property
     def levels(self) -> list[int]:
         return [int(level) for level in re.findall(r"\d", str(self.class_level))]

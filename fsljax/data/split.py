@@ -1,10 +1,13 @@
-"""A seeded split by class, for sets that come without one."""
+"""Splits by class: a seeded one for sets that come without, and the check that others are."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from fsljax.core.errors import UserError
+from fsljax.data.dataset import Dataset
+from fsljax.data.sources.naming import some
 
 
 def split_classes(
@@ -22,3 +25,13 @@ def split_classes(
     order = np.random.default_rng(seed).permutation(len(classes))
     parts = {"train": order[test + val :], "val": order[test : test + val], "test": order[:test]}
     return {name: sorted(classes[index] for index in part) for name, part in parts.items() if len(part)}
+
+
+def shared_classes(dataset: Dataset) -> Iterator[str]:
+    """A message for each two splits that have a class in common."""
+    for (first, ours), (second, theirs) in itertools.combinations(dataset.splits.items(), 2):
+        if classes := sorted(set(ours.classes) & set(theirs.classes)):
+            yield (
+                f"{first} and {second} share classes, so those are not novel: {some(classes)}. "
+                "Keep each in one split, or take the splits as one set with --pool-splits."
+            )

@@ -1,6 +1,7 @@
 """Text files as people and spreadsheets save them."""
 
 import csv
+import dataclasses
 import io
 import re
 import unicodedata
@@ -15,6 +16,44 @@ SEPARATORS = ",;\t| "
 Row = tuple[int, list[str]]  # The line's number, and its cells.
 
 
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Cells as text, from whatever kind of file."""
+
+    path: epath.PathLike
+    titles: list[str]  # Empty strings where the file has no header.
+    rows: list[Row]
+    unit: str = "line"  # What a row's number counts.
+
+    def column(self, place: int) -> list[str]:
+        return [cells[place] if place < len(cells) else "" for _, cells in self.rows]
+
+    def titled(self, titles: Sequence[str]) -> list[int]:
+        """The places of the columns with these titles, in the order given."""
+        keys = [title_key(title) for title in self.titles]
+        return [place for title in titles for place, key in enumerate(keys) if key == title]
+
+    def name(self, place: int) -> str:
+        """What a user can call the column."""
+        return self.titles[place] if self.titles.count(self.titles[place]) == 1 else str(place + 1)
+
+    def place(self, name: str) -> int:
+        if name in self.titles:
+            return self.titles.index(name)
+        if title_key(name) and (places := self.titled([title_key(name)])):
+            return places[0]
+        if name.isdecimal() and 1 <= int(name) <= len(self.titles):
+            return int(name) - 1
+        raise UserError(f"{self.path} has no column {name!r}. {self.about_columns()}")
+
+    def about_columns(self) -> str:
+        names = [self.name(place) or str(place + 1) for place in range(len(self.titles))]
+        return f"Its columns are {', '.join(names[:30])}{' and more' * (len(names) > 30)}."
+
+    def where(self, index: int) -> str:
+        return f"{self.path}, {self.unit} {self.rows[index][0]}"
+
+
 def read_text(path: epath.PathLike) -> str:
     try:
         return locate(path).read_bytes().decode("utf-8-sig")
@@ -24,9 +63,10 @@ def read_text(path: epath.PathLike) -> str:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def split_rows(text: str, separator: str, path: epath.PathLike) -> list[Row]:
+def split_rows(text: str, separator: str, path: epath.PathLike, quoted: bool = True) -> list[Row]:
     """Cells are trimmed. Empty rows and comments are left out."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    lines, quote = io.StringIO(text, newline=None), '"' if quoted else None
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
@@ -56,8 +96,12 @@ def path_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).replace("\xa0", " ").replace("\\", "/").removeprefix("./")
 
 
+def title_key(title: str) -> str:
+    return re.sub(r"[\W_]", "", path_key(title).casefold())
+
+
 def _places(header: Sequence[str], columns: Mapping[str, Collection[str]]) -> list[int] | None:
-    titles = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
+    titles = [title_key(cell) for cell in header]
     found = [
         [titles.index(title) for title in (name, *others) if title in titles]
         for name, others in columns.items()

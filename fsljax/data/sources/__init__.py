@@ -1,42 +1,90 @@
-"""One reader for each form in which data sets are stored."""
+"""One reader for each form in which data sets are stored, and the order in which they are tried."""
 
-from collections.abc import Iterator
+import dataclasses
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
 
 from etils import epath
 
 from fsljax.core.errors import UserError
 from fsljax.core.storage import locate
 from fsljax.data.boxes import BOXES_FILE
-from fsljax.data.dataset import Dataset
+from fsljax.data.dataset import WHOLE, Dataset, ImageSet
 from fsljax.data.images import SUFFIXES
-from fsljax.data.layout import Layout
-from fsljax.data.sources import arrays, cub, folders, lists, packed, tfds
-from fsljax.data.sources.naming import split_named
+from fsljax.data.layout import NONE, Layout
+from fsljax.data.sources import arrays, cub, doubts, filenames, folders, lists, packed, parquet, tfds, unused
+from fsljax.data.sources.naming import are_containers, split_named
 
-# Each returns None for a folder that is not in its form. The first to answer wins, and what none
-# of them claims is read as class folders.
-READERS = (packed.read, tfds.read, arrays.read, lists.read, cub.read)
+logger = logging.getLogger(__name__)
+
+# Each takes the root, and `layout` if it names that parameter. It returns None for a folder that is not in
+# its form. The first to answer wins, and what none of them claims is read by `_read_any`.
+READERS: Sequence[Callable[..., Dataset | None]] = (packed.read, tfds.read, arrays.read, lists.read, cub.read)
 
 
 def open_dataset(data: str, layout: Layout | None = None) -> Dataset:
     """Lists a data set's images, without decoding them."""
+    layout = layout or Layout()
+    dataset = doubts.in_one_spelling(_read(data, layout))
+    if layout.pool_splits and WHOLE not in dataset.splits:
+        whole = ImageSet.joined(list(dataset.splits.values()))
+        dataset = dataclasses.replace(dataset, layout=f"{dataset.layout}, pooled", splits={WHOLE: whole})
+    doubts.warn(dataset)
+    return dataset
+
+
+def _read(data: str, layout: Layout) -> Dataset:
     if data.partition(":")[0] == "scenes":
         from fsljax.data.sources import scenes
 
         return scenes.read(data)
     if data.startswith("tfds:"):
         return tfds.read_named(data.removeprefix("tfds:"))
-    if not data or not locate(data).exists():
+    if not data or not (given := locate(data)).exists():
         raise UserError(f"There is no folder {data!r}. Give a data set's folder, tfds:NAME or scenes.")
-    if not locate(data).is_dir():
-        raise UserError(f"{data} is a file. Give the data set's folder, after unpacking it if need be.")
-    for root in _unwrap(locate(data)):
-        for reader in READERS:
-            if dataset := reader(root):
+    if not given.is_dir():
+        if given.suffix.lower() == ".parquet" and (dataset := parquet.read(given.parent, [given.name], layout)):
+            return dataset
+        raise UserError(f"{data} is a file. Give the data set's folder. {unused.advice(given)}".strip())
+    if layout.class_pattern:
+        return filenames.read(folders.scan(given), layout.class_pattern)
+    if layout.labels not in ("", NONE):
+        return lists.read_named(folders.scan(given), layout)
+    for root in _unwrap(given):
+        for reader in READERS if layout.labels != NONE else ():
+            told = {"layout": layout} if "layout" in inspect.signature(reader).parameters else {}
+            if dataset := reader(root, **told):
                 return dataset
-    if dataset := folders.read(root):
-        return dataset
-    raise UserError(f"Found no images in {data}. Expected a folder of images for each class.")
+    return _read_any(folders.scan(given), root, layout)
+
+
+def _read_any(tree: folders.Tree, root: epath.Path, layout: Layout) -> Dataset:
+    """Class folders under `root` if there are any, and otherwise whatever table holds the labels."""
+    reasons: dict[str, str] = {}
+    if layout.labels != NONE:
+        if not tree.names_classes() and (dataset := parquet.read_among(tree, layout)):
+            return dataset
+        if any(tree.values()) and (dataset := lists.read_any(tree, layout, reasons)):
+            return dataset
+    unread = "".join(f"\n{note}" for note in unused.notes(tree, reasons))
+    if not any(tree.values()):
+        raise UserError(f"Found no images in {tree.root}. Expected a folder of images for each class.{unread}")
+    if not tree.names_classes() and not layout.class_level:
+        # One folder may be a single class, unless something says otherwise.
+        patterns = "".join(f"\n{advice}" for advice in filenames.suggestions(tree))
+        filled = [parts for parts, files in tree.items() if files]
+        if patterns or reasons or unused.may_hold_labels(tree) or filled[1:] or are_containers(filled[0][-1:]):
+            as_they_are = "\n--class-level 1 takes the folders for classes all the same." * any(filled)
+            layout.ask(
+                f"{tree.root} has images but no class folders. Give each class a folder, or a table of "
+                f"file names and labels with --labels FILE.{patterns}{unread}{as_they_are}"
+            )
+    if layout.image_column or layout.label_column not in ("", NONE):
+        logger.warning("Ignoring the columns that were named, since no table in %s is read.", tree.root)
+    dataset = folders.read(tree.below(root), layout)
+    unused.warn(tree, reasons)
+    return dataset
 
 
 def _unwrap(root: epath.Path) -> Iterator[epath.Path]:

@@ -1,11 +1,11 @@
 """Pickles and npz files of pixels, as miniImageNet, tieredImageNet and CIFAR-FS are passed around."""
 
 import dataclasses
+import logging
 import re
 import threading
 import zipfile
 import zlib
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,8 +16,10 @@ from fsljax.core.errors import UserError
 from fsljax.data.dataset import Dataset, ImageSet, Records
 from fsljax.data.images import decode
 from fsljax.data.pickles import load_pickle
-from fsljax.data.sources.folders import entries
-from fsljax.data.sources.naming import by_split, some
+from fsljax.data.sources.folders import entries, scan
+from fsljax.data.sources.naming import by_split, kept_apart, some
+
+logger = logging.getLogger(__name__)
 
 _FILE = re.compile(r"(?P<stem>.*?(?P<split>[a-z]+))(_images(_png)?)?\.(pickle|pkl|npz)", re.IGNORECASE)
 _IMAGES = ("data", "image_data", "images")
@@ -35,8 +37,21 @@ def read(root: epath.Path) -> Dataset | None:
         and not (file.endswith("_png.pkl") and file.replace("_png.pkl", ".npz") in files)
     }
     found = by_split({file: match["split"] for file, match in matches.items()}, root)
-    splits = {split: _read_split(root / file, matches[file]["stem"], split) for split, file in found.items()}
-    return Dataset(str(root), f"arrays in {', '.join(found.values())}", splits) if splits else None
+    if not found:
+        return None
+    has_folders = any(files for folder, files in scan(root).items() if folder)
+    try:
+        splits = {split: _read_split(root / file, matches[file]["stem"], split) for split, file in found.items()}
+        if has_folders:
+            next(iter(splits.values())).open(0)
+    except UserError:
+        if has_folders:  # Features or the like, which someone left beside the images.
+            return None
+        raise
+    layout = f"arrays in {', '.join(found.values())}"
+    if has_folders:
+        logger.warning("Reading the %s, not the image folders in %s. --labels none reads those.", layout, root)
+    return Dataset(str(root), layout, splits)
 
 
 def _read_split(path: epath.Path, stem: str, split: str) -> ImageSet:
@@ -44,6 +59,7 @@ def _read_split(path: epath.Path, stem: str, split: str) -> ImageSet:
     label_path = path.with_name(f"{stem}_labels.pkl") if apart else path
     if label_path.suffix == ".npz":
         content = _load_npz(path, _LABELS)
+        _pick(content, _IMAGES, path)
     else:
         content = _as_dict(load_pickle(label_path), label_path)
     try:
@@ -78,8 +94,7 @@ def _class_names(content: dict[str, Any], split: str, path: epath.Path) -> list[
         return [_text(label) for label in labels.ravel()]
     names = dict(enumerate(content.get("label_specific_str", ())))
     names |= {label: name for name, label in content.get("catname2label", {}).items()}
-    uses = Counter(names.values())  # ImageNet has two classes called "crane".
-    names = {n: _text(name) + (f" ({n})" if uses[name] > 1 else "") for n, name in names.items()}
+    names = kept_apart({label: _text(name) for label, name in names.items()})
     # Bare numbers often start again from 0 in each split, so they say nothing about shared classes.
     return [names.get(label) or f"{split}-{label:03d}" for label in labels.ravel().astype(int).tolist()]
 

@@ -5,7 +5,8 @@ import re
 from etils import epath
 
 from fsljax.data.dataset import SPLITS, Dataset
-from fsljax.data.sources import folders
+from fsljax.data.layout import Layout
+from fsljax.data.sources import folders, unused
 
 _CYCLE = ("train", "val", "train", "test")  # The splits of species 1, 2, 3 and 4, and so on round.
 
@@ -17,7 +18,9 @@ def read(root: epath.Path) -> Dataset | None:
     species = folders.entries(root / "images")[0]
     if not species or not all(re.match(r"\d{3}\.", name) for name in species):
         return None
-    images = folders.classes_under(folders.scan(root, ("images",)), ("images",), root)
+    tree = folders.scan(root, ("images",))
+    unused.warn(tree)
+    images = folders.classes_under(tree, ("images",), Layout())
     # By the species' own number, so that a missing folder moves no other to another split.
     chosen = {
         split: {name for name in images.classes if _CYCLE[(int(name[:3]) - 1) % 4] == split}

@@ -1,16 +1,16 @@
 """Finds the images and class folders that a list names, wherever they lie under the root."""
 
+import functools
 import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from etils import epath
-
 from fsljax.core.errors import UserError
-from fsljax.data.sources.folders import Parts, scan
-from fsljax.data.sources.naming import split_named
+from fsljax.data.images import SUFFIXES
+from fsljax.data.sources.folders import Parts, Tree
+from fsljax.data.sources.naming import split_in, split_named
 from fsljax.data.tables import path_key
 
 
@@ -20,14 +20,15 @@ class Entry(NamedTuple):
     target: str  # The path of an image or of a class's folder, as written.
     label: str
     where: str  # File and line, for messages.
+    split: str | None = None
+    folder: Parts = ()  # Where the list lies.
 
 
 class Finder:
     """Lists hold other machines' paths, or bare names, so only the end of a path is trusted."""
 
-    def __init__(self, root: epath.Path) -> None:
-        self.root = root
-        self._tree = scan(root)
+    def __init__(self, tree: Tree) -> None:
+        self.root, self._tree = tree.root, tree
         self._inside: dict[Parts, list[Parts]] = defaultdict(list)  # Folders with images, by ancestor.
         self._named: dict[str, list[Parts]] = defaultdict(list)
         for folder in sorted(folder for folder, files in self._tree.items() if files):
@@ -38,6 +39,20 @@ class Finder:
 
     def has_class(self, target: str) -> bool:
         return _parts(target)[-1] in self._named
+
+    def has_image(self, target: str) -> bool:
+        return "/".join(_parts(target)[-2:]) in self._endings
+
+    @functools.cached_property
+    def _endings(self) -> set[str]:
+        return {
+            ending
+            for folder, files in self._tree.items()
+            for parent in [path_key(folder[-1] if folder else self.root.name)]
+            for file in files
+            for name in _spellings(file)
+            for ending in (name, f"{parent}/{name}")
+        }
 
     def class_images(self, entry: Entry) -> list[str]:
         parts = _parts(entry.target)
@@ -51,17 +66,17 @@ class Finder:
         names, labels = {parts[-1] for parts in wanted}, {path_key(entry.label) for entry in entries}
         index: dict[Parts, list[Parts]] = defaultdict(list)  # By folder and name, and by name alone.
         for folder, files in self._tree.items():
-            parent = tuple(path_key(name) for name in folder[-1:])
+            parent = path_key(folder[-1] if folder else self.root.name)
             for file in files:
-                if (name := path_key(file)) in names:
-                    index[*parent, name].append((*folder, file))
-                    if parent and parent[0] not in labels:  # Another class's 1.jpg is no substitute.
+                for name in names.intersection(_spellings(file)):
+                    index[parent, name].append((*folder, file))
+                    if not folder or parent not in labels:  # Another class's 1.jpg is no substitute.
                         index[name,].append((*folder, file))
 
         found: list[str | None] = []
         for entry, parts in zip(entries, wanted, strict=True):
             in_class = index.get((path_key(entry.label), *parts)) if len(parts) == 1 else None
-            if best := _best(in_class or index.get(parts[-2:], []), parts, entry):
+            if best := _best(_nearest(in_class or index.get(parts[-2:], []), parts, entry), parts, entry):
                 found.append("/".join(best))
             else:
                 elsewhere = os.path.isabs(entry.target) and os.path.isfile(entry.target)
@@ -82,6 +97,25 @@ class Finder:
                 ranked[wnid] = {place: ids[id] for place, id in enumerate(sorted(ids), start=1)}
             found.append(ranked[wnid].get(rank))
         return found
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def _spellings(file: str) -> tuple[str, str]:
+    """A list may leave the suffix out."""
+    return (name := path_key(file)), name.rpartition(".")[0]
+
+
+def _nearest(candidates: Sequence[Parts], wanted: Parts, entry: Entry) -> Sequence[Parts]:
+    """Each split may have its own 1.jpg: take the one beside the list, or else the one in the list's split."""
+    if len(candidates) < 2:
+        return candidates
+    beside = [parts for parts in candidates if parts[:-1] == (*entry.folder, *wanted[:-1])]
+    if not entry.split or any(map(split_in, wanted[:-2])):
+        return beside or candidates
+    return beside or [parts for parts in candidates if entry.split in map(split_in, parts[:-1])] or candidates
 
 
 def _parts(target: str) -> Parts:

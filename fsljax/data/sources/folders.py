@@ -2,8 +2,9 @@
 
 import logging
 import os
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from etils import epath
 
@@ -11,67 +12,90 @@ from fsljax.core.errors import UserError
 from fsljax.core.storage import locate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.images import SUFFIXES
-from fsljax.data.sources.naming import by_split, is_litter, some, split_named
+from fsljax.data.layout import Layout
+from fsljax.data.sources.naming import are_containers, by_split, is_litter, some, split_in, split_named
 
 logger = logging.getLogger(__name__)
 
 Parts = tuple[str, ...]  # A path from the root.
-Tree = dict[Parts, list[str]]  # Every folder, with the names of the images directly in it.
-_NOTES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".xmp", ".aae")  # Expected beside images.
+NOTES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".xmp", ".aae")  # Expected beside images.
+
+
+class Tree(dict[Parts, list[str]]):
+    """Every folder under a root, with the names of the images directly in it."""
+
+    def __init__(self, root: epath.Path) -> None:
+        self.root = root
+        self.others: list[str] = []  # The path of each file that is no image.
+
+    def images(self) -> list[str]:
+        return ["/".join((*parts, file)) for parts in sorted(self) for file in self[parts]]
+
+    def below(self, root: epath.Path) -> "Tree":
+        top, tree = root.parts[len(self.root.parts) :], Tree(root)
+        tree.update({parts[len(top) :]: files for parts, files in self.items() if parts[: len(top)] == top})
+        return tree
+
+    def names_classes(self) -> bool:
+        """Whether the images lie in several folders, with names that say more than `images` or `train`."""
+        filled = [parts for parts, files in self.items() if files]
+        shared = len(os.path.commonprefix(filled))
+        return len(filled) > 1 and not are_containers({name for parts in filled for name in parts[shared:]})
+
+
+def scan(root: epath.Path, start: Parts = ()) -> Tree:
+    tree = Tree(root)
+    for parts, files in _walk(root.joinpath(*start), start, ()):
+        tree[parts] = [file for file in files if file.lower().endswith(SUFFIXES)]
+        tree.others += ["/".join((*parts, file)) for file in files if not file.lower().endswith(SUFFIXES)]
+    return tree
 
 
 def list_images(folder: epath.PathLike) -> list[str]:
     """The paths of all images under a folder, sorted. Each begins with `folder` as it was given."""
     if not locate(folder).is_dir():
         raise UserError(f"There is no folder {folder}.")
-    tree = scan(locate(folder), loose_files_matter=True)
-    return [os.path.join(folder, *parts, file) for parts in sorted(tree) for file in tree[parts]]
+    tree = scan(locate(folder))
+    if ignored := [file for file in tree.others if not file.lower().endswith(NOTES)]:
+        logger.warning("Ignoring files in %s that have no image suffix: %s.", tree.root, some(ignored))
+    return [os.path.join(folder, name) for name in tree.images()]
 
 
-def read(root: epath.Path) -> Dataset | None:
-    tree = scan(root) if root.is_dir() else {}
-    if not any(tree.values()):
-        return None
+def read(tree: Tree, layout: Layout) -> Dataset:
     top: Parts = ()
-    while not (splits := _split_folders(tree, top, root)):
+    while not (splits := _split_folders(tree, top)):
         # A lone folder around the classes, such as `images`, is no part of their names.
-        inside = [parts for parts in tree if parts and parts[:-1] == top]
-        if len(inside) != 1 or tree[inside[0]] or _class_depth(tree, inside[0]) is None:
-            return Dataset(str(root), "class folders", {WHOLE: classes_under(tree, top, root)})
-        top = inside[0]
-    sets = {split: classes_under(tree, splits[split], root) for split in SPLITS if split in splits}
-    return Dataset(str(root), "class folders in splits", sets)
+        if not (inner := _lone_folder(tree, top)):
+            return Dataset(str(tree.root), "class folders", {WHOLE: classes_under(tree, top, layout)})
+        top = inner
+    sets = {split: classes_under(tree, splits[split], layout) for split in SPLITS if split in splits}
+    return Dataset(str(tree.root), "class folders in splits", sets)
 
 
-def scan(root: epath.Path, start: Parts = (), *, loose_files_matter: bool = False) -> Tree:
-    tree, ignored = {}, []
-    for parts, files in _walk(root.joinpath(*start), start, ()):
-        tree[parts] = [file for file in files if file.lower().endswith(SUFFIXES)]
-        if parts or loose_files_matter:
-            ignored += ["/".join((*parts, f)) for f in files if not f.lower().endswith(SUFFIXES + _NOTES)]
-    if ignored:
-        logger.warning("Ignoring files in %s that have no image suffix: %s.", root, some(sorted(ignored)))
-    return tree
-
-
-def classes_under(tree: Tree, top: Parts, root: epath.Path) -> ImageSet:
+def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
     """A class is named by its path from `top`. Its subfolders belong to it."""
-    depth = _class_depth(tree, top)
+    root, depth = tree.root, _class_depth(tree, top)
     if depth is None:
         raise UserError(f"{root.joinpath(*top)} has images but no class folders. Give each class a folder.")
     below = {parts: files for parts, files in sorted(tree.items()) if parts[: len(top)] == top}
+    paths = [parts[len(top) : depth] for parts, files in below.items() if files and len(parts) >= depth]
+    levels = layout.levels or _levels(sorted(set(paths)), root.joinpath(*top), layout)
+    depth = len(top) + max(levels)
+    classes = {
+        parts: "/".join(parts[len(top) + level - 1] for level in levels)
+        for parts, files in below.items()
+        if files and len(parts) >= depth
+    }
+    if not classes:
+        raise UserError(f"{root.joinpath(*top)} has no images {max(levels)} folders deep. Lower --class-level.")
+
     filled = {parts[:end] for parts, files in below.items() if files for end in range(len(parts) + 1)}
-    groups = {top} | {parts[:-1] for parts in filled if len(top) < len(parts) <= depth}
     if empty := ["/".join(p) for p in below if len(p) <= depth and p not in filled and p[:-1] in filled]:
         logger.warning("Ignoring class folders in %s that hold no images: %s.", root, some(empty))
-    if loose := ["/".join((*parts, file)) for parts in sorted(groups) for file in below[parts]]:
+    if loose := ["/".join((*parts, f)) for parts in below if parts not in classes for f in below[parts]]:
         logger.warning("Ignoring images in %s that are in no class folder: %s.", root, some(loose))
-
-    classes = {parts: parts[len(top) : depth] for parts in below if below[parts] and parts not in groups}
-    if depth > len(top) + 1 and all(name[-1] == "images" for name in classes.values()):
-        classes = {parts: name[:-1] for parts, name in classes.items()}  # Tiny ImageNet's CLASS/images/.
     names = ["/".join((*parts, file)) for parts in classes for file in below[parts]]
-    return of_files(root, names, ["/".join(classes[parts]) for parts in classes for _ in below[parts]])
+    return of_files(root, names, [classes[parts] for parts in classes for _ in below[parts]])
 
 
 def entries(folder: epath.Path) -> tuple[list[str], list[str]]:
@@ -95,20 +119,57 @@ def _class_depth(tree: Tree, top: Parts) -> int | None:
     return Counter(first.values()).most_common(1)[0][0] if first else None  # A tie goes to the shallower.
 
 
-def _split_folders(tree: Tree, top: Parts, root: epath.Path) -> dict[str, Parts]:
-    def holds_classes(folder: Parts) -> bool:  # CIFAR-100 has a class called "train".
-        return sum(len(tree[parts]) for parts in tree if parts[: len(folder)] == folder) > 2 * len(
-            tree[folder]
-        )
+def _levels(paths: Sequence[Parts], folder: epath.Path, layout: Layout) -> list[int]:
+    """Which of the nested folders name the class: `wren/visit_2`, `studio/wren` and `Greek/alpha` all occur."""
+    depth, inner = len(paths[0]), [path[-1] for path in paths]
+    if depth > 1 and set(inner) == {"images"}:  # Tiny ImageNet's CLASS/images/.
+        return _levels([path[:-1] for path in paths], folder, layout)
+    every = list(range(1, depth + 1))
+    omniglot = all(re.fullmatch(r"character\d+", name) for name in inner)
+    if depth == 1 or (omniglot and not layout.top_folders):
+        return every
 
-    inside = sorted(parts[-1] for parts in tree if parts and parts[:-1] == top)
+    def choice(levels: Sequence[int]) -> str:
+        classes = sorted({"/".join(path[level - 1] for level in levels) for path in paths})
+        return f"\n  --class-level {','.join(map(str, levels))} gives {len(classes):,}: {some(classes, 3)}"
+
+    choices = "".join(map(choice, [*([level] for level in every), every]))
+    numbered = len({re.sub(r"\d+", "", name) for name in inner}) == 1
+    if not layout.top_folders and not numbered and len(set(inner)) < 0.75 * len(inner):
+        layout.ask(f"The folders in {folder} hold subfolders of the same names. Which are the classes?{choices}")
+    taken = "each top folder" if layout.top_folders else "each inner folder"
+    logger.warning("%s has folders within folders, and %s is taken for a class.%s", folder, taken, choices)
+    return [1] if layout.top_folders else every
+
+
+def _lone_folder(tree: Tree, top: Parts) -> Parts | None:
+    inside = [parts for parts in tree if parts and parts[:-1] == top]
+    return inside[0] if len(inside) == 1 and not tree[inside[0]] and _class_depth(tree, inside[0]) else None
+
+
+def _split_folders(tree: Tree, top: Parts) -> dict[str, Parts]:
+    def holds_classes(name: str) -> bool:  # CIFAR-100 has a class called "train".
+        folder = (*top, name)
+        inside = sum(len(files) for parts, files in tree.items() if parts[: len(folder)] == folder)
+        return inside > 2 * len(tree[folder])
+
+    root, inside = tree.root, sorted(parts[-1] for parts in tree if parts and parts[:-1] == top)
     named = [name for name in inside if split_named(name)]
-    splits = by_split({name: name for name in named if holds_classes((*top, name))}, root)
+    splits = by_split({name: name for name in named if holds_classes(name)}, root)
     if not splits and len(named) == len(inside) > 1:
         raise UserError(f"In {root}, {some(named)} hold no class folders. Give each class a folder.")
+    # `training_set` beside `test_set` is a split. `train_station` among many other folders is a class.
+    others = [name for name in inside if split_in(name) not in (None, *splits)] if len(inside) <= 6 else []
+    loose = {split_in(name) or "": name for name in others if holds_classes(name)}
+    if len(loose) == len(others) and len(splits | loose) >= max(2, len(inside) / 2):
+        splits |= loose
     if splits and (others := [name for name in inside if name not in splits.values()]):
         logger.warning("Ignoring folders in %s that are not splits of class folders: %s.", root, some(others))
-    return {split: (*top, name) for split, name in splits.items()}
+    folders = {split: (*top, name) for split, name in splits.items()}
+    for split, folder in folders.items():  # Unpacking train.zip into train/ leaves train/train/.
+        if (inner := _lone_folder(tree, folder)) and split_in(inner[-1]) == split:
+            folders[split] = inner
+    return folders
 
 
 def _walk(folder: epath.Path, parts: Parts, entered: Collection[str]) -> Iterator[tuple[Parts, list[str]]]:

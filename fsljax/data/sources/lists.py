@@ -1,154 +1,164 @@
-"""A list for each split, of images or of classes, in CSV, plain text or JSON."""
+"""Labels in lists that lie with the images: which lists to take, and the data set that they give."""
 
-import json
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 from etils import epath
 
 from fsljax.core.errors import UserError
-from fsljax.data.dataset import Dataset, ImageSet
-from fsljax.data.images import SUFFIXES
+from fsljax.core.storage import locate
+from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
+from fsljax.data.layout import NONE, Layout
+from fsljax.data.sources import doubts, unused
 from fsljax.data.sources.finder import Entry, Finder
-from fsljax.data.sources.folders import entries
-from fsljax.data.sources.naming import by_split, some, split_named
-from fsljax.data.tables import SEPARATORS, Row, path_key, read_table, read_text, split_rows
+from fsljax.data.sources.folders import Tree, entries, scan
+from fsljax.data.sources.listing import Listing, NoListing, Unlabelled, parse
+from fsljax.data.sources.naming import by_split, same_classes, some, split_in, split_named
+from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
-_IMAGE = {"filename": ("imagename", "path", "filepath", "imagepath", "file", "image")}
-_CLASS = {"classname": ("label", "class", "wnid", "category", "synset", "species", "classes", "labels")}
+_OPENED = 20  # Tables that are opened to see whether they hold labels.
 
 
-class _Listing(NamedTuple):
-    of: str  # "images" or "classes".
-    entries: list[Entry]
-
-
-def read(root: epath.Path) -> Dataset | None:
-    paths = _split_files(root)
-    if not paths:
+def read(root: epath.Path, layout: Layout | None = None) -> Dataset | None:
+    """Lists that are named after their splits."""
+    if not (paths := _split_files(root)):
         return None
-    finder = Finder(root)
-    parsed = {split: _parse(path, finder) for split, path in paths.items()}
-    listings = {split: listing for split, listing in parsed.items() if listing and listing.entries}
-    if strange := [str(paths[split]) for split in paths if split not in listings]:
-        message = f"{strange[0]} lists neither images (columns filename,label) nor class folders of {root}."
+    layout, tree = layout or Layout(), scan(root)
+    finder, listings, faults = Finder(tree), [], {}
+    for split, path in paths.items():
+        try:
+            listings.append(parse(path, split, finder, layout))
+        except NoListing as error:
+            faults[_name(path, tree)] = error
+    if strange := [error for error in faults.values() if not isinstance(error, Unlabelled)]:
         if listings or (len(paths) > 1 and not any(map(split_named, entries(root)[0]))):
-            raise UserError(f"{message} Put or link the images there, or move the list away.")
-        logger.warning("%s Ignoring it.", message)
+            raise UserError(f"{strange[0]} Correct the list, put or link the images there, or move it away.")
+    if not listings:
         return None
+    if len(listings) > 1 and not layout.split_column:
+        named = {path: split for split, path in paths.items()}
+        if odd := [e for each in listings for e in each.entries if e.split != named[each.path]]:
+            layout.ask(
+                f"{odd[0].where}: a column says {odd[0].split}, and the file's name another split. Follow "
+                "the column with --split-column NAME, or the names with --split-column none."
+            )
+            listings = [
+                each._replace(entries=[entry._replace(split=named[each.path]) for entry in each.entries])
+                for each in listings
+            ]
+    return _dataset(listings, tree, finder, layout, {name: str(error) for name, error in faults.items()})
 
-    found = {split: _find(listing, finder) for split, listing in listings.items()}
+
+def read_named(tree: Tree, layout: Layout) -> Dataset:
+    """The lists that the user named."""
+
+    def found(name: str) -> epath.Path | None:
+        return next((path for path in (tree.root / name, locate(name)) if path.is_file()), None)
+
+    finder, listings = Finder(tree), []
+    for name in [layout.labels] if found(layout.labels) else layout.labels.split(","):
+        if not (path := found(name.strip())):
+            raise UserError(f"--labels: there is no file {name}, here or in {tree.root}.")
+        if path.suffix.lower() not in (*unused.TABLES, ".lst") and (advice := unused.advice(path)):
+            raise UserError(f"Cannot take labels from {path}. {advice}")
+        listings.append(parse(path, _split_of(_name(path, tree)), finder, layout))
+    return _dataset(_unsplit_if_one(listings), tree, finder, layout, {})
+
+
+def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | None:
+    """Lists under any name, unless class folders settle the matter. Fills in why each was not used."""
+    finder, listings = Finder(tree), {}
+    told = layout.image_column or layout.split_column or layout.label_column
+    has_classes = tree.names_classes() and not told
+    for name in unused.tables(tree)[:_OPENED]:
+        try:
+            listing = parse(tree.root / name, _split_of(name), finder, layout)
+        except UserError as error:
+            if not name.lower().endswith(".txt") or unused.sounds_like_labels(name):
+                reasons[name] = str(error).replace(str(tree.root / name), "It", 1).replace("It, ", "In ", 1)
+            continue
+        known = sum(finder.has_image(entry.target) for entry in listing.entries)
+        if listing.of == "images" and 2 * known > len(listing.entries):
+            listings[name] = listing
+    if has_classes or layout.class_level:
+        for name, listing in listings.items():
+            reasons[name] = _against_folders(name, listing, finder, layout)
+        return None
+    if not listings:
+        return None
+    splits = {_split_of(name) for name in listings} - {None}
+    one_a_folder = len({os.path.basename(name) for name in listings}) == 1
+    if len(splits) < len(listings) and not (one_a_folder and len(unused.tables(tree)) <= _OPENED):
+        choices = some([f"--labels {name}" for name in listings], 10)
+        raise UserError(f"Several tables in {tree.root} label its images. Say which to use: {choices}.")
+    return _dataset(_unsplit_if_one(list(listings.values())), tree, finder, layout, reasons)
+
+
+def _against_folders(name: str, listing: Listing, finder: Finder, layout: Layout) -> str:
+    """Why class folders are followed, and not this list. Stops if the two give different classes."""
+    try:
+        found = zip(listing.entries, finder.images([e._replace(label="") for e in listing.entries]), strict=True)
+        pairs = [(entry.label, path_key(file).split("/")[:-1]) for entry, file in found if file]
+    except UserError:  # Each class folder has its own 1.jpg.
+        pairs = []
+    labels = [label for label, _ in pairs]
+    levels = [["".join(folders[at : at + 1]) for _, folders in pairs] for at in range(4)]
+    agree = any(same_classes(labels, each) for each in (*levels, [tuple(f) for _, f in pairs]))
+    if not agree and not layout.class_level and (listing.titled or unused.sounds_like_labels(name)):
+        layout.ask(
+            f"{listing.path} and the folders give different classes. Follow the table with --labels {name}, "
+            f"or the folders with --labels {NONE}."
+        )
+    return "The folders give the classes. To take classes and splits from a table, name it with --labels."
+
+
+def _dataset(
+    listings: Sequence[Listing], tree: Tree, finder: Finder, layout: Layout, reasons: dict[str, str]
+) -> Dataset:
+    found: dict[str, dict[str, str]] = defaultdict(dict)  # Each split's images, with their classes.
+    places: dict[str, str] = {}
+    for listing in listings:
+        for entry, file in _find(listing, finder):
+            label, classes = path_key(entry.label).strip("/"), found[entry.split or WHOLE]
+            if classes.setdefault(file, label) != label:
+                raise UserError(
+                    f"{entry.where}: {file} is listed as both {classes[file]} and {label}. "
+                    "An image cannot have several labels."
+                )
+            if listing.of == "images":
+                places.setdefault(label, entry.where)
+    doubts.check_labels(places, layout)
+
+    for note in (note for listing in listings for note in listing.notes):
+        logger.warning("%s", note)
+    used = [_name(listing.path, tree) for listing in listings]
+    unused.warn(tree, reasons, used)
+    listed = {file for files in found.values() for file in files}
+    folders = {os.path.dirname(file) for file in listed}
+    if left := [file for file in tree.images() if file not in listed and os.path.dirname(file) in folders]:
+        logger.warning("Ignoring images in %s that no list names: %s.", tree.root, some(left, 3))
+
     # Images outside the root are named from their own common folder, so that they can be moved.
-    outside = [os.path.dirname(file) for files in found.values() for file in files if os.path.isabs(file)]
-    base = os.path.join(os.path.commonpath(outside), "") if outside else ""
+    outside = [folder for folder in folders if os.path.isabs(folder)]
+    base, root = os.path.join(os.path.commonpath(outside), "") if outside else "", str(tree.root)
     splits = {
         split: ImageSet.build(
             [file.removeprefix(base) for file in files],
-            list(files.values()),
+            [found[split][file] for file in files],
             [os.path.join(root, file) for file in files],
         )
-        for split, files in found.items()
+        for split in (*SPLITS, WHOLE)
+        if (files := sorted(found[split]))
     }
-    kinds = " and ".join(sorted({listing.of for listing in listings.values()}))
-    return Dataset(str(root), f"{kinds} listed in {', '.join(path.name for path in paths.values())}", splits)
+    kinds = " and ".join(sorted({listing.of for listing in listings}))
+    return Dataset(root, f"{kinds} listed in {some(used)}", splits)
 
 
-def _split_files(root: epath.Path) -> dict[str, epath.Path]:
-    found = {}
-    for folder in _list_folders(root):
-        files = [os.path.splitext(file) for file in entries(folder)[1]]
-        for kind in (".csv", ".tsv", ".json", ".txt"):
-            stems = {stem + suffix: stem for stem, suffix in files if suffix.lower() == kind}
-            if lists := by_split(stems, folder):
-                found[str(folder)] = {split: folder / file for split, file in lists.items()}
-                break
-        if str(root) in found:
-            break
-    if len(found) > 1:
-        raise UserError(f"There are split lists in {some(list(found))}. Copy the ones you want to {root}.")
-    return next(iter(found.values()), {})
-
-
-def _list_folders(root: epath.Path) -> Iterator[epath.Path]:
-    yield root
-    for name in entries(root)[0]:
-        if name.lower() in ("split", "splits", "filelists"):
-            yield root / name
-            yield from (root / name / inner for inner in entries(root / name)[0])
-
-
-def _parse(path: epath.Path, finder: Finder) -> _Listing | None:
-    if path.suffix.lower() == ".json":
-        return _parse_json(path)
-    rows = read_table(path, _IMAGE | _CLASS) or read_table(path, _IMAGE) or read_table(path, _CLASS)
-    rows = rows or _headless_rows(path, finder)
-    if not rows:
-        return None
-    if not any(_is_image(cells[0]) for _, cells in rows):
-        return _Listing("classes", [Entry(cells[0], cells[0], f"{path}, line {n}") for n, cells in rows])
-    labelled = any(any(cells[1:2]) for _, cells in rows)
-    listed = [
-        Entry(cells[0], "".join(cells[1:2]) if labelled else _folder(cells[0]), f"{path}, line {line}")
-        for line, cells in rows
-    ]
-    return _Listing("images", listed)
-
-
-def _headless_rows(path: epath.Path, finder: Finder) -> list[Row]:
-    """With no header to tell the separator, the one that makes sense of the most first cells."""
-
-    def known(rows: list[Row]) -> int:
-        return sum(_is_image(cells[0]) or finder.has_class(cells[0]) for _, cells in rows)
-
-    text = read_text(path)
-    rows = max((split_rows(text, separator, path) for separator in "\0" + SEPARATORS), key=known)
-    return rows if known(rows) else []
-
-
-def _parse_json(path: epath.Path) -> _Listing | None:
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
-    if not isinstance(content, dict):
-        return None
-    if "class_roots" in content:  # EasyFSL.
-        of, (targets, labels) = "classes", _columns(content, "class_roots", "class_names", path)
-    elif "image_names" in content:  # CloserLookFewShot and S2M2.
-        of, (targets, labels) = "images", _columns(content, "image_names", "image_labels", path)
-        labels = _label_names(labels, content.get("label_names") or [], path)
-    else:
-        return None
-    pairs = enumerate(zip(targets, labels, strict=True), start=1)
-    return _Listing(of, [Entry(target, label, f"{path}, entry {n}") for n, (target, label) in pairs])
-
-
-def _columns(content: dict[str, Any], first: str, second: str, path: epath.Path) -> list[list[str]]:
-    columns: list[Any] = [content.get(first), content.get(second)]
-    if not all(isinstance(column, list) for column in columns) or len(columns[0]) != len(columns[1]):
-        raise UserError(f"In {path}, {first} and {second} must be lists of the same length.")
-    return [["" if cell is None else str(cell).strip().removesuffix(".0") for cell in c] for c in columns]
-
-
-def _label_names(labels: list[str], names: Sequence[str], path: epath.Path) -> list[str]:
-    """`names` covers either the whole data set, or only this split, whose labels need not start at 0."""
-    if not any(label.isdecimal() for label in labels):
-        return labels
-    if strange := [f"entry {n}: {label!r}" for n, label in enumerate(labels, 1) if not label.isdecimal()]:
-        raise UserError(f"{path}, {strange[0]} is not a whole number, as the other labels are.")
-    numbers = sorted({int(label) for label in labels})
-    by_number = dict(zip(numbers, names, strict=True) if len(numbers) == len(names) else enumerate(names))
-    if not by_number.keys() >= set(numbers):
-        return labels
-    return [str(by_number[int(label)]).strip() for label in labels]
-
-
-def _find(listing: _Listing, finder: Finder) -> dict[str, str]:
-    """Each image's class, by its path."""
+def _find(listing: Listing, finder: Finder) -> Iterator[tuple[Entry, str]]:
     listed = listing.entries
     if unlabelled := [entry for entry in listed if not (entry.label and entry.target)]:
         raise UserError(f"{unlabelled[0].where}: a path or a class is missing. Fix or remove the entry.")
@@ -163,18 +173,46 @@ def _find(listing: _Listing, finder: Finder) -> dict[str, str]:
             f"{missing[0].where}: found no {what} for {missing[0].target!r} under {finder.root}{others}. "
             "Put or link the images there, or correct the list."
         )
-    classes: dict[str, str] = {}
-    for entry, files in zip(listed, found, strict=True):
-        label = path_key(entry.label).strip("/")
-        for file in files:
-            if classes.setdefault(file, label) != label:
-                raise UserError(f"{entry.where}: {file} is listed as both {classes[file]} and {label}.")
-    return dict(sorted(classes.items()))
+    return ((entry, file) for entry, files in zip(listed, found, strict=True) for file in files)
 
 
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+def _unsplit_if_one(listings: list[Listing]) -> list[Listing]:
+    """One split is no split, and neither are splits that leave some images out."""
+    splits = {entry.split for listing in listings for entry in listing.entries}
+    if len(splits) > 1 and None not in splits:
+        return listings
+    return [each._replace(entries=[entry._replace(split=None) for entry in each.entries]) for each in listings]
 
 
-def _folder(target: str) -> str:
-    return path_key(target).rpartition("/")[0].rpartition("/")[2]
+def _name(path: epath.Path, tree: Tree) -> str:
+    return str(path).removeprefix(os.path.join(tree.root, ""))
+
+
+def _split_of(name: str) -> str | None:
+    """From the file's name, or else from a folder between it and the root."""
+    parts = [os.path.basename(name)] if os.path.isabs(name) else name.split("/")
+    return next(filter(None, map(split_in, reversed(parts))), None)
+
+
+def _split_files(root: epath.Path) -> dict[str, epath.Path]:
+    found = {}
+    for folder in _list_folders(root):
+        files = [os.path.splitext(file) for file in entries(folder)[1]]
+        for kind in (".csv", ".tsv", ".json", ".txt"):
+            stems = {stem + suffix: stem for stem, suffix in files if suffix.lower() == kind}
+            if lists := by_split(stems, folder):
+                found[str(folder)] = {split: folder / file for split, file in lists.items()}
+                break
+        if str(root) in found:
+            break
+    if len(found) > 1:
+        raise UserError(f"There are split lists in {some(list(found))}. Name yours with --labels A,B,C.")
+    return next(iter(found.values()), {})
+
+
+def _list_folders(root: epath.Path) -> Iterator[epath.Path]:
+    yield root
+    for name in entries(root)[0]:
+        if name.lower() in ("split", "splits", "filelists"):
+            yield root / name
+            yield from (root / name / inner for inner in entries(root / name)[0])

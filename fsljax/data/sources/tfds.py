@@ -12,7 +12,7 @@ from etils import epath
 from fsljax.core.errors import UserError
 from fsljax.core.storage import locate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
-from fsljax.data.sources.naming import by_split
+from fsljax.data.sources.naming import by_split, kept_apart
 
 
 def read_named(name: str) -> Dataset:
@@ -56,7 +56,7 @@ def _read_builder(builder: Any, path: str) -> Dataset:
     labelled = np.flatnonzero(labels >= 0)  # Withheld test labels are stored as -1.
     if not len(labelled):
         raise UserError(f"{path} has no labelled images.")
-    class_names = info.features[label].names
+    class_names = list(kept_apart(dict(enumerate(info.features[label].names))).values())
     classes, numbers = np.unique(np.array(class_names, dtype=object), return_inverse=True)
     whole = ImageSet(names, numbers[labels].astype(np.int32), classes.tolist(), records)
 

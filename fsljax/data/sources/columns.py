@@ -1,0 +1,150 @@
+"""Which columns of a table hold the image, its class and its split."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from fsljax.core.errors import UserError
+from fsljax.data.layout import NONE, Layout
+from fsljax.data.sources.finder import Finder, is_image
+from fsljax.data.sources.naming import are_containers, same_classes, some, split_in
+from fsljax.data.tables import Table, title_key
+
+# Titles as `title_key` gives them, the likeliest first.
+IMAGE = ("filename", "imagename", "path", "filepath", "imagepath", "file", "image", "imageid", "img", "id")
+CLASS = ("classname", "label", "class", "wnid", "category", "synset", "species", "classes", "labels")
+LIKE_CLASS = ("labelname", "target", "breed", "diagnosis", "dx", "classid", "labelid", "categoryid")
+_ON, _OFF = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no", ""}
+_SAMPLE = 200  # Rows that tell what a column holds.
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\d+([.,]\d*)?(e[-+]?\d+)?", cell))
+
+
+def image_place(table: Table, finder: Finder, layout: Layout) -> int | None:
+    """The column whose cells name the most images."""
+    if layout.image_column:
+        return table.place(layout.image_column)
+    samples = [set(table.column(place)[:_SAMPLE]) for place in range(len(table.titles))]
+    scores = [sum(2 * finder.has_image(cell) + is_image(cell) for cell in sample) for sample in samples]
+    if not any(scores):
+        return None
+    best = [place for place, score in enumerate(scores) if score >= 0.7 * max(scores)]
+    if titled := [place for place in table.titled(IMAGE) if place in best]:
+        return titled[0]
+    best = [place for place in best if title_key(table.titles[place]) not in ("", "unnamed0")] or best
+    if len(best) > 1 and any(table.titles):
+        choices = " or ".join(f"--image-column {shlex.quote(table.name(place))}" for place in best)
+        raise UserError(f"Several columns of {table.path} name images. Say which to use: {choices}.")
+    return max(best, key=scores.__getitem__)
+
+
+def split_place(table: Table, image: int, layout: Layout) -> int | None:
+    """A column of train, val and test, whatever its title."""
+    if layout.split_column:
+        return None if layout.split_column == NONE else table.place(layout.split_column)
+    if titled := [place for place in table.titled(["split"]) if any(table.column(place))]:
+        return titled[0]
+    others = [place for place in range(len(table.titles)) if place not in (image, *table.titled(CLASS))]
+    for place in others if len(table.titles) > 2 else ():
+        values = {cell.casefold() for cell in table.column(place)} - {""}
+        if values and len(values) == len(set(map(split_in, values)) - {None}):
+            return place
+    return None
+
+
+def splits(table: Table, place: int) -> list[str]:
+    cells, meant = [cell.casefold() for cell in table.column(place)], {}
+    for index, cell in enumerate(cells):
+        if cell not in meant:
+            if not (split := split_in(cell)) or split in meant.values():
+                raise UserError(
+                    f"{table.where(index)}: cannot tell which split {cell!r} is. Write train, val or test, "
+                    "or ignore the column with --split-column none."
+                )
+            meant[cell] = split
+    return [meant[cell] for cell in cells]
+
+
+def classes(
+    table: Table, taken: Sequence[int | None], folders: list[str], layout: Layout, notes: list[str]
+) -> list[str] | None:
+    """Each row's class, or None if only `folders`, those in the listed paths, can give it."""
+    if layout.label_column:
+        if layout.label_column == NONE:
+            return None
+        names = [layout.label_column] if layout.label_column in table.titles else layout.label_column.split(",")
+        places = [table.place(name.strip()) for name in names]
+        return table.column(places[0]) if len(places) == 1 else _one_hot(table, places)
+
+    others = [p for p in range(len(table.titles)) if p not in taken and any(table.column(p))]
+    known = [place for place in table.titled(CLASS + LIKE_CLASS) if place in others]
+    choices = _choices(table, others, known)
+    if not choices:
+        return None
+    name, labels = next(iter(choices.items()))
+    named = all(folders) and not are_containers(set(folders))
+    if named and any(table.titles) and not set(table.titled(CLASS)) & set(others):
+        if any(same_classes(folders, each) for each in choices.values()):
+            return None
+        if not known and len(set(folders)) > 1:
+            layout.ask(_question(table, {**choices, NONE: folders}))
+            return None
+    rivals = {name: each for name, each in choices.items() if not known or name in map(table.name, known)}
+    if len(rivals) > 1 and any(table.titles):
+        layout.ask(_question(table, rivals))
+    if len(choices) > 1 or (len(others) > 1 and not known and "," not in name):
+        rest = some([table.name(place) or str(place + 1) for place in others if table.name(place) != name])
+        notes.append(f"Taking the classes of {table.path} from column {name}, not {rest}. See --label-column.")
+    return labels
+
+
+def _choices(table: Table, others: list[int], known: list[int]) -> dict[str, list[str]]:
+    """The different labellings that the columns could give, the likeliest first."""
+    columns = {place: table.column(place) for place in others}
+    choices: dict[str, list[str]] = {}
+    binary = [place for place in others if {cell.casefold() for cell in columns[place]} <= _ON | _OFF]
+    if not known and len(binary) > 1:
+        try:
+            choices[",".join(map(table.name, binary))] = _one_hot(table, binary)
+            others = [place for place in others if place not in binary]
+        except UserError:
+            if binary == others and any(table.titles):
+                raise
+    repeating = [place for place in others if 1 < len(set(columns[place])) < len(table.rows)]
+    if any(table.titles):  # Names before numbers.
+        repeating.sort(key=lambda place: is_number(columns[place][0]))
+        lone = len(others) == 1 and not (choices or _counts_rows(columns[others[0]]))
+    else:
+        lone = not choices
+    for place in [*known, *others[:lone], *repeating]:
+        if not any(same_classes(columns[place], labels) for labels in choices.values()):
+            choices[table.name(place) or str(place + 1)] = columns[place]
+    return choices
+
+
+def _counts_rows(cells: list[str]) -> bool:
+    return len(set(cells)) == len(cells) and all(map(is_number, cells))
+
+
+def _one_hot(table: Table, places: list[int]) -> list[str]:
+    labels, names = [], [table.name(place) for place in places]
+    for index, cells in enumerate(zip(*map(table.column, places), strict=True)):
+        marked = [name for name, cell in zip(names, cells, strict=True) if cell.casefold() not in _OFF]
+        if len(marked) != 1 or not {cell.casefold() for cell in cells} <= _ON | _OFF:
+            found = f"several labels ({some(marked)})" if len(marked) > 1 else "no label"
+            raise UserError(
+                f"{table.where(index)}: the image seems to have {found}. Each must have a 1 in one of the "
+                f"columns {some(names)}, and 0 in the others. --label-column A,B,C takes only some columns."
+            )
+        labels.append(marked[0])
+    return labels
+
+
+def _question(table: Table, choices: dict[str, list[str]]) -> str:
+    lines = [
+        f"\n  --label-column {shlex.quote(name)} gives {len(set(labels)):,}: {some(sorted(set(labels)), 3)}"
+        for name, labels in list(choices.items())[:20]
+    ]
+    return f"Cannot tell which column of {table.path} holds the classes. {table.about_columns()}{''.join(lines)}"

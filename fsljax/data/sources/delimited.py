@@ -1,0 +1,109 @@
+"""A list in CSV or plain text, whose separator and header are told from the images that it names."""
+
+import itertools
+import re
+from collections import Counter
+
+from etils import epath
+
+from fsljax.data.layout import Layout
+from fsljax.data.sources.columns import CLASS, IMAGE, LIKE_CLASS, is_number
+from fsljax.data.sources.finder import Finder, is_image
+from fsljax.data.sources.naming import same_classes, split_named
+from fsljax.data.tables import SEPARATORS, Row, Table, read_text, split_rows, title_key
+
+_SAMPLE = 200  # Lines that tell the separator.
+
+
+def read(path: epath.Path, finder: Finder, layout: Layout) -> Table:
+    def split(text: str, separator: str) -> list[Row]:
+        if separator != " ":
+            return split_rows(text, separator, path)
+        return [(line, _words(cells[0], finder)) for line, cells in split_rows(text, "\0", path, quoted=False)]
+
+    def sense(separator: str) -> tuple[float, int, int]:
+        rows = [cells[:50] for _, cells in split(top, separator)]
+        found = sum(any(map(finder.has_image, cells)) + finder.has_class(cells[0]) / 2 for cells in rows)
+        named = sum(any(map(is_image, cells)) for cells in rows)
+        return found, named, sum(map(len, rows)) if separator != " " else 0
+
+    text = read_text(path)
+    top = "\n".join(text.lstrip()[:100_000].splitlines()[:_SAMPLE])
+    separator = max(SEPARATORS, key=sense)
+    titles, rows = _header(split(text, separator), finder, layout)
+    if separator == " " and len(titles) <= 2:
+        rows = _joined(rows)
+    widths = Counter(len(_trimmed(cells)) for _, cells in rows)
+    if titles and rows and set(widths) == {len(titles) + 1} and _has_row_names(titles, rows):
+        titles = ["", *titles]
+    width = widths.most_common(1)[0][0] if rows else 0
+    return Table(path, titles or [""] * width, rows)
+
+
+def _header(rows: list[Row], finder: Finder, layout: Layout) -> tuple[list[str], list[Row]]:
+    """The titles, if there are any, and the rows below them. What stands above them is a caption."""
+
+    def names_image(cells: list[str]) -> bool:
+        return any(is_image(cell) or finder.has_image(cell) for cell in cells)
+
+    def is_data(cells: list[str]) -> bool:  # The row of an image that is missing.
+        below = [cells for _, cells in rows[first : first + 100 * _SAMPLE]]
+        recurs = any(cell and [cell] == row[at : at + 1] for at, cell in enumerate(cells) for row in below)
+        return recurs and cells != [str(place) for place in range(len(cells))]  # Not pandas' own titles.
+
+    top = [cells for _, cells in rows[:30]]
+    known = {*IMAGE, *CLASS, *LIKE_CLASS, title_key(layout.image_column), title_key(layout.label_column)}
+    known = {title for title in known if title and not title.isdecimal()}
+    first = next((index for index, cells in enumerate(top) if names_image(cells)), len(top))
+    width = min(len(_trimmed(top[first])), 2) if first < len(top) else 1
+    above = [at for at, cells in enumerate(top[: first + 1]) if len(_trimmed(cells)) >= width]
+    titled = [at for at in above if known & set(map(title_key, top[at])) and not any(map(is_image, top[at]))]
+    if not titled and first == len(top):
+        return [], rows
+    above = [at for at in above if at < first]
+    if headers := titled or [at for at in above if not is_data(top[at])]:
+        header = top[headers[-1]]
+        return _trimmed(header), [row for row in rows[headers[-1] :] if row[1] != header]
+    return [], rows[min(above, default=first) :]
+
+
+def _words(line: str, finder: Finder) -> list[str]:
+    """Cuts a line at its spaces, but not at those in the name of an image or of a class folder."""
+    words = list(re.finditer(r'"[^"]*"|\S+', line))
+    cells = [word[0].strip('"') for word in words]
+    starts = [line[: word.end()].strip('"') for word in words[:20]]
+    for is_name in finder.has_image, finder.has_class, is_image:
+        if count := next((count for count in range(len(starts), 0, -1) if is_name(starts[count - 1])), 0):
+            return [starts[count - 1], *cells[count:]]
+        if len(cells) > 1 and is_image(cells[-1]) and finder.has_image(cells[-1]):
+            return [" ".join(cells[:-1]), cells[-1]]
+    return cells
+
+
+def _joined(rows: list[Row]) -> list[Row]:
+    """What follows the name is one label, such as `blue jay`, apart from a split or numbers on every line."""
+    tails = [cells[1:] for _, cells in rows]
+
+    def is_column(count: int) -> bool:
+        return all(len(t) > count and (is_number(t[-count]) or split_named(t[-count])) for t in tails)
+
+    def labels(kept: int) -> list[str]:
+        return [" ".join(tail[: len(tail) - kept]) for tail in tails]
+
+    kept = len(list(itertools.takewhile(is_column, range(1, len(tails[0]))))) if tails else 0
+    if kept == 1 and is_number(tails[0][-1]) and not is_number(tails[0][0]):  # `Boeing 707`, or `wren 3`?
+        kept = same_classes(labels(0), labels(1)) and len(set(labels(1))) > 1
+    return [
+        (line, [cells[0], label, *cells[len(cells) - kept :]] if label else cells)
+        for (line, cells), label in zip(rows, labels(kept), strict=True)
+    ]
+
+
+def _has_row_names(titles: list[str], rows: list[Row]) -> bool:
+    """R writes a first column that has no title."""
+    cells = rows[0][1]
+    return any(title_key(title) in IMAGE and is_image(cells[at + 1]) for at, title in enumerate(titles))
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: max((place + 1 for place, cell in enumerate(cells) if cell), default=0)]

@@ -1,0 +1,105 @@
+"""The JSON forms of a list, each as a table."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+
+from fsljax.core.errors import UserError
+from fsljax.data.sources.finder import Finder, is_image
+from fsljax.data.sources.naming import kept_apart
+from fsljax.data.tables import Table, read_text
+
+CLASS_ROOTS = ["class_roots", "class_names"]  # EasyFSL's list of class folders.
+_PAIRS = ["filename", "label"]
+
+
+def read(path: epath.Path, finder: Finder) -> Table:
+    """The table has no columns if the file is in none of these forms."""
+    content = _load(path)
+    if isinstance(content, dict):
+        if "class_roots" in content:
+            roots, names = _columns(content, *CLASS_ROOTS, path=path)
+            apart = kept_apart(dict(zip(roots, names, strict=True)))
+            return table(path, CLASS_ROOTS, list(apart.items()))
+        if "image_names" in content:  # CloserLookFewShot and S2M2.
+            names, labels = _columns(content, "image_names", "image_labels", path=path)
+            labels = _label_names(labels, content.get("label_names") or [], path)
+            return table(path, _PAIRS, list(zip(names, labels, strict=True)))
+        if {"images", "annotations", "categories"} <= content.keys():
+            return table(path, _PAIRS, _coco(content, path))
+        if any(is_image(key) or finder.has_image(key) for key in content) and not _has_images(content, finder):
+            if not all(isinstance(value, dict) for value in content.values()):
+                return table(path, _PAIRS, list(content.items()))
+            content = [{"filename": name} | record for name, record in content.items()]
+        elif _has_images(content, finder) and all(isinstance(value, list) for value in content.values()):
+            if all(_has_images({key: value}, finder) for key, value in content.items() if value):  # Food-101.
+                return table(path, _PAIRS, [(name, label) for label in content for name in content[label]])
+            return table(path, list(content), list(zip(*_columns(content, *content, path=path), strict=True)))
+    if isinstance(content, list) and all(isinstance(record, dict) for record in content):
+        titles = list(dict.fromkeys(title for record in content for title in record))
+        return table(path, titles, [[record.get(title) for title in titles] for record in content])
+    return table(path, [], [])
+
+
+def table(path: epath.Path, titles: list[str], rows: Sequence[Sequence[Any]]) -> Table:
+    return Table(path, titles, [(n, [_text(cell) for cell in row]) for n, row in enumerate(rows, 1)], "entry")
+
+
+def _load(path: epath.Path) -> Any:
+    text = read_text(path)
+    parts = text.split("\n") if path.suffix.lower() == ".jsonl" else [text]
+    values = []
+    for before, part in enumerate(parts):
+        try:
+            values += [json.loads(part)] if part.strip() else []
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {before + error.lineno}: not valid JSON ({error.msg}).") from error
+        except RecursionError as error:
+            raise UserError(f"{path} is nested too deeply to be a list of images.") from error
+    return values[0] if values and path.suffix.lower() != ".jsonl" else values
+
+
+def _has_images(content: dict[str, Any], finder: Finder) -> bool:
+    """Whether a value is a list of images."""
+    firsts = [value[0] for value in content.values() if isinstance(value, list) and value]
+    return any(isinstance(first, str) and (is_image(first) or finder.has_image(first)) for first in firsts)
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, list):
+        return ";".join(map(_text, cell))
+    return "" if cell is None else str(cell).strip().removesuffix(".0")
+
+
+def _columns(content: dict[str, Any], *keys: str, path: epath.Path) -> list[list[str]]:
+    columns: list[Any] = [content.get(key) for key in keys]
+    if not all(isinstance(column, list) for column in columns) or len(set(map(len, columns))) > 1:
+        raise UserError(f"In {path}, {' and '.join(keys)} must be lists of the same length.")
+    return [[_text(cell) for cell in column] for column in columns]
+
+
+def _label_names(labels: list[str], names: Sequence[str], path: epath.Path) -> list[str]:
+    """`names` covers either the whole data set, or only this split, whose labels need not start at 0."""
+    if not any(label.isdecimal() for label in labels):
+        return labels
+    if strange := [f"entry {n}: {label!r}" for n, label in enumerate(labels, 1) if not label.isdecimal()]:
+        raise UserError(f"{path}, {strange[0]} is not a whole number, as the other labels are.")
+    if not isinstance(names, list):
+        raise UserError(f"In {path}, label_names must be a list.")
+    numbers = sorted({int(label) for label in labels})
+    by_number = dict(zip(numbers, names, strict=True) if len(numbers) == len(names) else enumerate(names))
+    if not by_number.keys() >= set(numbers):
+        return labels
+    apart = kept_apart({number: str(by_number[number]).strip() for number in numbers})
+    return [apart[int(label)] for label in labels]
+
+
+def _coco(content: dict[str, Any], path: epath.Path) -> list[tuple[str, str]]:
+    try:
+        files = {image["id"]: image["file_name"] for image in content["images"]}
+        names = kept_apart({category["id"]: _text(category["name"]) for category in content["categories"]})
+        return [(files[each["image_id"]], names[each["category_id"]]) for each in content["annotations"]]
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} is not a sound COCO file: it lacks {error}.") from error

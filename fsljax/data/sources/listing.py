@@ -1,0 +1,121 @@
+"""What one list says: each image's or folder's class, and its split."""
+
+import os
+from collections import Counter
+from typing import NamedTuple
+
+from etils import epath
+
+from fsljax.core.errors import UserError
+from fsljax.data.layout import Layout
+from fsljax.data.sources import columns, delimited, jsonlists, parquet
+from fsljax.data.sources.finder import Entry, Finder, is_image
+from fsljax.data.sources.naming import are_containers, some
+from fsljax.data.tables import Table, path_key
+
+
+class Listing(NamedTuple):
+    path: epath.Path
+    of: str  # "images" or "classes".
+    entries: list[Entry]
+    notes: list[str]  # Warnings, for when the list is used.
+    titled: bool = False  # Whether a column's title says that it holds classes.
+
+
+class NoListing(UserError):
+    """The file gives no labels, and others may do so in its place."""
+
+
+class Unlabelled(NoListing):
+    """It names images and no more, as a competition's test.csv does."""
+
+
+def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -> Listing:
+    """`split` is the one that the file's name or folder gives."""
+    suffix = path.suffix.lower()
+    if suffix in (".json", ".jsonl"):
+        table = jsonlists.read(path, finder)
+    else:
+        table = parquet.table(path) if suffix == ".parquet" else delimited.read(path, finder, layout)
+    if not table.rows and (table.titles or table.unit == "line"):
+        raise NoListing(f"{path} has no rows.")
+    image = columns.image_place(table, finder, layout)
+    if (place := _class_place(table, image, finder)) is not None:
+        targets = table.column(place)
+        labels = table.column(1) if table.titles == jsonlists.CLASS_ROOTS else targets
+        pairs = enumerate(zip(targets, labels, strict=True))
+        return Listing(path, "classes", [Entry(*pair, table.where(index), split) for index, pair in pairs], [])
+    if image is None:
+        about = f" {table.about_columns()}" * any(table.titles)
+        raise NoListing(f"{path} lists neither images nor class folders of {finder.root}.{about}")
+
+    notes = _extra_cells(table)
+    targets, split_place = table.column(image), columns.split_place(table, image, layout)
+    folders = [_folder(target, layout) for target in targets]
+    labels = columns.classes(table, (image, split_place), folders, layout, notes)
+    splits = [split] * len(targets) if split_place is None else columns.splits(table, split_place)
+    beside = tuple(os.path.relpath(path, finder.root).split(os.sep)[:-1])
+    entries = [
+        Entry(target, label, table.where(index), own, beside)
+        for index, (target, label, own) in enumerate(zip(targets, labels or folders, splits, strict=True))
+    ]
+    titled = bool(table.titled(columns.CLASS + columns.LIKE_CLASS))
+    return Listing(path, "images", entries if labels else _by_folder(entries, table, finder, layout), notes, titled)
+
+
+def _class_place(table: Table, image: int | None, finder: Finder) -> int | None:
+    """The column of class folders, if the table is a list of those."""
+    if not table.rows or table.titles == jsonlists.CLASS_ROOTS:
+        return 0 if table.rows else None
+    titled = table.titled(columns.CLASS)
+    cells = table.column(place := titled[0] if titled else 0)
+    if image is None:
+        images_meant = table.titled(columns.IMAGE) and len(set(cells)) < len(cells)
+        return place if not images_meant and (titled or any(map(finder.has_class, cells))) else None
+    # Class folders and images may both be numbered.
+    plain = not table.titled(columns.IMAGE) and not any(map(is_image, table.column(image)))
+    return place if plain and len(set(cells)) == len(cells) and all(map(finder.has_class, cells)) else None
+
+
+def _extra_cells(table: Table) -> list[str]:
+    """Cells beyond the header can be left out if every row has them, and no label may have been cut."""
+    extras = [[cell for cell in cells[len(table.titles) :] if cell] for _, cells in table.rows]
+    if not any(extras):
+        return []
+    labelled_before = any(place < len(table.titles) - 1 for place in table.titled(columns.CLASS))
+    numbers = all(columns.is_number(cell) for cells in extras for cell in cells)
+    if len(set(map(len, extras))) > 1 or not (numbers or labelled_before):
+        raise UserError(
+            f"{table.where(next(index for index, cells in enumerate(extras) if cells))}: more cells than the "
+            f"{'header has' if any(table.titles) else 'other rows have'}. Quote cells with separators. "
+            "An image cannot have several labels."
+        )
+    return [f"Ignoring the {len(extras[0])} cells beyond the header in each row of {table.path}."]
+
+
+def _folder(target: str, layout: Layout) -> str:
+    folders = path_key(target).strip("/").split("/")[:-1]
+    if layout.levels and max(layout.levels) <= len(folders):
+        return "/".join(folders[level - 1] for level in layout.levels)
+    return "".join(folders[-1:])
+
+
+def _by_folder(entries: list[Entry], table: Table, finder: Finder, layout: Layout) -> list[Entry]:
+    """With no column of labels, each image's class is the folder that it lies in."""
+    if not all(entry.label for entry in entries):
+        found = zip(entries, finder.images(entries), strict=True)
+        entries = [entry._replace(label=entry.label or _folder(file or "", layout)) for entry, file in found]
+    if are_containers({entry.label for entry in entries} - {""}):
+        raise Unlabelled(
+            f"{table.path} has no labels. {table.about_columns()} Add a column of them, or name it with "
+            "--label-column."
+        )
+    paths = {(entry.label, path_key(entry.target).rpartition("/")[0]) for entry in entries}
+    twice = [label for label, count in Counter(label for label, _ in paths).items() if count > 1]
+    if twice and not layout.levels:
+        namesakes = sorted(path for label, path in paths if label == min(twice))
+        layout.ask(
+            f"{table.path} has no labels, and lists folders of the same name: {some(namesakes, 3)}. Say which "
+            "folders of a listed path name the class, as in --class-level 2 or --class-level 1,2."
+        )
+    return entries

@@ -1,0 +1,163 @@
+"""Parquet files that hold the images themselves, as the Hugging Face hub stores data sets."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from fsljax.core.errors import UserError
+from fsljax.data.dataset import SPLITS, WHOLE, Chain, Dataset, ImageSet
+from fsljax.data.layout import Layout
+from fsljax.data.sources import columns, doubts, jsonlists, unused
+from fsljax.data.sources.folders import Tree
+from fsljax.data.sources.naming import kept_apart, some, split_in
+from fsljax.data.tables import Table
+
+logger = logging.getLogger(__name__)
+
+_LOADING = threading.Lock()
+
+
+def read_among(tree: Tree, layout: Layout) -> Dataset | None:
+    files = [file for file in tree.others if file.lower().endswith(".parquet")]
+    if dataset := read(tree.root, files, layout):
+        unused.warn(tree, used=files)
+    return dataset
+
+
+def read(root: epath.Path, files: Sequence[str], layout: Layout) -> Dataset | None:
+    """None if the files hold no images."""
+    keys = {file: key for file in files if (key := _image_column(root / file, layout))}
+    if not keys:
+        return None
+    every = sorted(set(map(_series, keys)))
+    if len(every) > 1 and 0 < len(set(map(_split, every)) - {None}) < len(every):
+        raise UserError(
+            f"The Parquet files in {root} are more than one train, val and test split: {some(every)}. "
+            "Give a folder that holds only those you want, or one file."
+        )
+    parts: dict[str, list[ImageSet]] = defaultdict(list)
+    for series in every:
+        shards = {file: key for file, key in keys.items() if _series(file) == series}
+        for split, images in _read_series(root, shards, _split(series), layout).items():
+            parts[split].append(images)
+    if not parts:
+        raise UserError(
+            f"{root / next(iter(keys))} has no labels. {table(root / next(iter(keys))).about_columns()} "
+            "Name their column with --label-column."
+        )
+    if len(parts) == 1 or WHOLE in parts:
+        parts = {WHOLE: [images for each in parts.values() for images in each]}
+    splits = {split: ImageSet.joined(parts[split]) for split in (*SPLITS, WHOLE) if split in parts}
+    return Dataset(str(root), "Parquet files", splits)
+
+
+def table(path: epath.Path) -> Table:
+    """All columns but those of images. Numbered classes get the names that the hub stores with them."""
+    with _opened(path) as file:
+        schema = file.schema_arrow
+        cells = file.read([field.name for field in schema if not _holds_images(field)]).to_pydict()
+        about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    for title, feature in about.get("info", {}).get("features", {}).items():
+        if title in cells and isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            names = kept_apart(dict(enumerate(feature.get("names", ()))))
+            cells[title] = [names.get(number, number) for number in cells[title]]
+    return jsonlists.table(path, list(cells), list(zip(*cells.values(), strict=True)))
+
+
+def _read_series(
+    root: epath.Path, shards: dict[str, str], split: str | None, layout: Layout
+) -> dict[str, ImageSet]:
+    """The shards are one table, since a single one may hold too few classes to tell its columns by."""
+    tables = [table(root / file) for file in shards]
+    if any(each.titles != tables[0].titles for each in tables):
+        raise UserError(f"In {root}, the files {some(list(shards))} differ in their columns.")
+    whole = dataclasses.replace(tables[0], rows=[row for each in tables for row in each.rows])
+    notes: list[str] = []
+    place = columns.split_place(whole, -1, layout)
+    labels = columns.classes(whole, [place], [""], layout, notes) or []
+    names = [f"{file}/{n - 1:06d}" for file, each in zip(shards, tables, strict=True) for n, _ in each.rows]
+    # The hub stores withheld labels as -1.
+    kept = np.array([index for index, label in enumerate(labels) if label not in ("", "-1")], int)
+    if len(kept) < len(names):
+        notes.append(f"Ignoring {len(names) - len(kept):,} images with no label in {some(list(shards), 2)}.")
+    for note in notes:
+        logger.warning("%s", note)
+    doubts.check_labels({labels[index]: str(root / names[index]) for index in kept[::-1]}, layout)
+    if not len(kept):
+        return {}
+    counts = [len(each.rows) for each in tables]
+    records = Chain([_Images(root / f, key, n) for (f, key), n in zip(shards.items(), counts, strict=True)])
+    classes, numbers = np.unique(np.array(labels, dtype=object), return_inverse=True)
+    images = ImageSet(names, numbers.astype(np.int32), classes.tolist(), records)
+    splits = np.array([split or WHOLE] * len(names) if place is None else columns.splits(whole, place))
+    return {name: images.take(kept[splits[kept] == name]) for name in set(splits[kept].tolist())}
+
+
+def _series(file: str) -> str:
+    """What the shards of one split share: `data/train-00000-of-00002.parquet` or `train/0000.parquet`."""
+    return re.sub(r"[-_/]?\d+(-of-\d+.*)?$", "", os.path.splitext(file)[0])
+
+
+def _split(series: str) -> str | None:
+    return split_in(os.path.basename(series)) or split_in(series)
+
+
+def _image_column(path: epath.Path, layout: Layout) -> str | None:
+    with _opened(path) as file:
+        found = [field.name for field in file.schema_arrow if _holds_images(field)]
+    if not found or layout.image_column in found:
+        return layout.image_column if found else None
+    if not layout.image_column and (len(found) == 1 or "image" in found):
+        return "image" if "image" in found else found[0]
+    raise UserError(f"{path} has images in the columns {some(found)}. Name one with --image-column.")
+
+
+def _holds_images(field: Any) -> bool:
+    return bool(re.match(r"(large_)?binary|struct<(.*, )?bytes: ", str(field.type)))
+
+
+@dataclasses.dataclass
+class _Images:
+    """A file's images, loaded at first use: Parquet cannot give one row without its neighbours."""
+
+    path: epath.Path
+    key: str
+    count: int
+    _column: Any = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> bytes:
+        with _LOADING:
+            if self._column is None:
+                with _opened(self.path) as file:
+                    self._column = file.read([self.key]).column(0)
+        cell = self._column[index].as_py()
+        return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+
+    def __reduce__(self) -> tuple[type, tuple[epath.Path, str, int]]:
+        return _Images, (self.path, self.key, self.count)
+
+
+@contextlib.contextmanager
+def _opened(path: epath.Path) -> Iterator[Any]:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise UserError(f"Parquet files such as {path} need an extra: pip install 'fsljax[parquet]'.") from error
+    try:
+        with path.open("rb") as stream:
+            yield pyarrow.parquet.ParquetFile(stream)
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot read {path} as Parquet. Is it whole? ({error})") from error

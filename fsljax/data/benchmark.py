@@ -56,7 +56,7 @@ class Benchmark:
     def with_boxes(self, split: str) -> ImageSet:
         if self[split].boxes is None:
             file = storage.locate(self.dataset.path) / BOXES_FILE
-            if not file.exists():
+            if not storage.exists(file):
                 raise UserError(f"True boxes are needed, but there is no {file}.")
             self._read[split] = with_boxes(self[split], file)
         return self[split]
@@ -68,7 +68,9 @@ class Benchmark:
         if drawn(config) == drawn(DataConfig()) and self.use_published_split():
             return
         if name := self.dataset.benchmark:
-            logger.warning("%s has the classes of %s, but this split is not the published one.", self.name, name)
+            logger.warning(
+                "%s has the classes of %s, but this split is not the published one.", self.name, name
+            )
         parts = split_classes(
             classes, config.val_share, config.test_share, way, config.split_seed, config.path
         )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fsljax.core.errors import UserError
-from fsljax.core.storage import locate
+from fsljax.core.storage import exists, locate
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.layout import Layout
@@ -30,7 +30,7 @@ TOLERATED = 0.002
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    dataset: Dataset  # Only the readable images, surveyed.
+    dataset: Dataset  # Only the readable images, surveyed. It has no layout if it could not be opened.
     errors: list[str]
     warnings: list[str]
 
@@ -59,7 +59,10 @@ def check(data: str, layout: Layout | None = None) -> Report:
     """Decodes every image, even where the source has an index."""
     errors, splits = [], {}
     with _collect_warnings() as warnings:
-        dataset = open_dataset(data, layout)
+        try:
+            dataset = open_dataset(data, layout)
+        except UserError as error:
+            return Report(Dataset(data, "", {}), [str(error)], warnings)
         boxes = locate(dataset.path) / BOXES_FILE
         for split, listed in dataset.splits.items():
             images, faults = read_all(listed)
@@ -68,7 +71,7 @@ def check(data: str, layout: Layout | None = None) -> Report:
                 continue
             if listed.digests is not None and not faults:  # A pack keeps its source's fingerprint.
                 images = listed
-            if images.boxes is None and boxes.exists():
+            if images.boxes is None and exists(boxes):
                 try:
                     images = with_boxes(images, boxes)
                 except UserError as error:

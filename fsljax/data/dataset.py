@@ -7,15 +7,16 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from PIL import Image
 
 from fsljax.data import published
 from fsljax.data.images import Record, decode
+from fsljax.data.scale import Scale
 
 SPLITS = ("train", "val", "test")
 WHOLE = "all"  # The one split of a set that comes without any.
-_EXTRAS = ("boxes", "sizes", "digests")
+_EXTRAS = ("boxes", "sizes", "digests", "blank")  # Of each image.
 
 
 class Records(Protocol):
@@ -64,6 +65,8 @@ class ImageSet:
     # These two are known once `survey` has read every image, or the source has an index.
     sizes: Int[np.ndarray, "image 2"] | None = None  # Width and height.
     digests: np.ndarray | None = None  # A 64-bit hash of each image's stored content.
+    scale: Scale | None = None  # How frames that are not 8-bit become pixels. `survey` finds it.
+    blank: Bool[np.ndarray, " image"] | None = None  # One colour all over. Known once the images were read.
 
     @classmethod
     def build(cls, names: Sequence[str], class_names: Sequence[str], records: Records) -> "ImageSet":
@@ -80,8 +83,16 @@ class ImageSet:
         classes, labels = np.unique(each, return_inverse=True)
         extras = {name: [getattr(images, name) for images in sets] for name in _EXTRAS}
         whole = cls(
-            *(names, labels.astype(np.int32), classes.tolist(), Chain([images.records for images in sets])),
-            **{name: np.concatenate(each) for name, each in extras.items() if all(e is not None for e in each)},
+            names=names,
+            labels=labels.astype(np.int32),
+            classes=classes.tolist(),
+            records=Chain([images.records for images in sets]),
+            scale=next((images.scale for images in sets if images.scale), None),
+            **{
+                name: np.concatenate(each)
+                for name, each in extras.items()
+                if all(e is not None for e in each)
+            },
         )
         once = np.sort(np.unique(np.array(names, dtype=object), return_index=True)[1])
         return whole.take(once[np.argsort(labels[once], kind="stable")])
@@ -90,7 +101,7 @@ class ImageSet:
         return len(self.names)
 
     def open(self, index: int, reduce: int = 1) -> Image.Image:
-        return decode(self.records[index], self.names[index], reduce)
+        return decode(self.records[index], self.names[index], reduce, self.scale)
 
     def take(self, indices: Int[np.ndarray, " chosen"]) -> "ImageSet":
         """These images, with the classes that are left numbered afresh."""
@@ -101,6 +112,7 @@ class ImageSet:
             labels=labels.astype(np.int32),
             classes=[self.classes[label] for label in kept],
             records=_Selection(self.records, indices),
+            scale=self.scale,
             **{name: value[indices] for name, value in extras.items() if value is not None},
         )
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from etils import epath
 
 from fsljax.core.errors import UserError
-from fsljax.core.storage import locate
+from fsljax.core.storage import read_bytes
 
 SEPARATORS = ",;\t| "
 Row = tuple[int, list[str]]  # The line's number, and its cells.
@@ -56,9 +56,7 @@ class Table:
 
 def read_text(path: epath.PathLike) -> str:
     try:
-        return locate(path).read_bytes().decode("utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+        return read_bytes(path).decode("utf-8-sig")
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 

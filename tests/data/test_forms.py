@@ -206,7 +206,12 @@ def test_lists_as_people_save_them(tmp_path, change):
     ("form", "file", "content", "message"),
     [
         (easyfsl_csv, "test.csv", "filename,label\n\ngone.jpg,cat", r"test.csv, line 3: .*gone.jpg"),
-        (easyfsl_csv, "test.csv", f"filename,label\n{file_name(4, 0)},", "line 2: .*class is missing"),
+        (
+            easyfsl_csv,
+            "test.csv",
+            f"filename,label\n{file_name(4, 0)},\na.jpg,a",
+            "line 2: .*class is missing",
+        ),
         (easyfsl_csv, "test.csv", f"{file_name(4, 0)},a\n{file_name(4, 0)},b", "both a and b"),
         (easyfsl_csv, "test.csv", "what,ever\n1,2", "test.csv lists neither"),
         (easyfsl_csv, "test.csv", "filename,label".encode("utf-16"), "UTF-8"),
@@ -216,7 +221,12 @@ def test_lists_as_people_save_them(tmp_path, change):
         (easyfsl_json, "val.json", '{"image_names": ["a", "b"], "image_labels": [1, NaN]}', "entry 2: 'nan'"),
         (cifar_pickles, "CIFAR_FS_val.pickle", pickle.dumps({"x": 1}), "needs an entry labels"),
         (cifar_pickles, "CIFAR_FS_val.pickle", pickle.dumps({"data": PIXELS[0], "labels": [1]}), "3 images"),
-        (cifar_pickles, "CIFAR_FS_val.pickle", pickle.dumps({"data": PIXELS[0] / 1, "labels": [1]}), "uint8"),
+        (
+            cifar_pickles,
+            "CIFAR_FS_val.pickle",
+            pickle.dumps({"data": PIXELS[0, 0, 0], "labels": [1]}),
+            "height",
+        ),
         (tiered_npz, "val_images.npz", b"half a download", "val_images.npz"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

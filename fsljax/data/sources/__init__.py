@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from etils import epath
 
+from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.core.storage import locate
 from fsljax.data.boxes import BOXES_FILE
 from fsljax.data.dataset import WHOLE, Dataset, ImageSet
 from fsljax.data.images import SUFFIXES
@@ -41,10 +41,12 @@ def _read(data: str, layout: Layout) -> Dataset:
         return scenes.read(data)
     if data.startswith("tfds:"):
         return tfds.read_named(data.removeprefix("tfds:"))
-    if not data or not (given := locate(data)).exists():
+    if not data or not storage.exists(given := storage.locate(data)):
         raise UserError(f"There is no folder {data!r}. Give a data set's folder, tfds:NAME or scenes.")
-    if not given.is_dir():
-        if given.suffix.lower() == ".parquet" and (dataset := parquet.read(given.parent, [given.name], layout)):
+    if not storage.is_dir(given):
+        if given.suffix.lower() == ".parquet" and (
+            dataset := parquet.read(given.parent, [given.name], layout)
+        ):
             return dataset
         raise UserError(f"{data} is a file. Give the data set's folder. {unused.advice(given)}".strip())
     if layout.class_pattern:
@@ -69,12 +71,20 @@ def _read_any(tree: folders.Tree, root: epath.Path, layout: Layout) -> Dataset:
             return dataset
     unread = "".join(f"\n{note}" for note in unused.notes(tree, reasons))
     if not any(tree.values()):
-        raise UserError(f"Found no images in {tree.root}. Expected a folder of images for each class.{unread}")
+        raise UserError(
+            f"Found no images in {tree.root}. Expected a folder of images for each class.{unread}"
+        )
     if not tree.names_classes() and not layout.class_level:
         # One folder may be a single class, unless something says otherwise.
         patterns = "".join(f"\n{advice}" for advice in filenames.suggestions(tree))
         filled = [parts for parts, files in tree.items() if files]
-        if patterns or reasons or unused.may_hold_labels(tree) or filled[1:] or are_containers(filled[0][-1:]):
+        if (
+            patterns
+            or reasons
+            or unused.may_hold_labels(tree)
+            or filled[1:]
+            or are_containers(filled[0][-1:])
+        ):
             as_they_are = "\n--class-level 1 takes the folders for classes all the same." * any(filled)
             layout.ask(
                 f"{tree.root} has images but no class folders. Give each class a folder, or a table of "
@@ -82,7 +92,7 @@ def _read_any(tree: folders.Tree, root: epath.Path, layout: Layout) -> Dataset:
             )
     if layout.image_column or layout.label_column not in ("", NONE):
         logger.warning("Ignoring the columns that were named, since no table in %s is read.", tree.root)
-    dataset = folders.read(tree.below(root), layout)
+    dataset = folders.of_tree(tree.below(root), layout)
     unused.warn(tree, reasons)
     return dataset
 

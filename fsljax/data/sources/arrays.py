@@ -41,7 +41,9 @@ def read(root: epath.Path) -> Dataset | None:
         return None
     has_folders = any(files for folder, files in scan(root).items() if folder)
     try:
-        splits = {split: _read_split(root / file, matches[file]["stem"], split) for split, file in found.items()}
+        splits = {
+            split: _read_split(root / file, matches[file]["stem"], split) for split, file in found.items()
+        }
         if has_folders:
             next(iter(splits.values())).open(0)
     except UserError:
@@ -50,7 +52,9 @@ def read(root: epath.Path) -> Dataset | None:
         raise
     layout = f"arrays in {', '.join(found.values())}"
     if has_folders:
-        logger.warning("Reading the %s, not the image folders in %s. --labels none reads those.", layout, root)
+        logger.warning(
+            "Reading the %s, not the image folders in %s. --labels none reads those.", layout, root
+        )
     return Dataset(str(root), layout, splits)
 
 
@@ -165,9 +169,9 @@ def _pixels(stored: Any, path: epath.Path) -> np.ndarray:
         raise UserError(f"The images in {path} differ in size. Save them as class folders.") from error
     if pixels.ndim == 4 and pixels.shape[1] in (1, 3) and pixels.shape[3] > 4:
         pixels = np.moveaxis(pixels, 1, -1)
-    if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[3:] not in ((), (1,), (3,), (4,)):
+    if pixels.dtype.kind not in "uif" or pixels.ndim < 3 or pixels.shape[3:] not in ((), (1,), (3,), (4,)):
         found = f"{pixels.dtype} {list(pixels.shape)}"
-        raise UserError(f"{path} holds {found}. Expected uint8 [image, height, width, 3].")
+        raise UserError(f"{path} holds {found}. Expected numbers [image, height, width, 3].")
     return pixels
 
 

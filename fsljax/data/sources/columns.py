@@ -74,7 +74,9 @@ def classes(
     if layout.label_column:
         if layout.label_column == NONE:
             return None
-        names = [layout.label_column] if layout.label_column in table.titles else layout.label_column.split(",")
+        names = (
+            [layout.label_column] if layout.label_column in table.titles else layout.label_column.split(",")
+        )
         places = [table.place(name.strip()) for name in names]
         return table.column(places[0]) if len(places) == 1 else _one_hot(table, places)
 
@@ -96,7 +98,9 @@ def classes(
         layout.ask(_question(table, rivals))
     if len(choices) > 1 or (len(others) > 1 and not known and "," not in name):
         rest = some([table.name(place) or str(place + 1) for place in others if table.name(place) != name])
-        notes.append(f"Taking the classes of {table.path} from column {name}, not {rest}. See --label-column.")
+        notes.append(
+            f"Taking the classes of {table.path} from column {name}, not {rest}. See --label-column."
+        )
     return labels
 
 
@@ -147,4 +151,6 @@ def _question(table: Table, choices: dict[str, list[str]]) -> str:
         f"\n  --label-column {shlex.quote(name)} gives {len(set(labels)):,}: {some(sorted(set(labels)), 3)}"
         for name, labels in list(choices.items())[:20]
     ]
-    return f"Cannot tell which column of {table.path} holds the classes. {table.about_columns()}{''.join(lines)}"
+    return (
+        f"Cannot tell which column of {table.path} holds the classes. {table.about_columns()}{''.join(lines)}"
+    )

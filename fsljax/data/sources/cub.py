@@ -4,6 +4,7 @@ import re
 
 from etils import epath
 
+from fsljax.core import storage
 from fsljax.data.dataset import SPLITS, Dataset
 from fsljax.data.layout import Layout
 from fsljax.data.sources import folders, unused
@@ -12,8 +13,8 @@ _CYCLE = ("train", "val", "train", "test")  # The splits of species 1, 2, 3 and 
 
 
 def read(root: epath.Path) -> Dataset | None:
-    marked = root.name == "CUB_200_2011" or (root / "image_class_labels.txt").exists()
-    if not marked or not (root / "images").is_dir():
+    marked = root.name == "CUB_200_2011" or storage.exists(root / "image_class_labels.txt")
+    if not marked or not storage.is_dir(root / "images"):
         return None
     species = folders.entries(root / "images")[0]
     if not species or not all(re.match(r"\d{3}\.", name) for name in species):

@@ -19,7 +19,9 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> Table:
     def split(text: str, separator: str) -> list[Row]:
         if separator != " ":
             return split_rows(text, separator, path)
-        return [(line, _words(cells[0], finder)) for line, cells in split_rows(text, "\0", path, quoted=False)]
+        return [
+            (line, _words(cells[0], finder)) for line, cells in split_rows(text, "\0", path, quoted=False)
+        ]
 
     def sense(separator: str) -> tuple[float, int, int]:
         rows = [cells[:50] for _, cells in split(top, separator)]

@@ -26,7 +26,9 @@ def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
     keep = "If these are the classes that you mean, name their column with --label-column."
     if missing := [label for label in labels if label.casefold() in _PLACEHOLDERS]:
         where = labels[missing[0]]
-        layout.ask(f"{where}: {missing[0]!r} seems to stand for a missing label. Fix or remove the entry. {keep}")
+        layout.ask(
+            f"{where}: {missing[0]!r} seems to stand for a missing label. Fix or remove the entry. {keep}"
+        )
     if several := _several(labels):
         layout.ask(
             f"{labels[several[0]]}: some images seem to have several labels, such as {several[0]!r}. "
@@ -49,7 +51,9 @@ def in_one_spelling(dataset: Dataset) -> Dataset:
         same = classes == list(images.classes)
         return images if same else ImageSet.joined([dataclasses.replace(images, classes=classes)])
 
-    return dataclasses.replace(dataset, splits={split: merged(each) for split, each in dataset.splits.items()})
+    return dataclasses.replace(
+        dataset, splits={split: merged(each) for split, each in dataset.splits.items()}
+    )
 
 
 def warn(dataset: Dataset) -> None:
@@ -57,7 +61,9 @@ def warn(dataset: Dataset) -> None:
         message = "Some classes in %s differ only in letter case, spacing, a full stop or zeros: %s."
         logger.warning(message, dataset.path, some(alike, 3))
     if derived := [name for images in dataset.splits.values() for name in _derived(images)]:
-        message = "Some images in %s seem to be masks or thumbnails, yet count as examples: %s. Move them out."
+        message = (
+            "Some images in %s seem to be masks or thumbnails, yet count as examples: %s. Move them out."
+        )
         logger.warning(message, dataset.path, some(derived, 3))
 
 
@@ -96,6 +102,7 @@ def _derived(images: ImageSet) -> list[str]:
     found = [
         name
         for name, label in zip(images.names, images.labels.tolist(), strict=True)
-        if _DERIVED.search(name.lower()) and not _DERIVED.search(images.classes[label].lower().partition("/")[0])
+        if _DERIVED.search(name.lower())
+        and not _DERIVED.search(images.classes[label].lower().partition("/")[0])
     ]
     return found if len(found) < len(images) else []

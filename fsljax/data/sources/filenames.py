@@ -22,7 +22,9 @@ def read(tree: Tree, pattern: str) -> Dataset:
     classes = _classes(tree.images(), pattern)
     if not classes:
         example = "".join(f", such as {_subject(name, pattern)!r}" for name in tree.images()[:1])
-        raise UserError(f"--class-pattern {shlex.quote(pattern)} fits no image's name in {tree.root}{example}.")
+        raise UserError(
+            f"--class-pattern {shlex.quote(pattern)} fits no image's name in {tree.root}{example}."
+        )
     if left := [name for name in tree.images() if name not in classes]:
         logger.warning("Ignoring images in %s that --class-pattern does not fit: %s.", tree.root, some(left))
     unused.warn(tree)

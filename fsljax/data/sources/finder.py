@@ -109,7 +109,7 @@ def _spellings(file: str) -> tuple[str, str]:
 
 
 def _nearest(candidates: Sequence[Parts], wanted: Parts, entry: Entry) -> Sequence[Parts]:
-    """Each split may have its own 1.jpg: take the one beside the list, or else the one in the list's split."""
+    """Each split may have its own 1.jpg: take the one beside the list, or else that of the list's split."""
     if len(candidates) < 2:
         return candidates
     beside = [parts for parts in candidates if parts[:-1] == (*entry.folder, *wanted[:-1])]

@@ -1,5 +1,6 @@
 """A folder for each class, with or without `train/val/test` above."""
 
+import itertools
 import logging
 import os
 import re
@@ -8,8 +9,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from etils import epath
 
+from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.core.storage import locate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.images import SUFFIXES
 from fsljax.data.layout import Layout
@@ -39,8 +40,8 @@ class Tree(dict[Parts, list[str]]):
     def names_classes(self) -> bool:
         """Whether the images lie in several folders, with names that say more than `images` or `train`."""
         filled = [parts for parts, files in self.items() if files]
-        shared = len(os.path.commonprefix(filled))
-        return len(filled) > 1 and not are_containers({name for parts in filled for name in parts[shared:]})
+        varying = [names for level in itertools.zip_longest(*filled) if len(names := set(level)) > 1]
+        return not are_containers(set().union(*varying) - {None})
 
 
 def scan(root: epath.Path, start: Parts = ()) -> Tree:
@@ -53,15 +54,19 @@ def scan(root: epath.Path, start: Parts = ()) -> Tree:
 
 def list_images(folder: epath.PathLike) -> list[str]:
     """The paths of all images under a folder, sorted. Each begins with `folder` as it was given."""
-    if not locate(folder).is_dir():
+    if not storage.is_dir(folder):
         raise UserError(f"There is no folder {folder}.")
-    tree = scan(locate(folder))
+    tree = scan(storage.locate(folder))
     if ignored := [file for file in tree.others if not file.lower().endswith(NOTES)]:
         logger.warning("Ignoring files in %s that have no image suffix: %s.", tree.root, some(ignored))
     return [os.path.join(folder, name) for name in tree.images()]
 
 
-def read(tree: Tree, layout: Layout) -> Dataset:
+def read(root: epath.Path) -> Dataset | None:
+    return of_tree(tree, Layout(top_folders=True)) if any((tree := scan(root)).values()) else None
+
+
+def of_tree(tree: Tree, layout: Layout) -> Dataset:
     top: Parts = ()
     while not (splits := _split_folders(tree, top)):
         # A lone folder around the classes, such as `images`, is no part of their names.
@@ -87,7 +92,9 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
         if files and len(parts) >= depth
     }
     if not classes:
-        raise UserError(f"{root.joinpath(*top)} has no images {max(levels)} folders deep. Lower --class-level.")
+        raise UserError(
+            f"{root.joinpath(*top)} has no images {max(levels)} folders deep. Lower --class-level."
+        )
 
     filled = {parts[:end] for parts, files in below.items() if files for end in range(len(parts) + 1)}
     if empty := ["/".join(p) for p in below if len(p) <= depth and p not in filled and p[:-1] in filled]:
@@ -100,8 +107,10 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
 
 def entries(folder: epath.Path) -> tuple[list[str], list[str]]:
     """The names of a folder's subfolders and of its files, sorted and without litter."""
-    walk = folder.walk() if "://" in str(folder) else os.walk(folder, onerror=_refuse)
-    _, folders, files = next(walk, (None, [], []))
+    if storage.in_bucket(folder):
+        folders, files = storage.entries(folder)
+    else:
+        _, folders, files = next(os.walk(folder, onerror=_refuse))
     return sorted(f for f in folders if not is_litter(f)), sorted(f for f in files if not is_litter(f))
 
 
@@ -120,7 +129,7 @@ def _class_depth(tree: Tree, top: Parts) -> int | None:
 
 
 def _levels(paths: Sequence[Parts], folder: epath.Path, layout: Layout) -> list[int]:
-    """Which of the nested folders name the class: `wren/visit_2`, `studio/wren` and `Greek/alpha` all occur."""
+    """Which nested folders name the class: `wren/visit_2`, `studio/wren` and `Greek/alpha` all occur."""
     depth, inner = len(paths[0]), [path[-1] for path in paths]
     if depth > 1 and set(inner) == {"images"}:  # Tiny ImageNet's CLASS/images/.
         return _levels([path[:-1] for path in paths], folder, layout)
@@ -136,7 +145,9 @@ def _levels(paths: Sequence[Parts], folder: epath.Path, layout: Layout) -> list[
     choices = "".join(map(choice, [*([level] for level in every), every]))
     numbered = len({re.sub(r"\d+", "", name) for name in inner}) == 1
     if not layout.top_folders and not numbered and len(set(inner)) < 0.75 * len(inner):
-        layout.ask(f"The folders in {folder} hold subfolders of the same names. Which are the classes?{choices}")
+        layout.ask(
+            f"The folders in {folder} hold subfolders of the same names. Which are the classes?{choices}"
+        )
     taken = "each top folder" if layout.top_folders else "each inner folder"
     logger.warning("%s has folders within folders, and %s is taken for a class.%s", folder, taken, choices)
     return [1] if layout.top_folders else every

@@ -29,7 +29,9 @@ def read(path: epath.Path, finder: Finder) -> Table:
             return table(path, _PAIRS, list(zip(names, labels, strict=True)))
         if {"images", "annotations", "categories"} <= content.keys():
             return table(path, _PAIRS, _coco(content, path))
-        if any(is_image(key) or finder.has_image(key) for key in content) and not _has_images(content, finder):
+        if any(is_image(key) or finder.has_image(key) for key in content) and not _has_images(
+            content, finder
+        ):
             if not all(isinstance(value, dict) for value in content.values()):
                 return table(path, _PAIRS, list(content.items()))
             content = [{"filename": name} | record for name, record in content.items()]

@@ -44,7 +44,9 @@ def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -
         targets = table.column(place)
         labels = table.column(1) if table.titles == jsonlists.CLASS_ROOTS else targets
         pairs = enumerate(zip(targets, labels, strict=True))
-        return Listing(path, "classes", [Entry(*pair, table.where(index), split) for index, pair in pairs], [])
+        return Listing(
+            path, "classes", [Entry(*pair, table.where(index), split) for index, pair in pairs], []
+        )
     if image is None:
         about = f" {table.about_columns()}" * any(table.titles)
         raise NoListing(f"{path} lists neither images nor class folders of {finder.root}.{about}")
@@ -60,7 +62,9 @@ def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -
         for index, (target, label, own) in enumerate(zip(targets, labels or folders, splits, strict=True))
     ]
     titled = bool(table.titled(columns.CLASS + columns.LIKE_CLASS))
-    return Listing(path, "images", entries if labels else _by_folder(entries, table, finder, layout), notes, titled)
+    return Listing(
+        path, "images", entries if labels else _by_folder(entries, table, finder, layout), notes, titled
+    )
 
 
 def _class_place(table: Table, image: int | None, finder: Finder) -> int | None:
@@ -115,7 +119,7 @@ def _by_folder(entries: list[Entry], table: Table, finder: Finder, layout: Layou
     if twice and not layout.levels:
         namesakes = sorted(path for label, path in paths if label == min(twice))
         layout.ask(
-            f"{table.path} has no labels, and lists folders of the same name: {some(namesakes, 3)}. Say which "
-            "folders of a listed path name the class, as in --class-level 2 or --class-level 1,2."
+            f"{table.path} has no labels, and lists folders of the same name: {some(namesakes, 3)}. Say "
+            "which folders of a listed path name the class, as in --class-level 2 or --class-level 1,2."
         )
     return entries

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
-from fsljax.core.errors import UserError
-from fsljax.core.storage import locate
+from fsljax.core import storage
+from fsljax.core.errors import StorageError, UserError
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.layout import NONE, Layout
 from fsljax.data.sources import doubts, unused
@@ -34,9 +34,9 @@ def read(root: epath.Path, layout: Layout | None = None) -> Dataset | None:
             listings.append(parse(path, split, finder, layout))
         except NoListing as error:
             faults[_name(path, tree)] = error
-    if strange := [error for error in faults.values() if not isinstance(error, Unlabelled)]:
-        if listings or (len(paths) > 1 and not any(map(split_named, entries(root)[0]))):
-            raise UserError(f"{strange[0]} Correct the list, put or link the images there, or move it away.")
+    strange = [error for error in faults.values() if not isinstance(error, Unlabelled)]
+    if strange and (listings or (len(paths) > 1 and not any(map(split_named, entries(root)[0])))):
+        raise UserError(f"{strange[0]} Correct the list, put or link the images there, or move it away.")
     if not listings:
         return None
     if len(listings) > 1 and not layout.split_column:
@@ -57,7 +57,7 @@ def read_named(tree: Tree, layout: Layout) -> Dataset:
     """The lists that the user named."""
 
     def found(name: str) -> epath.Path | None:
-        return next((path for path in (tree.root / name, locate(name)) if path.is_file()), None)
+        return next((path for path in (tree.root / name, storage.locate(name)) if storage.exists(path)), None)
 
     finder, listings = Finder(tree), []
     for name in [layout.labels] if found(layout.labels) else layout.labels.split(","):
@@ -77,6 +77,8 @@ def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | N
     for name in unused.tables(tree)[:_OPENED]:
         try:
             listing = parse(tree.root / name, _split_of(name), finder, layout)
+        except StorageError:
+            raise
         except UserError as error:
             if not name.lower().endswith(".txt") or unused.sounds_like_labels(name):
                 reasons[name] = str(error).replace(str(tree.root / name), "It", 1).replace("It, ", "In ", 1)
@@ -101,7 +103,9 @@ def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | N
 def _against_folders(name: str, listing: Listing, finder: Finder, layout: Layout) -> str:
     """Why class folders are followed, and not this list. Stops if the two give different classes."""
     try:
-        found = zip(listing.entries, finder.images([e._replace(label="") for e in listing.entries]), strict=True)
+        found = zip(
+            listing.entries, finder.images([e._replace(label="") for e in listing.entries]), strict=True
+        )
         pairs = [(entry.label, path_key(file).split("/")[:-1]) for entry, file in found if file]
     except UserError:  # Each class folder has its own 1.jpg.
         pairs = []
@@ -181,7 +185,9 @@ def _unsplit_if_one(listings: list[Listing]) -> list[Listing]:
     splits = {entry.split for listing in listings for entry in listing.entries}
     if len(splits) > 1 and None not in splits:
         return listings
-    return [each._replace(entries=[entry._replace(split=None) for entry in each.entries]) for each in listings]
+    return [
+        each._replace(entries=[entry._replace(split=None) for entry in each.entries]) for each in listings
+    ]
 
 
 def _name(path: epath.Path, tree: Tree) -> str:

@@ -155,7 +155,9 @@ def _opened(path: epath.Path) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError as error:
-        raise UserError(f"Parquet files such as {path} need an extra: pip install 'fsljax[parquet]'.") from error
+        raise UserError(
+            f"Parquet files such as {path} need an extra: pip install 'fsljax[parquet]'."
+        ) from error
     try:
         with path.open("rb") as stream:
             yield pyarrow.parquet.ParquetFile(stream)

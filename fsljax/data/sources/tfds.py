@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from fsljax.core.errors import UserError
-from fsljax.core.storage import locate
+from fsljax.core.storage import exists, locate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.sources.naming import by_split, kept_apart
 
@@ -34,7 +34,7 @@ def read_named(name: str) -> Dataset:
 
 
 def read(root: epath.Path) -> Dataset | None:
-    if not ((root / "dataset_info.json").exists() and (root / "features.json").exists()):
+    if not (exists(root / "dataset_info.json") and exists(root / "features.json")):
         return None
     return _read_builder(_import_tfds().builder_from_directory(root), str(root))
 

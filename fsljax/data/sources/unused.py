@@ -21,7 +21,7 @@ _SHEET = f"Spreadsheets are not read. Save the sheet {_AS_CSV}"
 _ANNOTATIONS = f"Annotations in this form are not read. Write them {_AS_CSV}"
 _TABLE = "To take the labels from a table, name it with --labels."
 _ARCHIVE = "Archives are not read. Unpack each into a folder of its own name."
-_ARRAYS = "Arrays are read from train.npz, val.npz and test.npz, with the entries images (uint8) and labels."
+_ARRAYS = "Arrays are read from train.npz, val.npz and test.npz, with the entries images and labels."
 _ADVICE = {
     **dict.fromkeys(TABLES, _TABLE),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods", ".numbers"), _SHEET),
@@ -52,7 +52,9 @@ def notes(tree: Tree, reasons: Mapping[str, str], used: Collection[str] = ()) ->
         f"in {tree.root}. {why}"
         for why, files in kinds.items()
     ]
-    return found + [f"Ignoring files in {tree.root} that have no image suffix: {some(strange)}."] * bool(strange)
+    return found + [f"Ignoring files in {tree.root} that have no image suffix: {some(strange)}."] * bool(
+        strange
+    )
 
 
 def advice(file: epath.Path) -> str:

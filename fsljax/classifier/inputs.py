@@ -1,21 +1,32 @@
-"""The ways in which a caller hands over images: folders, paths, arrays and PIL images."""
+"""The ways in which a caller hands over images: folders, paths, files' bytes, arrays and PIL images."""
 
 import dataclasses
+import functools
+import io
+import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 from PIL import Image, ImageOps
 
 from fsljax.core.errors import UserError
 from fsljax.core.storage import locate
-from fsljax.data.dataset import WHOLE, ImageSet
+from fsljax.data.dataset import ImageSet
 from fsljax.data.images import Record, UnreadableImage
-from fsljax.data.sources import folders
+from fsljax.data.layout import Layout
+from fsljax.data.sources import folders, open_dataset
+from fsljax.data.sources.naming import some
 
-Source = Any  # A path, a PIL image, or anything that NumPy takes for [height, width, channel].
+logger = logging.getLogger(__name__)
+
+Source = Any  # A path, a file's bytes, a PIL image, or what NumPy takes for [height, width, channel].
+_BYTES = bytes | bytearray | memoryview
 _CHANNELS = (1, 3, 4)
+_FORMS = "a path, a file's bytes, a PIL image, or an array [height, width] or [height, width, channel]"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +42,8 @@ class Sources:
     def __getitem__(self, index: int) -> Record:
         if is_path(item := self.items[index]):
             return str(locate(item))
+        if isinstance(item, _BYTES):
+            return bytes(item)
         return (_from_pil if isinstance(item, Image.Image) else _from_array)(item, self.name(index))
 
     def name(self, index: int) -> str:
@@ -45,7 +58,7 @@ def each_image(images: Any) -> Iterator[Source]:
     """From one image, a folder, a stack of images, or an iterable of images and folders."""
     if is_path(images) and not (os.fspath(images) and locate(images).exists()):
         raise UserError(f"There is no file or folder {os.fspath(images)!r}.")
-    for item in [images] if _is_single(images) else images:
+    for item in _items(images):
         if not (is_path(item) and os.fspath(item) and locate(item).is_dir()):
             yield item
         elif found := folders.list_images(item):
@@ -54,67 +67,138 @@ def each_image(images: Any) -> Iterator[Source]:
             raise UserError(f"Found no images in {item}.")
 
 
-def labelled(images: Any, labels: Iterable[object] | str | None) -> ImageSet:
-    """Class folders, or images with a label each or one for all. A file's name is its path as given."""
+def labelled(
+    images: Any, labels: Any, layout: Layout | None = None, queries: Iterable[str | os.PathLike] = ()
+) -> ImageSet:
+    """A data set, or images with a label each or one for all. A file's name is its path as given.
+
+    `queries` are the files and folders that will be classified, which may lie in the data set's folder.
+    """
     if labels is None:
         if not is_path(images):
             raise UserError("Give labels with these images, or a folder that has a folder for each class.")
-        return _class_folders(images)
+        return _without_queries(_data_set(os.fspath(images), layout or Layout()), images, queries)
     sources = Sources(list(each_image(images)))
     if not len(sources):
         raise UserError("There are no images to learn from.")
-    given = labels.tolist() if hasattr(labels, "tolist") else labels
-    each = given if isinstance(given, Iterable) and not isinstance(given, str) else [given] * len(sources)
-    classes = [str(label) for label in each]
-    if len(classes) != len(sources):
-        raise UserError(f"There are {len(sources)} images but {len(classes)} labels. Give one for each.")
-    if "" in classes:
-        raise UserError(f"The image {sources.name(classes.index(''))} has an empty label. Name its class.")
-    return ImageSet.build([sources.name(index) for index in range(len(sources))], classes, sources)
+    if isinstance(given := _plain(labels), Mapping | set):
+        raise UserError(f"Give the labels as a list in the images' order, not as a {type(given).__name__}.")
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    each = list(given) if several else [given] * len(sources)
+    if len(each) != len(sources):
+        raise UserError(f"There are {len(sources)} images but {len(each)} labels. Give one for each.")
+    names = [sources.name(index) for index in range(len(sources))]
+    return ImageSet.build(names, list(map(_class_name, each, names)), sources)
 
 
-def _class_folders(folder: Any) -> ImageSet:
-    if not os.fspath(folder) or not locate(folder).is_dir():
-        raise UserError(f"There is no folder {os.fspath(folder)!r}. Give one with a folder for each class.")
-    if (dataset := folders.read(locate(folder))) is None:
-        raise UserError(f"Found no images in {folder}. Expected a folder of images for each class.")
-    if WHOLE not in dataset.splits:
-        raise UserError(f"{folder} holds the splits {', '.join(dataset.splits)}. Give one split's folder.")
-    images = dataset.splits[WHOLE]
-    return dataclasses.replace(images, names=[os.path.join(folder, name) for name in images.names])
+def _data_set(folder: str, layout: Layout) -> ImageSet:
+    place = str(locate(folder)) if folder and locate(folder).exists() else folder
+    dataset = open_dataset(place, dataclasses.replace(layout, top_folders=True))
+    if len(dataset.splits) > 1:
+        raise UserError(
+            f"{folder} holds the splits {', '.join(dataset.splits)}. Give one split's folder, or its list "
+            "with --labels, or take them all with --pool-splits."
+        )
+    (images,) = dataset.splits.values()
+    # The reader may have looked through a lone outer folder.
+    root = folder.rstrip("/") + dataset.path.removeprefix(place) if dataset.path.startswith(place) else folder
+    return dataclasses.replace(images, names=[os.path.join(root, name) for name in images.names])
 
 
-def _is_single(images: Any) -> bool:
-    if is_path(images) or isinstance(images, Image.Image):
-        return True
+def _without_queries(images: ImageSet, folder: str, queries: Iterable[str | os.PathLike]) -> ImageSet:
+    """A folder of photos to sort is no class. A few support photos given as queries, as a trial, stay."""
+    real = functools.cache(lambda path: Path(os.path.realpath(path)))
+
+    def place(path: str) -> Path:  # A support may be made of links to some of the queries.
+        return real(path) if os.path.isdir(path) else real(os.path.dirname(path)) / os.path.basename(path)
+
+    root = real(str(locate(folder)))
+    asked = {place(str(locate(query))) for query in queries} - {root, *root.parents}
+    if not asked or not isinstance(images.records[0], str):
+        return images
+    files = [place(str(images.records[index])) for index in range(len(images))]
+    named = np.array([file in asked for file in files])
+    within = np.array([not asked.isdisjoint(file.parents) for file in files])
+    sizes = np.bincount(images.labels)
+    whole_classes = (np.bincount(images.labels, named) == sizes) & (sizes > 1)
+    unsorted = within | whole_classes[images.labels]
+
+    def classes(chosen: Bool[np.ndarray, " image"]) -> str:
+        return some([images.classes[label] for label in np.unique(images.labels[chosen])])
+
+    if unsorted.all():
+        if len(asked) == 1 and root in asked.pop().parents:
+            raise UserError(f"All the support found in {folder} lies among the queries. Keep the two apart.")
+        return images
+    if (tried := named & ~unsorted).any():
+        logger.warning("Some queries are also support photos, of the classes: %s.", classes(tried))
+    if unsorted.any():
+        logger.warning(
+            "Leaving %d queries that lie in %s out of the support, from: %s. If that is a class, give a copy "
+            "as the queries.",
+            *(unsorted.sum(), folder, classes(unsorted)),
+        )
+    return images.take(np.flatnonzero(~unsorted))
+
+
+def _items(images: Any) -> Iterable[Source]:
+    if is_path(images) or isinstance(images, Image.Image | _BYTES):
+        return [images]
+    many = isinstance(images, Iterable) or hasattr(images, "__getitem__")
+    if not many or isinstance(images, Mapping | io.IOBase) or getattr(images, "ndim", None) == 0:
+        raise UserError(f"Cannot take this {type(images).__name__} for images. An image is {_FORMS}.")
     shape = tuple(getattr(images, "shape", ()))
+    if shape[1:] == (1,) and (column := np.asarray(images)).dtype.kind in "OSU":  # As scikit-learn's X.
+        return column[:, 0]
     # Three planes are more likely one image with its channels first than three grey images.
-    return len(shape) == 2 or (len(shape) == 3 and (shape[-1] in _CHANNELS or shape[0] == 3))
+    single = len(shape) == 2 or (len(shape) == 3 and (shape[-1] in _CHANNELS or shape[0] == 3))
+    return [images] if single else images
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return os.fsdecode(value) if isinstance(value, bytes) else value
+
+
+def _class_name(label: Any, image: str) -> str:
+    if isinstance(label := _plain(label), list):
+        raise UserError(f"The image {image} has a list as its label. Give each image one name or number.")
+    if label is None or str(label) == "" or (isinstance(label, float) and np.isnan(label)):
+        raise UserError(f"The image {image} has an empty label. Name its class.")
+    return str(label)
 
 
 def _from_pil(image: Image.Image, name: str) -> np.ndarray:
     try:
         image = ImageOps.exif_transpose(image)
+        if not image.mode.startswith(("I", "F")):  # Those are scaled when they are decoded.
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     except Exception as error:  # Pillow reads a file only now, and its decoders raise many types.
         raise UnreadableImage(f"Cannot read the image {name}: {error}.") from error
-    if not image.mode.startswith(("I", "F")):  # Those are scaled when they are decoded.
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    if not image.width * image.height:
+        raise UnreadableImage(f"Cannot read the image {name}: it has no pixels.")
     return np.asarray(image)
 
 
 def _from_array(item: Any, name: str) -> np.ndarray:
-    pixels = np.asarray(item)
+    try:
+        pixels = np.asarray(item)
+        pixels = np.array(pixels.tolist()) if pixels.dtype == object else pixels
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UserError(f"The image {name} cannot be made an array ({error}). Give {_FORMS}.") from error
+    if not pixels.ndim or pixels.dtype.kind not in "buif":
+        found = f"an array of {pixels.dtype}" if pixels.ndim else f"of type {type(item).__name__}"
+        raise UserError(f"The image {name} is {found}. Give {_FORMS}.")
     if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[-1] in _CHANNELS)):
         raise UserError(
-            f"The image {name} has the shape {pixels.shape}. Give a path, a PIL image, or an array "
-            "[height, width] or [height, width, channel] with 1, 3 or 4 channels."
+            f"The image {name} has the shape {pixels.shape}. Give {_FORMS} with 1, 3 or 4 channels."
         )
-    if pixels.dtype == np.uint8:
+    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:  # 16 bits are scaled as a file's are.
         return pixels
-    top = {"f": 1, "b": 1, "i": 255, "u": 65535 if pixels.itemsize == 2 else 255}.get(pixels.dtype.kind)
-    if top is None or not 0 <= pixels.min() <= pixels.max() <= top:
+    top = 1 if pixels.dtype.kind in "fb" else 255
+    if not 0 <= pixels.min() <= pixels.max() <= top:
         raise UserError(
-            f"The image {name} is {pixels.dtype} and out of range. Give whole numbers from 0 to 255 or "
-            "floats from 0 to 1, not standardised: the backbone does that."
+            f"The image {name} is {pixels.dtype} and out of range. Give whole numbers from 0 to 255, uint16, "
+            "or floats from 0 to 1, not standardised: the backbone does that."
         )
     return np.rint(pixels * (255 / top)).astype(np.uint8)

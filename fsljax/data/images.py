@@ -207,7 +207,3 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def _unreadable(name: str, reason: object) -> UnreadableImage:
     return UnreadableImage(f"Cannot read the image {name}: {str(reason).strip().rstrip('.')}.")
-
-
-def measure(content: bytes | np.ndarray, name: str) -> tuple[int, int]:
-    return load(content, name, reduce=8).size

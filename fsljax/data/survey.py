@@ -1,20 +1,23 @@
-"""One pass over a set's images before any work starts: bad files, sizes and a fingerprint."""
+"""One pass over a set's images before any work starts: bad files, sizes, a scale and a fingerprint."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from fsljax.data.dataset import ImageSet, Records
-from fsljax.data.images import UnreadableImage, decode, measure, read
+from fsljax.data.images import UnreadableImage, is_blank, load, read, shown
+from fsljax.data.scale import FULL_RANGE, Extent, Scale, extent, scale_of, suits
 from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
@@ -22,16 +25,27 @@ logger = logging.getLogger(__name__)
 MEMORY = 512 * 2**20  # Bytes that a set may take up in memory.
 THREADS = min(os.cpu_count() or 1, 16)
 _SHOWN = 10  # Bad files named in a message.
+_PROBES = 32  # Images looked at, to see if a set with an index needs a scale.
 
 
-def survey(images: ImageSet, *, skip_unreadable: bool = False, keep: bool = True) -> ImageSet:
-    """Reads every image once and fills `sizes` and `digests`.
+def survey(
+    images: ImageSet,
+    *,
+    skip_unreadable: bool = False,
+    keep: bool = True,
+    scale: Scale | None = None,
+    among: Iterable[ImageSet] = (),
+) -> ImageSet:
+    """Reads every image once and fills `sizes`, `digests`, `scale` and `blank`.
 
     With `keep`, a set that fits in MEMORY stays there: decoded if possible, or else as its files' bytes.
+    `scale` and `among` are as in `read_all`.
     """
     if images.sizes is not None and images.digests is not None:
-        return images
-    readable, faults = read_all(images, memory=MEMORY if keep else 0)
+        if images.scale is None:
+            images = dataclasses.replace(images, scale=_missing_scale(images, among))
+        return dataclasses.replace(images, scale={**(images.scale or {}), **scale}) if scale else images
+    readable, faults = read_all(images, memory=MEMORY if keep else 0, scale=scale, among=among)
     if not faults:
         return readable
     more = [f"And {len(faults) - _SHOWN} more: `fsljax data check` lists them."] * (len(faults) > _SHOWN)
@@ -46,31 +60,60 @@ def survey(images: ImageSet, *, skip_unreadable: bool = False, keep: bool = True
     return readable
 
 
-def read_all(images: ImageSet, *, memory: int = 0) -> tuple[ImageSet, list[str]]:
-    """The readable images, surveyed, and a message for each of the others."""
+def read_all(
+    images: ImageSet,
+    *,
+    memory: int = 0,
+    scale: Scale | None = None,
+    among: Iterable[ImageSet] = (),
+    apart: bool = False,
+) -> tuple[ImageSet, list[str]]:
+    """The readable images, surveyed, and a message for each of the others. Warns of doubtful ones.
+
+    Frames keep to `scale` where it has their kind. Other kinds get one from all these images and those of
+    `among`, the other splits, which are read only then. With `apart`, no image has a bearing on another.
+    """
     sizes = np.zeros((len(images), 2), np.int32)
     digests = np.zeros(len(images), np.uint64)
+    blank, partial = np.zeros((2, len(images)), bool)
     decoded, encoded = _Cache(memory), _Cache(memory)
     faults: dict[int, str] = {}
+    extents: dict[int, Extent] = {}
+    glances: dict[int, np.ndarray] = {}  # A few values of each frame, until the scale is known.
 
     def visit(index: int) -> None:
-        name = images.names[index]
+        name, reduce = images.names[index], 8 if decoded.overflowed else 1
         try:
             content = read(images.records[index], name)
-            if decoded.overflowed:
-                sizes[index] = measure(content, name)
-            else:
-                image = decode(content, name)
-                sizes[index] = image.size
-                decoded.add(index, np.asarray(image))
+            pixels, sizes[index], partial[index] = load(content, name, reduce)
+            if isinstance(pixels, np.ndarray):
+                extents[index] = extent(pixels)
+                glances[index] = pixels[:: len(pixels) // 6 + 1, :: pixels.shape[1] // 6 + 1].copy()
+            elif is_blank(pixels):
+                blank[index] = reduce == 1 or is_blank(shown(load(content, name).pixels, None))
         except UnreadableImage as error:
             faults[index] = str(error)
         else:
             digests[index] = digest(content)
             encoded.add(index, content)
+            if reduce == 1:
+                decoded.add(index, np.asarray(pixels))
 
     _in_threads(visit, len(images))
-    readable = dataclasses.replace(images, sizes=sizes, digests=digests)
+    given = scale or {}
+    scale = {**(images.scale or {}), **given}
+    if not apart and any(kind not in scale for kind, _, _ in extents.values()):
+        others = _extents(*(other for other in among if other is not images))
+        scale = {**scale_of([*extents.values(), *others]), **scale}
+    readable = dataclasses.replace(images, sizes=sizes, digests=digests, scale=scale, blank=blank)
+    for index, glance in glances.items():
+        if is_blank(shown(glance, {**scale_of([extents[index]]), **scale})):
+            blank[index] = is_blank(readable.open(index))
+
+    unsuited = [i for i in sorted(extents) if not blank[i] and not suits(given, *extents[i])]
+    _warn(images, np.flatnonzero(blank), "Blank, one colour all over")
+    _warn(images, np.flatnonzero(partial), "Only the first of several pages, frames or bands is used")
+    _warn(images, unsuited, f"Nearly black or much clipped on the scale already set, {json.dumps(given)}")
     if faults:
         readable = readable.take(np.setdiff1d(np.arange(len(images)), list(faults)))
     for cache in (decoded, encoded):
@@ -86,10 +129,14 @@ def digest(content: bytes | np.ndarray) -> int:
 
 
 def fingerprint(images: ImageSet) -> str:
-    """Changes with any image's name, class or content, but not with where the set lies."""
-    digests = np.asarray(survey(images).digests, "<u8")
+    """Changes with any image's name, class, content or scale, but not with where the set lies."""
+    images = survey(images)
+    digests = np.asarray(images.digests, "<u8")
     names = [path_key(name) for name in (*images.names, *images.classes)]
     content = json.dumps([names, images.labels.tolist()]).encode() + digests.tobytes()
+    # Left out where the pixels are those of format 1, whose stored fingerprints then still match.
+    if changed := {k: list(v) for k, v in (images.scale or {}).items() if list(v) != FULL_RANGE[k]}:
+        content += json.dumps(changed, sort_keys=True).encode()
     return hashlib.sha256(content).hexdigest()[:16]
 
 
@@ -104,6 +151,34 @@ def warn_if_shrunk(images: ImageSet, image_size: int) -> None:
             side,
             image_size,
         )
+
+
+def _missing_scale(images: ImageSet, among: Iterable[ImageSet]) -> Scale:
+    """A format-1 pack has none. Few need one, so the whole is read only if a sample does."""
+    if not _extents(images.take(np.unique(np.linspace(0, len(images) - 1, _PROBES).astype(int)))):
+        return {}
+    return scale_of(_extents(images, *(other for other in among if other is not images)))
+
+
+def _extents(*sets: ImageSet) -> list[Extent]:
+    """Of the frames that need a scale. Bad files are left for the survey of their own split to name."""
+    found = []
+
+    def visit(images: ImageSet, index: int) -> None:
+        with contextlib.suppress(UnreadableImage):
+            name = images.names[index]
+            if isinstance(pixels := load(read(images.records[index], name), name, 8).pixels, np.ndarray):
+                found.append(extent(pixels))
+
+    for images in sets:
+        _in_threads(functools.partial(visit, images), len(images))
+    return found
+
+
+def _warn(images: ImageSet, indices: Sequence[int] | np.ndarray, finding: str) -> None:
+    if len(indices):
+        more = f" and {len(indices) - _SHOWN:,} more" * (len(indices) > _SHOWN)
+        logger.warning("%s: %s%s.", finding, ", ".join(images.names[i] for i in indices[:_SHOWN]), more)
 
 
 class _Cache:
@@ -126,10 +201,10 @@ class _Cache:
                 self.items.clear()
 
     def records(self) -> Records:
-        """One array if all images have one shape, and otherwise a list."""
+        """One array if all images have one shape and type, and otherwise a list."""
         items = [self.items[index] for index in sorted(self.items)]
-        shapes = {getattr(item, "shape", None) for item in items}
-        return np.stack(items) if len(shapes) == 1 and None not in shapes else items
+        forms = {None if isinstance(item, bytes) else (item.shape, item.dtype) for item in items}
+        return np.stack(items) if len(forms) == 1 and None not in forms else items
 
 
 def _in_threads(visit: Callable[[int], None], count: int) -> None:

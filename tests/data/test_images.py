@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from fsljax.data import images
-from fsljax.data.images import UnreadableImage, decode, measure
+from fsljax.data.images import UnreadableImage, decode, load
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 GREY = PIXELS[..., 0]
@@ -49,7 +49,7 @@ def test_photos_come_out_upright(format, orientation):
     options = {"JPEG": {"quality": 98, "subsampling": 0}, "WEBP": {"lossless": True}}.get(format, {})
     content = encode(stored, format, exif=oriented(orientation), **options)
     assert np.abs(pixels(content) - BLOCKS).max() <= 3
-    assert measure(content, "photo") == (96, 64)
+    assert load(content, "photo", reduce=8).size == (96, 64)
 
 
 @pytest.mark.parametrize(
@@ -104,11 +104,11 @@ def test_reduce_shrinks_a_jpeg_by_no_more_than_asked():
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
-@pytest.mark.parametrize("function", [decode, measure])
-def test_truncated_files_are_errors(format, function):
+@pytest.mark.parametrize("reduce", [1, 8])
+def test_truncated_files_are_errors(format, reduce):
     content = encode(PIXELS, format)
     with pytest.raises(UnreadableImage, match=r"cat/1\.jpg"):
-        function(content[: len(content) * 3 // 4], "cat/1.jpg")
+        decode(content[: len(content) * 3 // 4], "cat/1.jpg", reduce)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_heic_is_read_upright():
     stored = np.ascontiguousarray(STORED[6](BLOCKS))
     content = encode(stored, "HEIF", quality=95, chroma=444, exif=oriented(6).tobytes())
     assert np.abs(pixels(content) - BLOCKS).mean() < 3
-    assert measure(content, "photo") == (96, 64)
+    assert load(content, "photo", reduce=8).size == (96, 64)
 
 
 def test_heic_without_the_extra_names_it(monkeypatch):

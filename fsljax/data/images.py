@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -88,12 +88,10 @@ def shown(pixels: Image.Image | Frame, scale: Scale | None) -> Image.Image:
 
 
 def is_blank(image: Image.Image) -> bool:
-    """Whether it is one colour all over. Two pixels settle that for most pictures."""
-    corner, centre = image.getpixel((0, 0)), image.getpixel((image.width // 2, image.height // 2))
-    if max(abs(a - b) for a, b in zip(corner, centre, strict=True)) > _BLANK:  # type: ignore[arg-type]
-        return False
-    glance = image.resize((16, 16), Image.Resampling.NEAREST)
-    return all(np.ptp(each.getextrema(), axis=1).max() <= _BLANK for each in (glance, image))
+    """Whether it is one colour all over. For a photo, counting stops within the first few pixels."""
+    found: Any = image.getcolors((_BLANK + 1) ** 3)
+    channels = zip(*(colour for _, colour in found or ()), strict=True)
+    return found is not None and all(max(levels) - min(levels) <= _BLANK for levels in channels)
 
 
 def _from_array(pixels: np.ndarray, orientation: int = 1, partial: bool = False) -> Loaded:
@@ -201,7 +199,7 @@ def _picture(pixels: np.ndarray) -> Image.Image:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
-        return on_ground(image.convert("RGBA"))
+        return on_ground(image if image.mode == "RGBA" else image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -239,7 +239,7 @@ def test_files_with_more_than_is_used_are_named(caplog):
 def test_blank_images_are_named(memory, caplog):
     speck = np.full((64, 64), 255, np.uint8)
     speck[9, 13] = 0
-    blank = [saved(Image.new("RGB", (64, 64), "teal"), "JPEG"), saved(icon(None)), saved(GREY % 2)]
+    blank = [saved(Image.new("RGB", (64, 64), "teal"), "JPEG"), saved(icon((9, 9, 9, 0))), saved(GREY % 2)]
     blank += [saved(GREY.astype(np.uint16)), tiff(np.full((9, 9), np.nan, np.float32))]
     fine = (np.indices((64, 64)).sum(0) % 2 * 255).astype(np.uint8)  # Even grey when decoded at an eighth.
     others = [saved(speck), saved(deep(speck, 16)), saved(fine, "JPEG"), saved(icon("white"))]

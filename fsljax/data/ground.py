@@ -13,10 +13,9 @@ def on_ground(image: Image.Image) -> Image.Image:
 
     The colour stored under a transparent pixel is arbitrary, and nobody has seen it.
     """
-    if image.getchannel("A").getextrema()[0] == 255:
-        return image.convert("RGB")
-    ground = Image.new("RGBA", image.size, "black" if _lost_on_white(image) else "white")
-    return Image.alpha_composite(ground, image).convert("RGB")
+    ground = Image.new("RGB", image.size, "black" if _lost_on_white(image) else "white")
+    ground.paste(image, mask=image)
+    return ground
 
 
 def _lost_on_white(image: Image.Image) -> bool:
@@ -24,6 +23,8 @@ def _lost_on_white(image: Image.Image) -> bool:
     glance = np.asarray(image.resize((24, 24), Image.Resampling.NEAREST)).reshape(-1, 4)
     if np.count_nonzero(glance[:, 3] * ~_pale(glance)) > max(np.count_nonzero(glance[:, 3]) / 2, 8):
         return False  # Which spares most pictures a look at every pixel.
+    if not any(image.getchannel("A").histogram()[:128]):
+        return False
     pixels = np.asarray(image)
     alpha, pale = pixels[..., 3], _pale(pixels)
     clear = np.pad(alpha < 128, 1)

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import json
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from fsljax.core import resources
 from fsljax.data.dataset import ImageSet, Records
 from fsljax.data.images import UnreadableImage, is_blank, load, read, shown
 from fsljax.data.scale import FULL_RANGE, Extent, Scale, extent, scale_of, suits
@@ -23,7 +23,7 @@ from fsljax.data.tables import path_key
 logger = logging.getLogger(__name__)
 
 MEMORY = 512 * 2**20  # Bytes that a set may take up in memory.
-THREADS = min(os.cpu_count() or 1, 16)
+THREADS = min(resources.cores(), 16)
 _SHOWN = 10  # Bad files named in a message.
 _PROBES = 32  # Images looked at, to see if a set with an index needs a scale.
 

@@ -246,3 +246,9 @@ def test_blank_images_are_named(memory, caplog):
     images, _ = read_all(set_of(*blank, *others), memory=memory)
     assert images.blank.tolist() == [True] * 5 + [False] * 4
     assert caplog.messages == ["Blank, one colour all over: frame0, frame1, frame2, frame3, frame4."]
+
+
+def test_every_level_and_opacity_is_blended_as_in_format_1():
+    level, alpha = np.indices((256, 256)).astype(np.uint8)
+    expected = np.rint(255 - (255 - level) * (alpha / 255))
+    assert_shows(set_of(np.dstack([level, level, level, alpha])), expected)

@@ -75,26 +75,25 @@ def _read_any(tree: folders.Tree, root: epath.Path, layout: Layout) -> Dataset:
             f"Found no images in {tree.root}. Expected a folder of images for each class.{unread}"
         )
     if not tree.names_classes() and not layout.class_level:
-        # One folder may be a single class, unless something says otherwise.
-        patterns = "".join(f"\n{advice}" for advice in filenames.suggestions(tree))
-        filled = [parts for parts, files in tree.items() if files]
-        if (
-            patterns
-            or reasons
-            or unused.may_hold_labels(tree)
-            or filled[1:]
-            or are_containers(filled[0][-1:])
-        ):
-            as_they_are = "\n--class-level 1 takes the folders for classes all the same." * any(filled)
-            layout.ask(
-                f"{tree.root} has images but no class folders. Give each class a folder, or a table of "
-                f"file names and labels with --labels FILE.{patterns}{unread}{as_they_are}"
-            )
+        _ask_for_classes(tree, layout, unread)
     if layout.image_column or layout.label_column not in ("", NONE):
         logger.warning("Ignoring the columns that were named, since no table in %s is read.", tree.root)
     dataset = folders.of_tree(tree.below(root), layout)
     unused.warn(tree, reasons)
     return dataset
+
+
+def _ask_for_classes(tree: folders.Tree, layout: Layout, unread: str) -> None:
+    """Images in one folder pass for a single class only if nothing says otherwise."""
+    patterns = "".join(f"\n{advice}" for advice in filenames.suggestions(tree))
+    first, *others = (parts for parts, files in tree.items() if files)
+    one_class = not others and not are_containers(first[-1:])
+    if patterns or unused.may_hold_labels(tree) or not one_class:
+        as_they_are = " If the folders are the classes after all, give --class-level 1."
+        layout.ask(
+            f"{tree.root} has images but no class folders.{unread}{patterns}\nGive each class a folder, or name "
+            f"a table of names and labels with --labels FILE.{as_they_are * bool(one_class or others)}"
+        )
 
 
 def _unwrap(root: epath.Path) -> Iterator[epath.Path]:

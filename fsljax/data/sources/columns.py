@@ -1,5 +1,6 @@
 """Which columns of a table hold the image, its class and its split."""
 
+import functools
 import re
 import shlex
 from collections.abc import Sequence
@@ -14,12 +15,12 @@ from fsljax.data.tables import Table, title_key
 IMAGE = ("filename", "imagename", "path", "filepath", "imagepath", "file", "image", "imageid", "img", "id")
 CLASS = ("classname", "label", "class", "wnid", "category", "synset", "species", "classes", "labels")
 LIKE_CLASS = ("labelname", "target", "breed", "diagnosis", "dx", "classid", "labelid", "categoryid")
-_ON, _OFF = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no", ""}
+_MARKS = {"true": 1, "yes": 1, "x": 1, "false": 0, "no": 0, "": 0}
 _SAMPLE = 200  # Rows that tell what a column holds.
 
 
 def is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?\d+([.,]\d*)?(e[-+]?\d+)?", cell))
+    return bool(re.fullmatch(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?", cell))
 
 
 def image_place(table: Table, finder: Finder, layout: Layout) -> int | None:
@@ -108,7 +109,7 @@ def _choices(table: Table, others: list[int], known: list[int]) -> dict[str, lis
     """The different labellings that the columns could give, the likeliest first."""
     columns = {place: table.column(place) for place in others}
     choices: dict[str, list[str]] = {}
-    binary = [place for place in others if {cell.casefold() for cell in columns[place]} <= _ON | _OFF]
+    binary = [place for place in others if set(map(_mark, set(columns[place]))) <= {0, 1}]
     if not known and len(binary) > 1:
         try:
             choices[",".join(map(table.name, binary))] = _one_hot(table, binary)
@@ -132,11 +133,16 @@ def _counts_rows(cells: list[str]) -> bool:
     return len(set(cells)) == len(cells) and all(map(is_number, cells))
 
 
+@functools.lru_cache
+def _mark(cell: str) -> float | None:
+    return float(cell.replace(",", ".")) if is_number(cell) else _MARKS.get(cell.casefold())
+
+
 def _one_hot(table: Table, places: list[int]) -> list[str]:
     labels, names = [], [table.name(place) for place in places]
     for index, cells in enumerate(zip(*map(table.column, places), strict=True)):
-        marked = [name for name, cell in zip(names, cells, strict=True) if cell.casefold() not in _OFF]
-        if len(marked) != 1 or not {cell.casefold() for cell in cells} <= _ON | _OFF:
+        marked = [name for name, cell in zip(names, cells, strict=True) if _mark(cell) != 0]
+        if len(marked) != 1 or 1 not in map(_mark, cells):
             found = f"several labels ({some(marked)})" if len(marked) > 1 else "no label"
             raise UserError(
                 f"{table.where(index)}: the image seems to have {found}. Each must have a 1 in one of the "

@@ -2,18 +2,22 @@
 
 import dataclasses
 import logging
+import os
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.layout import Layout
+from fsljax.data.sources.columns import is_number
 from fsljax.data.sources.naming import some
 from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
-_PLACEHOLDERS = {"nan", "n/a", "#n/a", "na", "null", "?", "-", "-1"}
+_PLACEHOLDER = r"nan|#?n/?a|null|inf(inity)?|\?|-1?|#[a-z/0]+[!?]"
+_SAMPLE = 20_000  # Names of a split that are searched for masks and thumbnails.
 _DERIVED = re.compile(
     r"(?<![a-z])(masks?|seg|segmentations?|gt|trimaps?|thumbs?|thumbnails?|previews?)(?![a-z])|-\d+x\d+\.\w+$"
 )
@@ -24,11 +28,14 @@ def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
     if layout.label_column:
         return
     keep = "If these are the classes that you mean, name their column with --label-column."
-    if missing := [label for label in labels if label.casefold() in _PLACEHOLDERS]:
+    if missing := [label for label in labels if re.fullmatch(_PLACEHOLDER, label.casefold())]:
         where = labels[missing[0]]
         layout.ask(
             f"{where}: {missing[0]!r} seems to stand for a missing label. Fix or remove the entry. {keep}"
         )
+    worded = [label for label in labels if not is_number(label)]
+    if len(worded) == 1 and len(labels) > 3 and re.search(r"\d", worded[0]):
+        layout.ask(f"{labels[worded[0]]}: {worded[0]!r} is not a number, as the other labels are. {keep}")
     if several := _several(labels):
         layout.ask(
             f"{labels[several[0]]}: some images seem to have several labels, such as {several[0]!r}. "
@@ -72,37 +79,43 @@ def _classes(dataset: Dataset) -> list[str]:
 
 
 def _alike(labels: Collection[str]) -> list[list[str]]:
-    groups = defaultdict(list)
+    groups: dict[float | str, list[str]] = defaultdict(list)
     for label in labels:
-        if number := re.fullmatch(r"0*(\d+)([.,]0*)?", label):
-            groups[number[1]].append(label)
+        plain = unicodedata.normalize("NFKC", label)
+        if re.fullmatch(r"\d{1,15}([.,]0*)?", plain):
+            groups[float(plain.replace(",", "."))].append(label)
         elif len(label) > 1:  # In an alphabet, `a` and `A` are two classes.
-            groups[re.sub(r"[\s_]+", " ", label.casefold()).strip(" .")].append(label)
+            groups[re.sub(r"[\s_\0]+", " ", plain.casefold()).strip(" .*")].append(label)
     return [group for group in groups.values() if len(group) > 1]
 
 
 def _several(labels: Collection[str]) -> list[str]:
-    """Labels that are lists of others. A space, comma or slash alone proves nothing, as in `blue jay`."""
-
-    def parts(label: str, separators: str) -> list[str]:
-        return [part for cut in re.split(separators, label) if (part := cut.strip(" []()'\""))]
+    """A space, comma or slash makes a list only between other labels: `blue jay` is one."""
 
     def is_list(label: str) -> bool:
-        if len(listed := parts(label, "[;|,]" if label.startswith("[") else "[;|]")) > 1:
-            return label.startswith("[") or not alone.isdisjoint(listed)
-        splits = parts(label, r"[,/+&]| and "), parts(label, " ")
-        return any(len(set(listed)) > 1 and alone.issuperset(listed) for listed in splits)
+        cuts = [{part.strip() for part in re.split(gap, label)} for gap in (r"[,/+&]| and ", " ")]
+        return bool(re.search(r"[;|].|^[\[(].*,", label)) or any(len(c) > 1 and c <= alone for c in cuts)
 
-    alone = {label.strip(" []()'\"") for label in labels}
+    alone = set(labels)
     return list(filter(is_list, labels))
 
 
 def _derived(images: ImageSet) -> list[str]:
-    """Not where the word is in the class's own name, or in every image's."""
-    found = [
+    """Those that say so in their names, or that are many and each named after another image."""
+    names = images.names[:_SAMPLE]
+    about_masks = {n for n, name in enumerate(images.classes) if _DERIVED.search(name.lower().split("/")[0])}
+    said = [
         name
-        for name, label in zip(images.names, images.labels.tolist(), strict=True)
-        if _DERIVED.search(name.lower())
-        and not _DERIVED.search(images.classes[label].lower().partition("/")[0])
+        for name, label in zip(names, images.labels.tolist(), strict=False)
+        if _DERIVED.search(name.lower()) and label not in about_masks
     ]
-    return found if len(found) < len(images) else []
+    if 0 < len(said) < len(names):
+        return said
+    stems = Counter(os.path.splitext(name)[0] for name in names)
+
+    def is_twin(stem: str) -> bool:
+        shorter = {re.sub(r"[-_ .][a-z]+$", "", stem), re.sub(r"(?<=/)[a-z]+[-_ .](?=[^/]+$)", "", stem)}
+        return stems[stem] > 1 or any(other in stems for other in shorter - {stem})
+
+    twins = [name for name in names if is_twin(os.path.splitext(name)[0])]
+    return twins if len(twins) > len(names) / 10 else []

@@ -3,19 +3,18 @@
 import logging
 import re
 import shlex
-from collections import Counter
 
 from fsljax.core.errors import UserError
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset
 from fsljax.data.sources import unused
 from fsljax.data.sources.folders import Tree, of_files
-from fsljax.data.sources.naming import some, split_in
+from fsljax.data.sources.naming import same_classes, some, split_in
 from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
-# Before a last number, the first word, after a first number, and the last word.
-_USUAL = (r"^(.+?)[-_ .(]*\d+\)?$", r"^([^-_ .]+)[-_ .]", r"^\d+[-_ .]+(.+)$", r"[-_ .]([^-_ .]+)$")
+# Before a last number, with or without a gap; the first word; after a first number; the last word.
+_USUAL = (r"^(.+?)[-_ .(]+\d+\)?$", r"^(\D+)\d+$", r"^([^-_ .]+)[-_ .]", r"^\d+[-_ .]+(.+)$", r"([^-_ .]+)$")
 
 
 def read(tree: Tree, pattern: str) -> Dataset:
@@ -40,15 +39,20 @@ def read(tree: Tree, pattern: str) -> Dataset:
 
 def suggestions(tree: Tree) -> list[str]:
     """The usual patterns that would sort most of these images into classes of several."""
-    names, found = tree.images(), {}
+    names = tree.images()
+    found: dict[str, list[str]] = {}
     for pattern in _USUAL:
-        counts = Counter(_classes(names, pattern).values())
-        if counts.total() >= len(names) / 2 and 2 <= len(counts) <= counts.total() / 2:
-            found.setdefault(tuple(sorted(counts)), pattern)
+        classes = _classes(names, pattern)
+        labels = [classes.get(name, "") for name in names]
+        sensible = len(classes) >= len(names) / 2 and 2 <= len(set(classes.values())) <= len(classes) / 2
+        if sensible and not any(same_classes(labels, other) for other in found.values()):
+            found[pattern] = labels
+    named = {pattern: sorted(set(labels) - {""}) for pattern, labels in found.items()}
+    worded = {pattern: classes for pattern, classes in named.items() if not "".join(classes).isdecimal()}
     return [
         f"If the file names hold the class, --class-pattern {shlex.quote(pattern)} gives "
         f"{len(classes):,} classes: {some(classes)}."
-        for classes, pattern in sorted(found.items(), key=lambda item: item[0][0].isdecimal())
+        for pattern, classes in (worded or named).items()
     ]
 
 

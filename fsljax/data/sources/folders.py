@@ -86,17 +86,17 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
     paths = [parts[len(top) : depth] for parts, files in below.items() if files and len(parts) >= depth]
     levels = layout.levels or _levels(sorted(set(paths)), root.joinpath(*top), layout)
     depth = len(top) + max(levels)
-    classes = {
-        parts: "/".join(parts[len(top) + level - 1] for level in levels)
+    filled = {parts[:end] for parts, files in below.items() if files for end in range(len(parts) + 1)}
+    groups = {top} | {parts[:-1] for parts in filled}
+    classes = {  # A folder that has no subfolders is named by as many of the levels as it reaches.
+        parts: "/".join(parts[len(top) + level - 1] for level in levels if len(top) + level <= len(parts))
         for parts, files in below.items()
-        if files and len(parts) >= depth
+        if files and (len(parts) >= depth or (parts not in groups and 1 in levels))
     }
     if not classes:
         raise UserError(
             f"{root.joinpath(*top)} has no images {max(levels)} folders deep. Lower --class-level."
         )
-
-    filled = {parts[:end] for parts, files in below.items() if files for end in range(len(parts) + 1)}
     if empty := ["/".join(p) for p in below if len(p) <= depth and p not in filled and p[:-1] in filled]:
         logger.warning("Ignoring class folders in %s that hold no images: %s.", root, some(empty))
     if loose := ["/".join((*parts, f)) for parts in below if parts not in classes for f in below[parts]]:

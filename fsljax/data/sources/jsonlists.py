@@ -1,6 +1,7 @@
 """The JSON forms of a list, each as a table."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ def table(path: epath.Path, titles: list[str], rows: Sequence[Sequence[Any]]) ->
 
 def _load(path: epath.Path) -> Any:
     text = read_text(path)
-    parts = text.split("\n") if path.suffix.lower() == ".jsonl" else [text]
+    parts = re.split(r"\r\n?|\n", text) if path.suffix.lower() == ".jsonl" else [text]
     values = []
     for before, part in enumerate(parts):
         try:

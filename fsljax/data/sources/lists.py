@@ -80,6 +80,8 @@ def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | N
         except StorageError:
             raise
         except UserError as error:
+            if not (has_classes or isinstance(error, NoListing)) and unused.sounds_like_labels(name):
+                raise
             if not name.lower().endswith(".txt") or unused.sounds_like_labels(name):
                 reasons[name] = str(error).replace(str(tree.root / name), "It", 1).replace("It, ", "In ", 1)
             continue

@@ -38,8 +38,8 @@ def split_in(name: str) -> str | None:
 
 def are_containers(names: Collection[str]) -> bool:
     """Whether these folders' names, like `images` or `test_data`, say nothing of a class."""
-    splits = {split_in(name) for name in names}
-    if len(set(names)) > 1 and len(splits) == 1 and None not in splits:  # `novel_1`, `novel_2`.
+    numbered = [split for name in set(names) if re.search(r"\d", name) and (split := split_in(name))]
+    if len(set(numbered)) < len(numbered):  # `novel_1` and `novel_2` are classes, `train2017` is not.
         return False
     words = [word for name in names for word in _words(name) or [name]]
     return all(word in _CONTAINERS or split_in(word) for word in words)

@@ -1,16 +1,18 @@
 """The values in files that are not plain 8-bit pictures, which Pillow alone would cut, misread or refuse."""
 
 import io
+import re
 import sys
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fsljax.data.scale import Frame
 
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _Tag = ExifTags.Base
+_NO_DATA = 42113  # GDAL's tag.
 _WHITE_IS_ZERO = 0
 _ALPHA = (1, 2)  # Among a TIFF's kinds of extra sample.
 
@@ -39,13 +41,15 @@ def read_with_pillow(image: Any, content: bytes) -> Frame:
         return values.reshape(image.height, image.width, 3)
     if image.mode in ("RGB", "RGBA"):
         return _both_bytes(image, content)
+    if (tile := image.tile[0]).codec_name == "libtiff":  # It gives native values, which Pillow swaps again.
+        image.tile = [tile._replace(args=(re.sub(r"B(?=[SF]$)", "N", tile.args[0]), *tile.args[1:]))]
     values = np.asarray(image)[..., None]
     if image.format != "TIFF":
         return values if image.mode == "F" else values.astype(np.uint16)
     if image.mode != "F":  # Pillow has no modes for signed bytes or unsigned 32-bit values.
         signed = image.tag_v2.get(_Tag.SampleFormat, (1,))[0] == 2
         values = values.astype(f"{'i' if signed else 'u'}{values.itemsize}")
-    return _white_on_top(values, image.tag_v2.get(_Tag.PhotometricInterpretation))
+    return _as_tagged(values, image.tag_v2.get(_Tag.PhotometricInterpretation), image.tag_v2.get(_NO_DATA))
 
 
 def read_tiff(content: bytes, max_pixels: int) -> Page:
@@ -53,6 +57,8 @@ def read_tiff(content: bytes, max_pixels: int) -> Page:
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(content)) as file:
+        if not file.pages:
+            raise UnidentifiedImageError
         page = file.pages.first
         if page.imagewidth * page.imagelength > max_pixels or page.size > 4 * max_pixels:
             raise Image.DecompressionBombError
@@ -64,7 +70,7 @@ def read_tiff(content: bytes, max_pixels: int) -> Page:
         alpha = int(bands.shape[2] in (2, 4) and any(extra in _ALPHA for extra in page.extrasamples))
         used = (3 if bands.shape[2] >= 3 else 1) + alpha
         partial = used < bands.shape[2] or planes.shape[1] > 1 or file.pages.is_multipage
-        frame = _white_on_top(bands[..., :used], page.photometric)
+        frame = _as_tagged(bands[..., :used], page.photometric, page.tags.valueof(_NO_DATA))
         return Page(frame, int(page.tags.valueof(_Tag.Orientation.value, 1)), partial)
 
 
@@ -83,7 +89,10 @@ def _both_bytes(image: Any, content: bytes) -> Frame:
     return np.asarray(image).astype(np.uint16) << 8 | np.asarray(again)
 
 
-def _white_on_top(frame: Frame, photometric: int | None) -> Frame:
+def _as_tagged(frame: Frame, photometric: int | None, no_data: str | None) -> Frame:
+    """Greater is brighter, and a map's mark for missing values, such as -9999, does not set the scale."""
+    if no_data and (missing := frame == float(no_data)).any():
+        frame = np.where(missing, 0 if missing.all() else np.nanmin(frame[~missing]), frame)
     if photometric != _WHITE_IS_ZERO or frame.shape[2] > 1:
         return frame
     return 1 - frame if frame.dtype.kind == "f" else ~frame

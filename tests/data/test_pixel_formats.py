@@ -45,12 +45,13 @@ def png16(values):
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-def lzw16(values):
+def lzw(values, dtype="<u2"):
     """Each byte as a code of its own, and a fresh table before the codes would grow."""
-    data = values.astype("<u2").tobytes()
+    data = values.astype(dtype).tobytes()
     codes = [code for start in range(0, len(data), 200) for code in (256, *data[start : start + 200])]
     strip = np.packbits([int(bit) for code in (*codes, 257) for bit in f"{code:09b}"]).tobytes()
-    shape = {"shape": values.shape, "dtype": "<u2", "photometric": "rgb", "rowsperstrip": len(values)}
+    shape = {"shape": values.shape, "dtype": dtype, "byteorder": dtype[0], "rowsperstrip": len(values)}
+    shape["photometric"] = "rgb" if values.ndim == 3 else "minisblack"
     tifffile.imwrite(buffer := io.BytesIO(), iter([strip]), compression="zlib", **shape)
     buffer.seek(0)
     with tifffile.TiffFile(buffer, mode="r+") as file:
@@ -83,7 +84,7 @@ def assert_shows(images, *expected, atol=0):
     [
         *((pixels, write) for pixels in (GREY, COLOUR) for write in (png16, tiff, ppm16, np.asarray)),
         (GREY, lambda values: saved(values, "TIFF", compression="tiff_lzw")),
-        (COLOUR, lzw16),
+        (COLOUR, lzw),
         (COLOUR, lambda values: tiff(values, byteorder=">", compression="zlib", tile=(16, 16))),
         (COLOUR, lambda values: tiff(np.moveaxis(values, 2, 0), planarconfig="separate")),
         (GREY, lambda values: png16(np.dstack([values, np.full_like(values, 65535)]))),
@@ -110,10 +111,13 @@ def test_instruments_values_span_black_to_white(pixels, dtype, black, white):
     assert_shows(survey(set_of(*frames)), pixels, pixels // 3, atol=1)
 
 
-def test_compressed_floats_and_signed_values_need_no_further_package():
-    floats = saved(GREY * np.float32(40), "TIFF", compression="tiff_lzw")
-    signed = saved(GREY.astype(np.int32) * 5 - 600, "TIFF", compression="tiff_lzw")
-    assert_shows(survey(set_of(floats, signed)), GREY, GREY, atol=1)
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(
+    ("pixels", "dtype", "black", "white"),
+    [(GREY, "f4", 0, 900), (GREY, "i2", -600, 600), (GREY, "i4", -9, 10**6), (COLOUR, "u2", 0, 4095)],
+)
+def test_lzw_needs_no_further_package(pixels, order, dtype, black, white):
+    assert_shows(survey(set_of(lzw(black + pixels / 255 * (white - black), order + dtype))), pixels, atol=1)
 
 
 def test_each_kind_of_frame_has_its_own_scale():
@@ -127,6 +131,13 @@ def test_hot_pixels_and_missing_values_do_not_set_the_scale():
     white = GREY.copy()
     white[5, 5] = 255
     assert_shows(survey(set_of(saved(hot), tiff(holes))), white, np.where(np.isnan(holes), 0, white))
+
+
+@pytest.mark.parametrize(("dtype", "mark"), [("f4", "-3.4028234663852886e+38"), ("i2", "-9999")])
+def test_a_maps_missing_values_do_not_set_the_scale(dtype, mark):
+    values, expected = GREY.astype(dtype), GREY.copy()
+    values[4:8], expected[4:8] = float(mark), 0
+    assert_shows(survey(set_of(tiff(values, extratags=[(42113, "s", 0, mark)]))), expected)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -143,7 +154,7 @@ def test_a_tiff_whose_zero_is_white_is_no_negative():
     assert_shows(survey(set_of(tiff(deep(255 - GREY, 16), photometric="miniswhite"))), GREY)
 
 
-@pytest.mark.parametrize("write", [png16, tiff, ppm16, lzw16])
+@pytest.mark.parametrize("write", [png16, tiff, ppm16, lzw])
 def test_truncated_frames_are_errors(write):
     with pytest.raises(UnreadableImage, match="the frame"):
         decode(write(deep(COLOUR))[:-200], "the frame")

@@ -1,5 +1,7 @@
 import os
+import shutil
 import tarfile
+import tempfile
 from pathlib import Path
 
 import jax
@@ -15,6 +17,16 @@ if os.environ.get("FSLJAX_TEST_DEVICE") != "1":
     jax.config.update("jax_disable_most_optimizations", True)
 
 ARCHIVES = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_configure(config):
+    """One compilation cache for the session. Its workers and subprocesses inherit the variables."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.mkdtemp(prefix="fsljax-compiled-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        os.environ.update(JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session")

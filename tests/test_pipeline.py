@@ -23,7 +23,7 @@ from fsljax.foreground import seek
 from fsljax.foreground.boxes import ForegroundBoxes
 from fsljax.runs import Run, load_backbone, lock
 from fsljax.training.logs import MetricsLog, read_metrics
-from fsljax.weights.checkpoint import Checkpoints
+from fsljax.weights import checkpoint_items
 
 EPISODES = ["--way", "3", "--shot", "2", "--queries", "3", "--episodes", "20"]
 COSINE_ONLY = [
@@ -65,7 +65,7 @@ def accuracies(file):
 
 def test_a_run_leaves_every_stages_output(finished):
     content = json.loads((finished / "results.json").read_text())
-    assert content["format"] == 1 and content["protocol"]["input_resolution"] == 8
+    assert content["format"] == storage.FORMAT and content["protocol"]["input_resolution"] == 8
     assert [(row["method"], row["shot"], row["episodes"]) for row in content["results"]] == [
         ("proto", 2, 20),
         ("soc", 2, 20),
@@ -171,21 +171,6 @@ def test_a_bank_of_the_scored_images_is_marked_and_like_named_sets_stay_apart(fi
     assert ["transductive" in line for line in lines] == [True, False, False] and "val (2)" in lines[2]
 
 
-def test_a_log_in_a_bucket_is_written_whole(tmp_path, monkeypatch):
-    run = storage.locate(tmp_path)
-    monkeypatch.setattr(storage, "locate", lambda path: path)
-    monkeypatch.setattr(storage, "in_bucket", lambda path: True)
-    log = MetricsLog(run, "train", 0)
-    for step in 1, 2:
-        log.write(step, {"loss": 0.5})
-    assert read_metrics(run) == []
-    log.flush()
-    log.close()
-    assert [line["step"] for line in read_metrics(run)] == [1, 2]
-    (run / "7").mkdir()
-    assert Checkpoints(run).steps() == []  # It lacks Orbax's marker.
-
-
 def test_an_unsplit_folder_is_split_once_and_evaluated_on_that_split(
     command, finished, make_folders, tmp_path, capsys
 ):
@@ -252,7 +237,7 @@ def test_sigterm_and_a_full_disk_lose_nothing(command, copy, finished, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(MetricsLog, "write", interrupted)
         assert command(copy) == 143 and (copy / "train" / "4").exists()
-        patch.setattr(orbax, "save_checkpointables", no_space)
+        patch.setattr(checkpoint_items, "write", no_space)
         assert command(copy) == 1 and "No space left" in capsys.readouterr().err
     assert command(copy) == 0
     assert weights.fingerprint(load_backbone(copy)) == weights.fingerprint(load_backbone(finished))

@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from fsljax.cli import process
+from fsljax.cli.layout import add_layout_flags, layout_of
 from fsljax.core.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,10 +35,14 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("--workdir", metavar="RUN", help="the run's folder (default: under runs/)")
     parser.add_argument(
-        "--mode", choices=("train", "eval"), default="train", help="eval restores and trains nothing"
+        "--mode",
+        choices=("train", "eval", "check"),
+        default="train",
+        help="eval restores and trains nothing; check rehearses each stage to project time, memory and disk",
     )
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
     parser.add_argument("--print-config", action="store_true", help="print every setting, and stop")
+    add_layout_flags(parser)
     process.add_host_flags(parser)
     parser.set_defaults(handler=_run)
 
@@ -46,6 +51,7 @@ def _run(args: argparse.Namespace) -> int:
     overrides = _overrides(args.extra)
     overrides |= {"data.path": args.data} if args.data is not None else {}
     overrides |= {"data.skip_unreadable": "true"} if args.skip_unreadable else {}
+    overrides |= {f"data.{name}": str(value) for name, value in layout_of(args).settings().items()}
     if not args.config and not args.workdir:
         raise UserError("Give a --config, such as --config cosoc, or the --workdir of an earlier run.")
     process.start(args)
@@ -53,18 +59,24 @@ def _run(args: argparse.Namespace) -> int:
     from fsljax import pipeline
     from fsljax.core import preemption, settings, sharding
     from fsljax.evaluation.results import table
+    from fsljax.pipeline import rehearsal
 
     config, workdir = (_stored if args.mode == "eval" or not args.config else _fresh)(args, overrides)
     if args.print_config:
         print("\n".join(f"--config.{k}={v!r}" for k, v in settings.flatten(settings.to_dict(config)).items()))
         return 0
     try:
-        results = (pipeline.evaluate_run if args.mode == "eval" else pipeline.run)(config, workdir)
+        if args.mode == "check":
+            text = rehearsal.table(rehearsal.rehearse(config, workdir))
+        else:
+            work = pipeline.evaluate_run if args.mode == "eval" else pipeline.run
+            text = table(work(config, workdir)["results"])
     except preemption.Preempted:
-        print("fsljax: stopped on SIGTERM with the work saved. The same command resumes.", file=sys.stderr)
+        saved = "" if args.mode == "check" else ", with the work saved. The same command resumes"
+        print(f"fsljax: stopped on a signal{saved}.", file=sys.stderr)
         return _PREEMPTED
     if sharding.is_leader():
-        print(table(results["results"]))
+        print(text)
     return 0
 
 
@@ -90,7 +102,7 @@ def _fresh(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config
         and overrides.get("data.path", "scenes").partition(":")[0] != "scenes"
         and takes_preset(spec)
     ):
-        if not (sharding.on_accelerator() or args.print_config or args.mode == "eval"):
+        if not (args.print_config or args.mode != "train" or sharding.on_accelerator()):
             raise UserError(
                 "With --data the default preset is `paper`, which would take months without an accelerator. "
                 f"Name one: --config {spec}:small suits a laptop, and {spec}:paper insists."

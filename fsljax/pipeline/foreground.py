@@ -1,10 +1,9 @@
 """The stage that finds the boxes for fusion sampling."""
 
-import contextlib
 import logging
 
 import numpy as np
-from jaxtyping import Float
+from etils import epath
 
 from fsljax.config import Config, TrainConfig
 from fsljax.core import preemption, sharding, storage
@@ -13,6 +12,7 @@ from fsljax.core.progress import progress
 from fsljax.data import survey
 from fsljax.data.batches import Fusion
 from fsljax.data.benchmark import Benchmark
+from fsljax.data.boxes import BOXES_FILE
 from fsljax.data.dataset import ImageSet
 from fsljax.features.saliency import saliency_boxes
 from fsljax.foreground.boxes import ForegroundBoxes
@@ -32,41 +32,66 @@ def foreground_stage(
 ) -> Fusion | None:
     if stage.foreground == "none":
         return None
-    if stage.foreground == "cos":
-        return fusion_from_cos(_cos(config, folder, data, backbone), config.cos.enlarge)
     if stage.foreground == "boxes":
         return fusion_from_single(np.asarray(data.with_boxes("train").boxes), stage.foreground_share)
-    return fusion_from_single(_salient(folder, data["train"], stage.foreground), stage.foreground_share)
-
-
-def _cos(config: Config, folder: Run, data: Benchmark, backbone: Backbone) -> ForegroundBoxes:
-    images, file = data["train"], folder.folder / "cos" / "boxes.npz"
-    if sharding.agree(file.exists()):
-        logger.info("cos: already done.")
-        return ForegroundBoxes.load(file, cos_inputs(backbone, images, config.cos, config.seed))
-    logger.info("cos: %d crops of each of %d images.", config.cos.crops, len(images))
-    survey.warn_if_shrunk(images, backbone.config.image_size)
-    found = seek_foreground(backbone, images, config.cos, config.seed, folder.cache)
+    images, file = data["train"], folder.folder / stage.foreground / "boxes.npz"
+    if sharding.agree(storage.exists(file)):
+        logger.info("%s: already done.", stage.foreground)
+        made_from = {"data": survey.fingerprint(images)}
+        if stage.foreground == "cos":
+            made_from = cos_inputs(backbone, images, config.cos, config.seed)
+        return fusion_from(config, stage, ForegroundBoxes.load(file, made_from))
+    if stage.foreground == "cos":
+        logger.info("cos: %d crops of each of %d images.", config.cos.crops, len(images))
+        survey.warn_if_shrunk(images, backbone.config.image_size)
+    found = search(config, stage, images, backbone, folder.cache)
     if sharding.is_leader():
-        sheets.cos_sheet(images, found, file.with_name("crops.png"))
-        with contextlib.suppress(UserError):  # True boxes are optional, and must not stop the run.
-            overlap = box_overlap(data.with_boxes("train"), found)
-            storage.write_json(file.with_name("overlap.json"), overlap)
-            logger.info("cos: IoU with the true box is %(top).3f; a random crop's is %(random).3f.", overlap)
+        if stage.foreground == "cos":
+            _show_cos(data, found, file.parent)
         found.save(file)
-    return found
+    return fusion_from(config, stage, found)
 
 
-def _salient(folder: Run, images: ImageSet, detector: str) -> Float[np.ndarray, "image 4"]:
-    file, made_from = folder.folder / detector / "boxes.npz", {"data": survey.fingerprint(images)}
-    if sharding.agree(file.exists()):
-        return ForegroundBoxes.load(file, made_from).boxes[:, 0]
+def searches(stage: TrainConfig) -> bool:
+    return stage.foreground not in ("none", "boxes")
+
+
+def search(
+    config: Config, stage: TrainConfig, images: ImageSet, backbone: Backbone, cache: epath.Path | None = None
+) -> ForegroundBoxes:
+    """By COS or by a saliency detector."""
+    if stage.foreground == "cos":
+        return seek_foreground(backbone, images, config.cos, config.seed, cache)
     boxes = np.empty((len(images), 4), np.float32)
-    with progress(detector, len(images), "images") as advance:
+    with progress(stage.foreground, len(images), "images") as advance:
         for rows in np.array_split(np.arange(len(images)), -(-len(images) // _SALIENCY_CHUNK)):
             preemption.stop_if_requested()
-            boxes[rows] = saliency_boxes(images.take(rows), detector)
+            boxes[rows] = saliency_boxes(images.take(rows), stage.foreground)
             advance(len(rows))
-    if sharding.is_leader():
-        ForegroundBoxes(images.names, boxes[:, None], np.ones((len(boxes), 1)), made_from).save(file)
-    return boxes
+    made_from = {"data": survey.fingerprint(images)}
+    return ForegroundBoxes(images.names, boxes[:, None], np.ones((len(boxes), 1)), made_from)
+
+
+def fusion_from(config: Config, stage: TrainConfig, found: ForegroundBoxes) -> Fusion:
+    if stage.foreground == "cos":
+        return fusion_from_cos(found, config.cos.enlarge)
+    return fusion_from_single(found.boxes[:, 0], stage.foreground_share)
+
+
+def true_boxes(data: Benchmark) -> ImageSet | None:
+    """The training images with their true boxes, if the data has any. Training does not depend on them."""
+    if data["train"].boxes is None and not storage.exists(storage.locate(data.dataset.path) / BOXES_FILE):
+        return None
+    try:
+        return data.with_boxes("train")
+    except UserError as error:
+        logger.warning("%s So COS's boxes are not compared with the true ones.", error)
+        return None
+
+
+def _show_cos(data: Benchmark, found: ForegroundBoxes, folder: epath.Path) -> None:
+    sheets.cos_sheet(data["train"], found, folder / "crops.png")
+    if truth := true_boxes(data):
+        overlap = box_overlap(truth, found)
+        storage.write_json(folder / "overlap.json", overlap)
+        logger.info("cos: IoU with the true box is %(top).3f; a random crop's is %(random).3f.", overlap)

@@ -1,55 +1,164 @@
-"""A stage's figures, as lines of the run's `metrics.jsonl` and as TensorBoard events."""
+"""A run's figures, as lines of its `metrics.jsonl` and as TensorBoard events. Neither can stop training."""
 
 import json
+import logging
+import re
+import struct
+import threading
+import time
 from typing import Any
 
 from etils import epath
 
 from fsljax.core import sharding, storage
+from fsljax.core.errors import DamagedFile
+
+logger = logging.getLogger(__name__)
+
+_UPLOAD_SECONDS = 30
+_REST_SECONDS = 1  # Cloud Storage allows an object one write a second.
+_CLOSING_SECONDS = 10
 
 
 def read_metrics(run: epath.Path) -> list[dict[str, Any]]:
-    file = run / "metrics.jsonl"
-    # Whatever follows the last newline was cut short by a kill.
-    return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+    lines, damaged = _read(file := run / "metrics.jsonl")
+    if damaged:
+        raise DamagedFile(f"{file} is damaged at line {damaged[0]}. Delete that line to use the rest.")
+    return lines
 
 
 class MetricsLog:
-    """Only the leading host writes. Lines from after the step that is resumed from are dropped."""
+    """Only the leading host writes. What cannot be written is kept, and tried again.
 
-    def __init__(self, run: epath.Path, stage: str, resumed_step: int):
-        self.file, self.stage, self.board = run / "metrics.jsonl", stage, None
-        self.lines: list[str] = []
-        if sharding.is_leader():
-            import tensorboardX
+    A local file is appended to at once. An object in a bucket cannot be, so a thread uploads it whole.
+    """
 
-            kept = (
-                line for line in read_metrics(run) if line["stage"] != stage or line["step"] <= resumed_step
-            )
-            self.lines = [json.dumps(line) + "\n" for line in kept]
-            storage.write_bytes(self.file, "".join(self.lines).encode())
-            self.board = tensorboardX.SummaryWriter(
-                str(run / "tensorboard" / stage), purge_step=resumed_step + 1
-            )
+    def __init__(self, run: epath.Path):
+        self._run, self._metrics, self._uploading = run, run / "metrics.jsonl", storage.in_bucket(run)
+        self._earlier: list[dict[str, Any]] | None = None  # What the file held. Never replaced unread.
+        self._resumed: dict[str, int] = {}
+        self._content: dict[epath.Path, bytearray] = {}  # What this process adds to each file,
+        self._stored: dict[epath.Path, int] = {}  # and how much of that the file is known to hold.
+        self._failing: set[epath.Path] = set()
+        self._leading, self._closing, self._wake = sharding.is_leader(), False, threading.Event()
+        self._uploader = threading.Thread(target=self._upload, name="fsljax-logs", daemon=True)
+        if self._uploading and self._leading:
+            self._uploader.start()
+
+    def begin(self, stage: str, resumed_step: int) -> None:
+        """Lines of this stage from after the step that it resumes from are dropped."""
+        if not self._leading:
+            return
+        self._stage, self._resumed[stage] = stage, resumed_step
+        self._events = self._run / "tensorboard" / stage / f"events.out.tfevents.{time.time():.6f}.fsljax"
+        self._stored.pop(self._metrics, None)
+        restart = _event(step=resumed_step + 1, session_log={"status": "START"})
+        self._add(b"", _event(file_version="brain.Event:2") + restart)
 
     def write(self, step: int, figures: dict[str, float]) -> None:
-        if self.board:
-            self.lines.append(
-                json.dumps({"format": storage.FORMAT, "stage": self.stage, "step": step, **figures}) + "\n"
-            )
-            if not storage.in_bucket(self.file):
-                with self.file.open("a") as file:
-                    file.write(self.lines[-1])
-            for name, value in figures.items():
-                self.board.add_scalar(name, value, step)
+        if self._leading:
+            line = {"stage": self._stage, "step": step, **figures}
+            scalars = [{"tag": name, "simple_value": value} for name, value in figures.items()]
+            self._add(_encode(line), _event(step=step, summary={"value": scalars}))
 
     def flush(self) -> None:
-        """Before each checkpoint. An object in a bucket cannot be appended to, so it is written whole."""
-        if self.board:
-            self.board.flush()
-            if storage.in_bucket(self.file):
-                storage.write_bytes(self.file, "".join(self.lines).encode())
+        """Starts an upload, and does not wait for it."""
+        self._wake.set()
 
     def close(self) -> None:
-        if self.board:
-            self.board.close()
+        self._closing = True
+        self._wake.set()
+        if self._uploader.is_alive():
+            self._uploader.join(_CLOSING_SECONDS)
+        elif not self._uploading:
+            self._store()
+        if behind := [
+            file for file, content in self._content.items() if self._stored.get(file) != len(content)
+        ]:
+            logger.warning("%s lacks its last figures. Checkpoints and results are not affected.", behind[0])
+
+    def _add(self, line: bytes, event: bytes) -> None:
+        for file, more in (self._metrics, line), (self._events, event):
+            self._content.setdefault(file, bytearray()).extend(more)
+        if not self._uploading:
+            self._store()
+
+    def _upload(self) -> None:
+        while True:
+            self._wake.wait(_UPLOAD_SECONDS)
+            self._wake.clear()
+            last = self._closing
+            self._store()
+            if last:
+                return
+            time.sleep(_REST_SECONDS)
+
+    def _store(self) -> None:
+        for file, content in list(self._content.items()):
+            size, stored = len(content), self._stored.get(file)
+            if stored == size:
+                continue
+            try:
+                if stored is None or self._uploading:
+                    storage.write_bytes(
+                        file, (self._kept() if file == self._metrics else b"") + content[:size]
+                    )
+                else:
+                    with file.open("ab") as opened:
+                        opened.write(content[stored:size])
+            except Exception as error:
+                self._stored.pop(file, None)
+                if file not in self._failing:
+                    logger.warning("Training goes on, but %s could not be written: %s", file, error)
+                self._failing.add(file)
+            else:
+                self._stored[file] = size
+                self._failing.discard(file)
+
+    def _kept(self) -> bytes:
+        if self._earlier is None:
+            self._earlier, damaged = _read(self._metrics)
+            if damaged:
+                logger.warning(
+                    "%s is damaged: dropping line %s.", self._metrics, ", ".join(map(str, damaged[:5]))
+                )
+        return b"".join(
+            _encode(line)
+            for line in self._earlier
+            if line["step"] <= self._resumed.get(line["stage"], line["step"])
+        )
+
+
+def _encode(line: dict[str, Any]) -> bytes:
+    return storage.sealed(line).encode() + b"\n"
+
+
+def _decode(text: bytes, file: epath.Path) -> dict[str, Any] | None:
+    """None if the line is damaged. One without a checksum can be checked for its form alone."""
+    try:
+        line = storage.unsealed(text, file) if b'"checksum"' in text else json.loads(text)
+    except ValueError:
+        return None
+    if not isinstance(line, dict):
+        return None
+    words = [name for name, value in line.items() if not isinstance(value, int | float)]
+    return dict(line) if words == ["stage"] and isinstance(line["stage"], str) and "step" in line else None
+
+
+def _read(file: epath.Path) -> tuple[list[dict[str, Any]], list[int]]:
+    """The sound lines, and the numbers of the others."""
+    texts = storage.read_bytes(file).split(b"\n") if storage.exists(file) else [b""]
+    if re.fullmatch(rb"[ -|]*", texts[-1]):  # Nothing, or a line that a kill cut short of its brace.
+        texts.pop()
+    lines = [_decode(text, file) for text in texts]
+    return [line for line in lines if line], [number for number, line in enumerate(lines, 1) if not line]
+
+
+def _event(**fields: Any) -> bytes:
+    """A record of an events file. tensorboardX's own writer blocks for ever after one failed write."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    content = Event(wall_time=time.time(), **fields).SerializeToString()
+    parts = struct.pack("<Q", len(content)), content
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)

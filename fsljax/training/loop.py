@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +18,8 @@ from fsljax.core.progress import progress as progress_bar
 from fsljax.data.batches import Batch, Fusion, affordable_workers, prefetched, training_batches
 from fsljax.data.dataset import ImageSet
 from fsljax.models import Backbone
+from fsljax.training import memory
+from fsljax.training.clock import Clock
 from fsljax.training.logs import MetricsLog
 from fsljax.training.objective import Objective
 from fsljax.training.step import State, make_step
@@ -43,7 +44,7 @@ class Stage:
     runtime: RuntimeConfig = dataclasses.field(default_factory=RuntimeConfig)
 
 
-def train(objective: Objective, stage: Stage) -> None:
+def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> None:
     """Trains, or goes on from the last checkpoint, and leaves `objective` as it was at the kept one."""
     steps, checkpoints = stage.config.length(len(stage.images)), Checkpoints(stage.run / stage.name)
     step, first = make_step(objective, stage.config.optimizer, steps, stage.seed, stage.precision)
@@ -57,7 +58,8 @@ def train(objective: Objective, stage: Stage) -> None:
                 f"{checkpoints.folder} was trained from other {' and '.join(changed)} than this run now has. "
                 "Use another --workdir, or move that folder away to train it again."
             )
-        checkpoints.restore(progress.kept_step, first)  # Without it this checkpoint is of no use.
+        if progress.kept_step != at:
+            checkpoints.restore(progress.kept_step, first)  # Without it this checkpoint is of no use.
         return checkpoints.restore(at, first), progress
 
     fresh = first, Progress(dataclasses.asdict(objective.backbone.config), stage.made_from, steps)
@@ -68,9 +70,24 @@ def train(objective: Objective, stage: Stage) -> None:
         logger.info(
             "%s: %s, from step %d to %d.", stage.name, stage.config.objective.name, progress.step, steps
         )
-        state = _run(objective, stage, step, state, progress, checkpoints)
+        log.begin(stage.name, progress.step)
+        work = f"{stage.name}: a batch of {stage.config.batch_size}"
+        with checkpoints, memory.fitting(work, memory.smaller_batch(stage.name, stage.config)):
+            step = _compile(step, state, stage, objective.backbone)
+            state = _run(objective, stage, step, state, progress, checkpoints, log, clock)
     state = checkpoints.restore(progress.kept_step, state)
     nnx.update(objective, state.params, state.rest)
+
+
+def _compile(step: Any, state: State, stage: Stage, backbone: Backbone) -> Callable:
+    """From the shapes of one row, so that a batch that is too large is refused before it is loaded."""
+    row = training_batches(stage.images, stage.config, backbone.config, stage.seed, None, slice(1))[0]
+    batch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((stage.config.batch_size, *x.shape[1:]), x.dtype), row
+    )
+    compiled = step.lower(state, batch, np.int32(0)).compile()
+    memory.check_step(compiled, stage.name, stage.config)
+    return compiled
 
 
 def _run(
@@ -80,73 +97,92 @@ def _run(
     state: State,
     progress: Progress,
     checkpoints: Checkpoints,
+    log: MetricsLog,
+    clock: Clock,
 ) -> State:
     config, runtime, start = stage.config, stage.runtime, progress.step
+
+    def check_finite(n: int, tree: Any) -> None:
+        if not all(np.isfinite(array).all() for array in jax.tree.leaves(tree)):
+            raise _diverged(stage.name, n, checkpoints)
+
     with (
         _batches(stage, objective.backbone, start) as batches,
-        contextlib.closing(MetricsLog(stage.run, stage.name, start)) as log,
         progress_bar(stage.name, progress.steps, "steps", start) as advance,
         contextlib.ExitStack() as profiling,
     ):
-        clock, note, previous = _Clock(), "", None
-        for n in range(start + 1, progress.steps + 1):
+        n, note, previous, last = start, "", None, False
+        clock.start()
+        while not last:
+            n += 1
             if runtime.profile and n - start == _PROFILED.start:
                 profiling.enter_context(jax.profiler.trace(str(stage.run / "tensorboard" / stage.name)))
             if n - start == _PROFILED.stop:
                 profiling.close()
-            with clock.waiting():
+            with clock.timing("input"):
                 batch = sharding.shard(next(batches))
             state, metrics = step(state, batch, np.int32(n - 1))
             # Reading the loss one step late keeps the device busy meanwhile.
-            _check_finite(stage, n - 1, previous)
-            previous, last = metrics["loss"], n == progress.steps
+            check_finite(n - 1, previous)
+            previous, last = metrics["loss"], clock.enough(n - start) or n == progress.steps
 
             if last or n % runtime.log_every == 0:
-                _check_finite(stage, n, previous)
+                check_finite(n, previous)
                 figures = {name: float(value) for name, value in metrics.items()}
-                log.write(n, figures | clock.lap(config.batch_size))
+                log.write(n, figures | clock.lap(n - start, config.batch_size))
                 note = f"loss {figures['loss']:.3f}"
+                checkpoints.check()
             advance(1, note)
 
             validating = stage.validate and (last or n % config.validation.every == 0)
             stopping = preemption.requested()
             if last or validating or stopping or n % runtime.checkpoint_every == 0:
-                with clock.paused():
-                    _check_finite(stage, n, previous, *jax.tree.leaves(state))
+                check_finite(n, previous)
+                with clock.timing("copy"):
+                    # A copy on the host, since the next step reuses these buffers while it is being written.
+                    check_finite(n, snapshot := jax.tree.map(np.array, state))
+                before, accuracy = dataclasses.replace(progress), None
+                if validating:
                     nnx.update(objective, state.params, state.rest)
-                    before = dataclasses.replace(progress)
-                    _record(stage, objective.backbone, n, progress, log, bool(validating))
-                    log.flush()
-                    checkpoints.save(state, progress, before)
+                    with clock.timing("validation"):
+                        accuracy = _validate(stage, objective.backbone, n, log)
+                _record(progress, n, accuracy, config.validation.keep)
+                log.flush()
+                with clock.timing("write"):
+                    checkpoints.start_saving(snapshot, progress, before)
+                    if last or stopping:
+                        checkpoints.wait()
             if stopping:
                 raise preemption.Preempted
     return state
 
 
-def _record(
-    stage: Stage, backbone: Backbone, n: int, progress: Progress, log: MetricsLog, validating: bool
-) -> None:
-    progress.step = n
-    if stage.validate and validating:
+def _validate(stage: Stage, backbone: Backbone, n: int, log: MetricsLog) -> float:
+    assert stage.validate
+    setting = f"--config.{stage.name}.validation"
+    with memory.fitting(f"{stage.name}: validation", f"Try {setting}.method=proto, or {setting}.every=0."):
         accuracy = stage.validate(backbone)
-        log.write(n, {"validation_accuracy": accuracy})
-        logger.info("%s: step %d, validation accuracy %.2f", stage.name, n, accuracy)
-        if progress.best_accuracy is None or accuracy > progress.best_accuracy:
-            progress.best_accuracy, progress.kept_step = accuracy, n
-    if progress.best_accuracy is None or stage.config.validation.keep == "last":
+    log.write(n, {"validation_accuracy": accuracy})
+    logger.info("%s: step %d, validation accuracy %.2f", stage.name, n, accuracy)
+    return accuracy
+
+
+def _record(progress: Progress, n: int, accuracy: float | None, keep: str) -> None:
+    progress.step = n
+    if accuracy is not None and (progress.best_accuracy is None or accuracy > progress.best_accuracy):
+        progress.best_accuracy, progress.kept_step = accuracy, n
+    if progress.best_accuracy is None or keep == "last":
         progress.kept_step = n
 
 
-def _check_finite(stage: Stage, n: int, *arrays: jax.Array | None) -> None:
-    if not all(np.isfinite(array).all() for array in arrays if array is not None):
-        steps = Checkpoints(stage.run / stage.name).steps()
-        kept = (
-            f"The last good checkpoint, of step {steps[0]}, is kept" if steps else "No checkpoint was written"
-        )
-        raise UserError(
-            f"{stage.name}: the loss or the weights became non-finite at step {n}. {kept}. "
-            f"Try a lower --config.{stage.name}.optimizer.learning_rate in another --workdir."
-        )
+def _diverged(name: str, n: int, checkpoints: Checkpoints) -> UserError:
+    checkpoints.wait()
+    steps = checkpoints.steps()
+    kept = f"The last good checkpoint, of step {steps[0]}, is kept" if steps else "No checkpoint was written"
+    return UserError(
+        f"{name}: the loss or the weights became non-finite at step {n}. {kept}. "
+        f"Try a lower --config.{name}.optimizer.learning_rate in another --workdir."
+    )
 
 
 def _batches(
@@ -154,37 +190,5 @@ def _batches(
 ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
     rows = sharding.host_rows(stage.config.batch_size)
     batches = training_batches(stage.images, stage.config, backbone.config, stage.seed, stage.fusion, rows)
-    workers = stage.runtime.workers
-    if workers < 0:  # On a CPU, the cores are better spent on the step.
-        workers = affordable_workers(stage.images) if sharding.on_accelerator() else 0
+    workers = affordable_workers(stage.images, stage.runtime.workers)
     return prefetched(batches[start : stage.config.length(len(stage.images))], workers=workers)
-
-
-class _Clock:
-    """Images a second, and the share of the time spent waiting for them, since the last lap."""
-
-    def __init__(self) -> None:
-        self.start, self.waited, self.steps = time.perf_counter(), 0.0, 0
-
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.waited += time.perf_counter() - start
-        self.steps += 1
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.start += time.perf_counter() - start
-
-    def lap(self, batch_size: int) -> dict[str, float]:
-        now = time.perf_counter()
-        seconds = now - self.start
-        figures = {
-            "images_per_second": self.steps * batch_size / seconds,
-            "input_wait": self.waited / seconds,
-        }
-        self.start, self.waited, self.steps = now, 0.0, 0
-        return figures

@@ -1,26 +1,34 @@
 """A stage's Orbax checkpoints: one folder for each step, of which the best and the last two are kept.
 
 A checkpoint has three items. `backbone` and `training` are flat dicts of arrays by dotted name, so the
-backbone can be restored without the objective that trained it. `progress` is JSON.
+backbone can be restored without the objective that trained it. `progress` is JSON, with every checksum.
 """
 
 import dataclasses
+import json
 import logging
 import re
+import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
 
 import jax
+import numpy as np
 from etils import epath
 from flax import nnx
-from orbax.checkpoint import v1 as orbax
+from jax.experimental import multihost_utils
 
 from fsljax.core import sharding, storage
-from fsljax.core.errors import UserError
+from fsljax.core.errors import DamagedFile, StorageError, UserError
 from fsljax.models import BACKBONES, Backbone, BackboneConfig
+from fsljax.weights import checkpoint_items
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_COMMITTED = "commit_success.txt"
+_RETRY_SECONDS = (1, 5)  # After a failed save to a bucket. Its clients have retried each request already.
 
 
 @dataclasses.dataclass
@@ -37,60 +45,92 @@ class Progress:
         return self.step == self.steps
 
 
-class Damaged(UserError):
-    pass
-
-
-@dataclasses.dataclass(frozen=True)
 class Checkpoints:
-    folder: epath.Path
+    """Every host makes the same calls, and gets the same answer or the same kind of error.
+
+    Leaving it as a context waits for a save that is under way.
+    """
+
+    def __init__(self, folder: epath.Path):
+        self.folder = folder
+        self._skipped: set[int] = set()
+        self._saving: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.wait()
+        elif self._saving and issubclass(kind, Exception):
+            self._saving.exception()  # The other hosts may not be here to agree with.
 
     def steps(self) -> list[int]:
         """Newest first. Orbax names a local folder once it is complete; in a bucket it adds a marker."""
-        paths = (
-            [path for path in self.folder.iterdir() if path.name.isdecimal()] if self.folder.is_dir() else []
-        )
-        if storage.in_bucket(self.folder):
-            paths = [path for path in paths if (path / "commit_success.txt").exists()]
-        return sharding.agree(sorted((int(path.name) for path in paths), reverse=True))
+        steps = []
+        with sharding.refusing_together():
+            if sharding.is_leader():
+                steps = [int(name) for name in storage.entries(self.folder)[0] if name.isdecimal()]
+                if storage.in_bucket(self.folder):
+                    steps = [step for step in steps if storage.exists(self._path(step) / _COMMITTED)]
+        return sharding.agree(sorted(steps, reverse=True))
 
-    def save(self, state: Any, progress: Progress, before: Progress | None = None) -> None:
-        """The checkpoint `before` stays as a fallback, with the one that was best when it was written."""
-        items: dict[str, Any] = {name: arrays for name, arrays in _items(state).items() if arrays}
-        items["progress"] = {"format": storage.FORMAT, **dataclasses.asdict(progress)}
-        try:
-            orbax.save_checkpointables(self.folder / str(progress.step), items, overwrite=True)
-        except Exception as error:  # TensorStore and Orbax report a full disk with many types.
-            raise UserError(
-                f"Cannot write a checkpoint in {self.folder}: {_brief(error)}\nThe earlier ones are intact. "
-                "If the disk is full, make room and run the same command again."
-            ) from error
-        self._prune({step for each in (progress, before or progress) for step in (each.step, each.kept_step)})
+    def save(self, state: Any, progress: Progress) -> None:
+        self.start_saving(jax.tree.map(np.asarray, state), progress, progress)
+        self.wait()
+
+    def start_saving(self, state: Any, progress: Progress, before: Progress) -> None:
+        """Writes NumPy arrays in the background, once the previous save has ended.
+
+        The checkpoint `before` stays as a fallback, with the one that was best when it was written.
+        """
+        self.wait()
+        if sharding.is_leader():  # Every host holds the whole state.
+            wanted = {step for each in (progress, before) for step in (each.step, each.kept_step)}
+            writer = ThreadPoolExecutor(1, "fsljax-checkpoint")
+            self._saving = writer.submit(self._save, _items(state), dataclasses.asdict(progress), wanted)
+            writer.shutdown(wait=False)
+
+    def check(self) -> None:
+        """Raises if the last save has failed, without waiting for it."""
+        with sharding.refusing_together():
+            if self._saving and self._saving.done():
+                self._saving.result()
+
+    def wait(self) -> None:
+        if self._saving:
+            self._saving.exception()
+        self.check()
 
     def progress(self, step: int) -> Progress:
-        stored = storage.check_format(
-            self._load(step, {"progress": None})["progress"], self.folder / str(step)
-        )
-        return Progress(**{name: value for name, value in stored.items() if name != "format"})
+        def read() -> Progress:
+            stored = self._progress(step)
+            return Progress(**{field.name: stored[field.name] for field in dataclasses.fields(Progress)})
+
+        return self._together(step, read)
+
+    def latest(self) -> Progress | None:
+        """For those who use a stage's result. With an earlier checkpoint they would get another answer."""
+        return self.progress(steps[0]) if (steps := self.steps()) else None
 
     def restore(self, step: int, like: T) -> T:
         """On this process's devices, however many wrote it."""
-        targets = jax.tree.map(_target, {name: arrays for name, arrays in _items(like).items() if arrays})
-        loaded = self._load(step, targets)
-        return jax.tree.map_with_path(lambda path, _: loaded[_place(path)[0]][_place(path)[1]], like)
+        loaded = self._together(step, lambda: self._arrays(step, _items(like)))
+        return sharding.replicate(jax.tree.map_with_path(lambda path, _: loaded[_place(path)], like))
 
     def newest(self, read: Callable[[int], T]) -> T | None:
-        """`read(step)` for the newest checkpoint that is not damaged."""
+        """`read(step)` for the newest checkpoint that is not damaged. Any other error is raised."""
         steps = self.steps()
         for step in steps:
             try:
                 return read(step)
-            except Damaged as error:
+            except DamagedFile as error:
                 if step == steps[-1]:
-                    raise Damaged(
-                        f"{error}\nNo good one is left. Move {self.folder} away to redo it."
+                    raise DamagedFile(
+                        f"{error} No good one is left. Move {self.folder} away to train it again."
                     ) from error
-                logger.warning("%s\nGoing back to the one before.", error)
+                self._skipped.add(step)
+                logger.warning("%s Going back from step %d to the one before.", error, step)
         return None
 
     def load_backbone(self, step: int) -> Backbone:
@@ -98,18 +138,75 @@ class Checkpoints:
         graph, state = nnx.split(nnx.eval_shape(lambda: BACKBONES[config.name](config, rngs=nnx.Rngs(0))))
         return nnx.merge(graph, self.restore(step, backbone_only(state))["params"]["backbone"])
 
-    def _load(self, step: int, targets: dict[str, Any]) -> dict[str, Any]:
-        try:
-            return orbax.load_checkpointables(self.folder / str(step), targets)
-        except Exception as error:
-            raise Damaged(f"Cannot read the checkpoint {self.folder / str(step)}: {_brief(error)}") from error
+    def _path(self, step: int) -> epath.Path:
+        return self.folder / str(step)
 
-    def _prune(self, wanted: set[int]) -> None:
-        if sharding.is_leader():
-            for path in list(self.folder.iterdir()):
-                if re.match(r"\d+(\.orbax.*)?$", path.name) and path.name not in map(str, wanted):
-                    path.rmtree()
-        sharding.barrier("pruned")
+    def _progress(self, step: int) -> dict[str, Any]:
+        stored = checkpoint_items.read_progress(self._path(step))
+        if stored["step"] != step:
+            raise checkpoint_items.damaged(self._path(step), f"it holds step {stored['step']}")
+        return stored
+
+    def _arrays(self, step: int, like: dict[str, dict[str, Any]]) -> dict[tuple[str, str], np.ndarray]:
+        folder, stored, arrays = self._path(step), self._progress(step), {}
+        for item, wanted in like.items():
+            for name, array in checkpoint_items.read_arrays(folder / item, wanted).items():
+                if stored["format"] > 1 and storage.checksum(array) != stored["checksums"][item][name]:
+                    raise checkpoint_items.damaged(folder, f"the checksum of {name} does not match")
+                if array.shape != wanted[name].shape:
+                    raise UserError(
+                        f"{folder} is of another model: {name} has the shape {array.shape} there, "
+                        f"and {wanted[name].shape} here."
+                    )
+                arrays[item, name] = array.astype(wanted[name].dtype, copy=False)
+        return arrays
+
+    def _together(self, step: int, read: Callable[[], T]) -> T:
+        """What one host cannot read and another can is not damaged, and none may go on alone."""
+        if jax.process_count() == 1:
+            return read()
+        failure, verdict = None, 0
+        try:
+            result = read()
+        except UserError as error:
+            failure, verdict = error, 1 if isinstance(error, DamagedFile) else 2
+        verdicts = multihost_utils.process_allgather(np.int32(verdict))
+        if not verdicts.any():
+            return result
+        if failure and (verdict == 2 or (verdicts == 1).all()):
+            raise failure
+        raise StorageError(
+            f"Host {verdicts.argmax()} cannot read the checkpoint {self._path(step)}. Try again."
+        ) from failure
+
+    def _save(self, arrays: dict[str, dict[str, Any]], progress: dict[str, Any], wanted: set[int]) -> None:
+        sealed = json.loads(storage.sealed(progress | {"checksums": jax.tree.map(storage.checksum, arrays)}))
+        for pause in (*_RETRY_SECONDS, None) if storage.in_bucket(self.folder) else (None,):
+            try:
+                checkpoint_items.write(self._path(progress["step"]), arrays, sealed)
+                break
+            except Exception as error:  # TensorStore and Orbax report a full disk with many types.
+                if pause is None:
+                    raise StorageError(
+                        f"Cannot write a checkpoint in {self.folder}: {checkpoint_items.brief(error)}. The "
+                        "earlier ones are intact. If the disk is full, make room and run the command again."
+                    ) from error
+                time.sleep(pause)
+        try:
+            self._prune(progress["step"], wanted | self._skipped)
+        except StorageError as error:
+            logger.warning("%s Old checkpoints stay until the next save.", error)
+
+    def _prune(self, newest: int, spared: set[int]) -> None:
+        """Only what this save has outdated: a later step is the work of a run that got further."""
+        for name in storage.entries(self.folder)[0]:
+            if not (match := re.fullmatch(r"(\d+)(\.orbax.*)?", name)):
+                continue
+            if match[2] or (int(name) < newest and int(name) not in spared):
+                # The marker goes first, so that a half-removed folder in a bucket is not taken for whole.
+                storage.remove(self.folder / name / _COMMITTED)
+                with storage.translated("remove", self.folder / name):
+                    (self.folder / name).rmtree()
 
 
 def backbone_only(state: nnx.State) -> dict[str, Any]:
@@ -125,18 +222,8 @@ def _place(path: tuple[Any, ...]) -> tuple[str, str]:
 
 
 def _items(state: Any) -> dict[str, dict[str, Any]]:
-    items: dict[str, dict[str, Any]] = {"backbone": {}, "training": {}}
+    items: dict[str, dict[str, Any]] = {}
     for path, array in jax.tree.leaves_with_path(state):
         item, name = _place(path)
-        items[item][name] = array
+        items.setdefault(item, {})[name] = array
     return items
-
-
-def _target(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding.replicated())
-
-
-def _brief(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

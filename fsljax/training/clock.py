@@ -1,0 +1,35 @@
+"""Where a stage's time goes."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+
+class Clock:
+    """Times a stage for its log. A rehearsal brings a clock of its own, which ends the stage early."""
+
+    def __init__(self) -> None:
+        self.spent = {"input": 0.0, "validation": 0.0}  # Seconds so far.
+        self._lap = self._reading(0)
+
+    @contextlib.contextmanager
+    def timing(self, what: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.spent[what] = self.spent.get(what, 0) + time.perf_counter() - start
+
+    def start(self) -> None:
+        self._lap = self._reading(0)
+
+    def enough(self, steps: int) -> bool:
+        """Whether to end the stage after this many steps. Every host must give the same answer."""
+        return False
+
+    def lap(self, steps: int, batch_size: int) -> dict[str, float]:
+        """Since the last lap. Time that saving takes from training counts; that of validation does not."""
+        before, self._lap = self._lap, self._reading(steps)
+        done, seconds, waited = (now - then for now, then in zip(self._lap, before, strict=True))
+        return {"images_per_second": done * batch_size / seconds, "input_wait": waited / seconds}
+
+    def _reading(self, steps: int) -> tuple[int, float, float]:
+        return steps, time.perf_counter() - self.spent["validation"], self.spent["input"]

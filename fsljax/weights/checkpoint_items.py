@@ -1,0 +1,95 @@
+"""One Orbax checkpoint's items, as NumPy arrays and JSON. Each host reads alone, and one host writes.
+
+Arrays are read with TensorStore, in which Orbax stores them. Orbax's own loader takes a failed look-up for
+a missing file, so that a lost connection would pass for damage, and it prints a traceback for each array.
+"""
+
+import json
+import re
+import tempfile
+import urllib.parse
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
+from etils import epath
+
+from fsljax.core import storage
+from fsljax.core.errors import DamagedFile, StorageError
+
+# TensorStore raises ValueError for everything, and begins it with a status. These are about content.
+_DAMAGE = re.compile("DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|INVALID_ARGUMENT|FAILED_PRECONDITION")
+_JSON = "data.json"
+
+
+def write(folder: epath.Path, arrays: dict[str, dict[str, Any]], progress: dict[str, Any]) -> None:
+    """Through Orbax's older interface, since the newer needs every host, and so cannot run in a thread."""
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    handlers.add(
+        "progress", ocp.args.JsonSave, ocp.JsonCheckpointHandler(_JSON, multiprocessing_options=alone)
+    )
+    for name in arrays:
+        trees = ocp.PyTreeCheckpointHandler(use_zarr3=True, multiprocessing_options=alone)
+        handlers.add(name, ocp.args.PyTreeSave, trees)
+    handler = ocp.CompositeCheckpointHandler(
+        handler_registry=handlers, composite_options=ocp.CompositeOptions(multiprocessing_options=alone)
+    )
+    items = {name: ocp.args.PyTreeSave(item) for name, item in arrays.items()}
+    with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        checkpointer.save(
+            folder, ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items), force=True
+        )
+
+
+def read_arrays(item: epath.Path, names: Collection[str]) -> dict[str, np.ndarray]:
+    url = urllib.parse.quote(f"{item}/" if "://" in str(item) else f"file://{item}/", safe=":/")
+    try:
+        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": url}).result()
+        opening = [
+            tensorstore.open({"driver": "zarr3"}, kvstore=store / f"{name}/", read=True) for name in names
+        ]
+        reading = [array.result().read() for array in opening]
+        return {name: array.result() for name, array in zip(names, reading, strict=True)}
+    except Exception as error:
+        if status := _DAMAGE.match(str(error)):
+            raise damaged(item.parent, f"its {item.name} arrays cannot be read ({status[0]})") from error
+        raise StorageError(f"Cannot read {item}: {brief(error)}. Nothing is lost. Try again.") from error
+
+
+def read_progress(folder: epath.Path) -> dict[str, Any]:
+    item = folder / "progress"
+    if storage.exists(item / _JSON):
+        return storage.unsealed(storage.read_bytes(item / _JSON), item / _JSON)
+    # Format 1 holds it as a tree. In a local copy, whatever goes wrong is damage.
+    with tempfile.TemporaryDirectory() as local:
+        _copy(item, epath.Path(local))
+        try:
+            text = json.dumps(
+                ocp.PyTreeCheckpointHandler().restore(epath.Path(local)), default=np.ndarray.tolist
+            )
+        except Exception as error:
+            raise damaged(folder, "its progress cannot be read") from error
+    return storage.unsealed(text, item)
+
+
+def damaged(folder: epath.Path, reason: str) -> DamagedFile:
+    return DamagedFile(f"The checkpoint {folder} is damaged: {reason}.")
+
+
+def brief(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+
+
+def _copy(folder: epath.Path, to: epath.Path) -> None:
+    folders, files = storage.entries(folder)
+    for name in files:
+        storage.write_bytes(to / name, storage.read_bytes(folder / name))
+    for name in folders:
+        _copy(folder / name, to / name)

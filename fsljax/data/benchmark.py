@@ -49,8 +49,8 @@ class Benchmark:
                 f"{self.config.path} has no {split} split, only: {', '.join(self.dataset.splits)}."
             )
         if split not in self._read:
-            images = self.dataset.splits[split]
-            self._read[split] = survey.survey(images, skip_unreadable=self.config.skip_unreadable)
+            splits, skip = self.dataset.splits, self.config.skip_unreadable
+            self._read[split] = survey.survey(splits[split], skip_unreadable=skip, among=splits.values())
         return self._read[split]
 
     def with_boxes(self, split: str) -> ImageSet:

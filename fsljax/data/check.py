@@ -15,6 +15,7 @@ from fsljax.core.storage import exists, locate
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.layout import Layout
+from fsljax.data.scale import Scale
 from fsljax.data.sources import open_dataset
 from fsljax.data.sources.naming import some
 from fsljax.data.split import shared_classes
@@ -50,6 +51,8 @@ class Report:
             "synthetic": dataset.synthetic,
             "splits": {s: dict(zip(dataset.splits[s].classes, counts[s], strict=True)) for s in counts},
             "fingerprints": {split: fingerprint(images) for split, images in dataset.splits.items()},
+            "scale": _scale(dataset),
+            "blank": [name for images in dataset.splits.values() for name in _blank(images)],
             "warnings": self.warnings,
             "errors": self.errors,
         }
@@ -65,12 +68,12 @@ def check(data: str, layout: Layout | None = None) -> Report:
             return Report(Dataset(data, "", {}), [str(error)], warnings)
         boxes = locate(dataset.path) / BOXES_FILE
         for split, listed in dataset.splits.items():
-            images, faults = read_all(listed)
+            images, faults = read_all(listed, among=dataset.splits.values())
             errors += faults
             if not len(images):
                 continue
             if listed.digests is not None and not faults:  # A pack keeps its source's fingerprint.
-                images = listed
+                images = dataclasses.replace(listed, scale=images.scale, blank=images.blank)
             if images.boxes is None and exists(boxes):
                 try:
                     images = with_boxes(images, boxes)
@@ -97,9 +100,21 @@ def describe(dataset: Dataset) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     classes = [f"Classes of {split}: {some(images.classes)}" for split, images in dataset.splits.items()]
+    frames = [
+        f"{kind} frames: {low:g} is black and {top:g} is white"
+        for kind, (low, top) in _scale(dataset).items()
+    ]
     title = f"{dataset.path}: {dataset.layout}{' (synthetic)' if dataset.synthetic else ''}"
     title += f", with the classes of {dataset.benchmark}" * bool(dataset.benchmark)
-    return _printable("\n".join([title, "", *table, "", *classes]))
+    return _printable("\n".join([title, "", *table, "", *classes, *frames]))
+
+
+def _scale(dataset: Dataset) -> Scale:
+    return {kind: ends for images in dataset.splits.values() for kind, ends in (images.scale or {}).items()}
+
+
+def _blank(images: ImageSet) -> list[str]:
+    return [] if images.blank is None else list(itertools.compress(images.names, images.blank))
 
 
 def _warn_if_small(images: ImageSet, split: str) -> None:

@@ -35,7 +35,8 @@ class Table:
 
     def name(self, place: int) -> str:
         """What a user can call the column."""
-        return self.titles[place] if self.titles.count(self.titles[place]) == 1 else str(place + 1)
+        title = self.titles[place]
+        return title if title and self.titles.count(title) == 1 else str(place + 1)
 
     def place(self, name: str) -> int:
         if name in self.titles:
@@ -47,7 +48,7 @@ class Table:
         raise UserError(f"{self.path} has no column {name!r}. {self.about_columns()}")
 
     def about_columns(self) -> str:
-        names = [self.name(place) or str(place + 1) for place in range(len(self.titles))]
+        names = [self.name(place) for place in range(len(self.titles))]
         return f"Its columns are {', '.join(names[:30])}{' and more' * (len(names) > 30)}."
 
     def where(self, index: int) -> str:

@@ -89,10 +89,11 @@ def _ask_for_classes(tree: folders.Tree, layout: Layout, unread: str) -> None:
     first, *others = (parts for parts, files in tree.items() if files)
     one_class = not others and not are_containers(first[-1:])
     if patterns or unused.may_hold_labels(tree) or not one_class:
-        as_they_are = " If the folders are the classes after all, give --class-level 1."
+        possible = (one_class or others) and not any(map(split_named, first))
+        as_they_are = " If the folders are the classes, give --class-level 1." if possible else ""
         layout.ask(
-            f"{tree.root} has images but no class folders.{unread}{patterns}\nGive each class a folder, or name "
-            f"a table of names and labels with --labels FILE.{as_they_are * bool(one_class or others)}"
+            f"{tree.root} has images but no class folders.{unread}{patterns}\nGive each class a folder, or "
+            f"name a table of file names and labels with --labels FILE.{as_they_are}"
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fsljax.core.errors import UserError
 from fsljax.data.layout import NONE, Layout
 from fsljax.data.sources.finder import Finder, is_image
-from fsljax.data.sources.naming import are_containers, same_classes, some, split_in
+from fsljax.data.sources.naming import are_containers, grouping, some, split_in
 from fsljax.data.tables import Table, title_key
 
 # Titles as `title_key` gives them, the likeliest first.
@@ -82,6 +82,8 @@ def classes(
         return table.column(places[0]) if len(places) == 1 else _one_hot(table, places)
 
     others = [p for p in range(len(table.titles)) if p not in taken and any(table.column(p))]
+    if not any(table.titles):  # The label is likelier after the image than before it.
+        others.sort(key=lambda place: place < (taken[0] or 0))
     known = [place for place in table.titled(CLASS + LIKE_CLASS) if place in others]
     choices = _choices(table, others, known)
     if not choices:
@@ -89,7 +91,7 @@ def classes(
     name, labels = next(iter(choices.items()))
     named = all(folders) and not are_containers(set(folders))
     if named and any(table.titles) and not set(table.titled(CLASS)) & set(others):
-        if any(same_classes(folders, each) for each in choices.values()):
+        if grouping(folders) in map(grouping, choices.values()):
             return None
         if not known and len(set(folders)) > 1:
             layout.ask(_question(table, {**choices, NONE: folders}))
@@ -98,7 +100,7 @@ def classes(
     if len(rivals) > 1 and any(table.titles):
         layout.ask(_question(table, rivals))
     if len(choices) > 1 or (len(others) > 1 and not known and "," not in name):
-        rest = some([table.name(place) or str(place + 1) for place in others if table.name(place) != name])
+        rest = some([table.name(place) for place in others if table.name(place) != name])
         notes.append(
             f"Taking the classes of {table.path} from column {name}, not {rest}. See --label-column."
         )
@@ -123,9 +125,11 @@ def _choices(table: Table, others: list[int], known: list[int]) -> dict[str, lis
         lone = len(others) == 1 and not (choices or _counts_rows(columns[others[0]]))
     else:
         lone = not choices
+    seen = set(map(grouping, choices.values()))
     for place in [*known, *others[:lone], *repeating]:
-        if not any(same_classes(columns[place], labels) for labels in choices.values()):
-            choices[table.name(place) or str(place + 1)] = columns[place]
+        if (groups := grouping(columns[place])) not in seen:
+            seen.add(groups)
+            choices[table.name(place)] = columns[place]
     return choices
 
 

@@ -9,7 +9,7 @@ from etils import epath
 from fsljax.data.layout import Layout
 from fsljax.data.sources.columns import CLASS, IMAGE, LIKE_CLASS, is_number
 from fsljax.data.sources.finder import Finder, is_image
-from fsljax.data.sources.naming import same_classes, split_named
+from fsljax.data.sources.naming import grouping, split_named
 from fsljax.data.tables import SEPARATORS, Row, Table, read_text, split_rows, title_key
 
 _SAMPLE = 200  # Lines that tell the separator.
@@ -27,13 +27,14 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> Table:
         rows = [cells[:50] for _, cells in split(top, separator)]
         found = sum(any(map(finder.has_image, cells)) + finder.has_class(cells[0]) / 2 for cells in rows)
         named = sum(any(map(is_image, cells)) for cells in rows)
-        return found, named, sum(map(len, rows)) if separator != " " else 0
+        # Spaces also cut at tabs and inside cells, so they win only by a clear margin.
+        return (0.7 * found, named, 0) if separator == " " else (found, named, sum(map(len, rows)))
 
     text = read_text(path)
     top = "\n".join(text.lstrip()[:100_000].splitlines()[:_SAMPLE])
     separator = max(SEPARATORS, key=sense)
     titles, rows = _header(split(text, separator), finder, layout)
-    if separator == " " and len(titles) <= 2:
+    if separator == " " and len(titles) <= 2 and not any(is_image(c) for _, row in rows for c in row[1:]):
         rows = _joined(rows)
     widths = Counter(len(_trimmed(cells)) for _, cells in rows)
     if titles and rows and set(widths) == {len(titles) + 1} and _has_row_names(titles, rows):
@@ -73,12 +74,12 @@ def _words(line: str, finder: Finder) -> list[str]:
     """Cuts a line at its spaces, but not at those in the name of an image or of a class folder."""
     words = list(re.finditer(r'"[^"]*"|\S+', line))
     cells = [word[0].strip('"') for word in words]
-    starts = [line[: word.end()].strip('"') for word in words[:20]]
+    starts = [] if line.startswith('"') else [line[: word.end()] for word in words[:20]]
     for is_name in finder.has_image, finder.has_class, is_image:
         if count := next((count for count in range(len(starts), 0, -1) if is_name(starts[count - 1])), 0):
             return [starts[count - 1], *cells[count:]]
-        if len(cells) > 1 and is_image(cells[-1]) and finder.has_image(cells[-1]):
-            return [" ".join(cells[:-1]), cells[-1]]
+        if starts and any(is_image(cell) and finder.has_image(cell) for cell in cells):
+            return [" ".join(cells[:-1]), cells[-1]] if is_image(cells[-1]) else cells
     return cells
 
 
@@ -94,7 +95,7 @@ def _joined(rows: list[Row]) -> list[Row]:
 
     kept = len(list(itertools.takewhile(is_column, range(1, len(tails[0]))))) if tails else 0
     if kept == 1 and is_number(tails[0][-1]) and not is_number(tails[0][0]):  # `Boeing 707`, or `wren 3`?
-        kept = same_classes(labels(0), labels(1)) and len(set(labels(1))) > 1
+        kept = grouping(labels(0)) == grouping(labels(1)) and len(set(labels(1))) > 1
     return [
         (line, [cells[0], label, *cells[len(cells) - kept :]] if label else cells)
         for (line, cells), label in zip(rows, labels(kept), strict=True)

@@ -8,7 +8,7 @@ from fsljax.core.errors import UserError
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset
 from fsljax.data.sources import unused
 from fsljax.data.sources.folders import Tree, of_files
-from fsljax.data.sources.naming import same_classes, some, split_in
+from fsljax.data.sources.naming import grouping, some, split_in
 from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def suggestions(tree: Tree) -> list[str]:
         classes = _classes(names, pattern)
         labels = [classes.get(name, "") for name in names]
         sensible = len(classes) >= len(names) / 2 and 2 <= len(set(classes.values())) <= len(classes) / 2
-        if sensible and not any(same_classes(labels, other) for other in found.values()):
+        if sensible and grouping(labels) not in map(grouping, found.values()):
             found[pattern] = labels
     named = {pattern: sorted(set(labels) - {""}) for pattern, labels in found.items()}
     worded = {pattern: classes for pattern, classes in named.items() if not "".join(classes).isdecimal()}

@@ -15,12 +15,13 @@ from fsljax.data.sources import doubts, unused
 from fsljax.data.sources.finder import Entry, Finder
 from fsljax.data.sources.folders import Tree, entries, scan
 from fsljax.data.sources.listing import Listing, NoListing, Unlabelled, parse
-from fsljax.data.sources.naming import by_split, same_classes, some, split_in, split_named
+from fsljax.data.sources.naming import by_split, grouping, some, split_in, split_named
 from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
 _OPENED = 20  # Tables that are opened to see whether they hold labels.
+_LARGE = 64 * 2**20  # Bytes from which a table beside class folders is only named.
 
 
 def read(root: epath.Path, layout: Layout | None = None) -> Dataset | None:
@@ -75,6 +76,8 @@ def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | N
     told = layout.image_column or layout.split_column or layout.label_column
     has_classes = tree.names_classes() and not told
     for name in unused.tables(tree)[:_OPENED]:
+        if has_classes and (storage.files.look_up(tree.root / name) or (0, 0))[1] > _LARGE:
+            continue
         try:
             listing = parse(tree.root / name, _split_of(name), finder, layout)
         except StorageError:
@@ -82,7 +85,8 @@ def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | N
         except UserError as error:
             if not (has_classes or isinstance(error, NoListing)) and unused.sounds_like_labels(name):
                 raise
-            if not name.lower().endswith(".txt") or unused.sounds_like_labels(name):
+            note = has_classes and type(error) is NoListing and name.lower().endswith(".txt")
+            if not note or unused.sounds_like_labels(name):
                 reasons[name] = str(error).replace(str(tree.root / name), "It", 1).replace("It, ", "In ", 1)
             continue
         known = sum(finder.has_image(entry.target) for entry in listing.entries)
@@ -113,7 +117,7 @@ def _against_folders(name: str, listing: Listing, finder: Finder, layout: Layout
         pairs = []
     labels = [label for label, _ in pairs]
     levels = [["".join(folders[at : at + 1]) for _, folders in pairs] for at in range(4)]
-    agree = any(same_classes(labels, each) for each in (*levels, [tuple(f) for _, f in pairs]))
+    agree = grouping(labels) in map(grouping, (*levels, [tuple(folders) for _, folders in pairs]))
     if not agree and not layout.class_level and (listing.titled or unused.sounds_like_labels(name)):
         layout.ask(
             f"{listing.path} and the folders give different classes. Follow the table with --labels {name}, "
@@ -144,12 +148,11 @@ def _dataset(
     used = [_name(listing.path, tree) for listing in listings]
     unused.warn(tree, reasons, used)
     listed = {file for files in found.values() for file in files}
-    folders = {os.path.dirname(file) for file in listed}
-    if left := [file for file in tree.images() if file not in listed and os.path.dirname(file) in folders]:
+    if left := [file for file in tree.images() if file not in listed]:
         logger.warning("Ignoring images in %s that no list names: %s.", tree.root, some(left, 3))
 
     # Images outside the root are named from their own common folder, so that they can be moved.
-    outside = [folder for folder in folders if os.path.isabs(folder)]
+    outside = [os.path.dirname(file) for file in listed if os.path.isabs(file)]
     base, root = os.path.join(os.path.commonpath(outside), "") if outside else "", str(tree.root)
     splits = {
         split: ImageSet.build(
@@ -187,6 +190,9 @@ def _unsplit_if_one(listings: list[Listing]) -> list[Listing]:
     splits = {entry.split for listing in listings for entry in listing.entries}
     if len(splits) > 1 and None not in splits:
         return listings
+    if len(splits) > 1 or len(listings) > 1:
+        names = some([listing.path.name for listing in listings])
+        logger.warning("Taking %s as one set, since their names do not tell their splits apart.", names)
     return [
         each._replace(entries=[entry._replace(split=None) for entry in each.entries]) for each in listings
     ]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from etils import epath
@@ -32,7 +32,9 @@ def split_named(name: str) -> str | None:
 
 def split_in(name: str) -> str | None:
     """The one split that a longer name mentions, such as `training_set` or `segTest`."""
-    found = {_SPLIT_WORDS.get(re.sub(r"(set|data)$", "", word)) for word in _words(name)} - {None}
+    found = {
+        _SPLIT_WORDS.get(re.sub(r"(set|data|list|labels|classes)$", "", word)) for word in _words(name)
+    } - {None}
     return found.pop() if len(found) == 1 else None
 
 
@@ -51,9 +53,10 @@ def kept_apart(names: Mapping[Id, str]) -> dict[Id, str]:
     return {label: f"{name} ({label})" if uses[name] > 1 else name for label, name in names.items()}
 
 
-def same_classes(first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
-    """Whether two labellings differ only in what they call the classes."""
-    return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=True)))
+def grouping(labels: Iterable[Hashable]) -> tuple[int, ...]:
+    """Equal for labellings that differ only in what they call the classes."""
+    numbers: dict[Hashable, int] = {}
+    return tuple(numbers.setdefault(label, len(numbers)) for label in labels)
 
 
 def by_split(stems: Mapping[str, str], root: epath.Path) -> dict[str, str]:

@@ -21,6 +21,19 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
+def assert_same_answers(actual, expected):
+    """All crops of the black image look alike, so rounding decides which of them counted most."""
+    rows = [
+        {
+            name: value
+            for name, value in row.items()
+            if (name, row["path"]) != ("crop", "queries/other/black.png")
+        }
+        for row in expected["predictions"]
+    ]
+    assert_same(actual, expected | {"predictions": rows}, tolerance=1e-3)
+
+
 def test_a_finished_run_prints_its_table_and_is_left_as_it_was():
     before = contents("finished")
     table = command("run --workdir finished")
@@ -89,16 +102,16 @@ def test_features_are_extracted_as_before():
 def test_a_saved_classifier_answers_alike_without_its_photos(name):
     shutil.rmtree("support")
     classifier = fsljax.Classifier.load(f"classifiers/{name}.npz")
-    assert_same(probes.answers(classifier), EXPECTED["classifiers"][name], tolerance=1e-3)
+    assert_same_answers(probes.answers(classifier), EXPECTED["classifiers"][name])
     classifier.save("again.npz")
     again = fsljax.Classifier.load("again.npz", backbone="weights/exported.safetensors")
-    assert_same(probes.answers(again), EXPECTED["classifiers"][name], tolerance=1e-3)
+    assert_same_answers(probes.answers(again), EXPECTED["classifiers"][name])
 
 
 def test_a_saved_classifier_can_be_reviewed_and_changed():
     classifier = fsljax.Classifier.load("classifiers/proto.npz")
     assert_same(classifier.review().accuracy, EXPECTED["review"])
-    assert_same(probes.edited(classifier), EXPECTED["edited"], tolerance=1e-3)
+    assert_same_answers(probes.edited(classifier), EXPECTED["edited"])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""Real processes: other device counts, two hosts on loopback, and SIGKILL."""
+"""Real processes: other device counts, two hosts on loopback, and signals."""
 
 import json
+import multiprocessing
 import os
 import signal
 import socket
@@ -8,31 +9,66 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import pytest
 
+from fsljax import cli
 from fsljax.training.logs import read_metrics
 
 
-@pytest.fixture(scope="module")
-def launch(tiny_config, tiny_data, tmp_path_factory):
-    cache, started = tmp_path_factory.mktemp("compiled"), []
+def run_alone(words, devices):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_disable_most_optimizations", True)
+    sys.exit(cli.main(["run", *words]))
 
-    def start(workdir, devices=1, hosts=1):
-        command = [sys.executable, "-m", "fsljax.main", "--config", tiny_config, "--data", str(tiny_data)]
-        command += ["--workdir", str(workdir), "--config.runtime.checkpoint_every=5"]
-        flags = {
+
+@pytest.fixture(scope="module")
+def flags(tiny_config, tiny_data):
+    return ["--config", tiny_config, "--data", str(tiny_data), "--config.runtime.checkpoint_every=5"]
+
+
+@pytest.fixture(scope="module")
+def alone(flags, tmp_path_factory):
+    """Runs on one host, to the end or until `killed_at` appears. Forking spares each run the imports."""
+    cache, context = tmp_path_factory.mktemp("compiled"), multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["fsljax.pipeline", "tensorboardX"])
+
+    def run(workdir, devices=1, killed_at=None):
+        words = [*flags, f"--workdir={workdir}", f"--config.runtime.compilation_cache={cache}"]
+        (process := context.Process(target=run_alone, args=(words, devices))).start()
+        try:
+            if killed_at:
+                wait_for(workdir / killed_at, process.is_alive)
+            else:
+                process.join(400)
+        finally:
+            process.kill()
+            process.join()
+        assert process.exitcode == (-signal.SIGKILL if killed_at else 0)
+
+    return run
+
+
+@pytest.fixture
+def two_hosts(flags):
+    started = []
+
+    def start(workdir, devices):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            peers = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--hosts=2"]
+        command = [sys.executable, "-m", "fsljax.main", *flags, f"--workdir={workdir}", *peers]
+        env = os.environ | {
             "JAX_PLATFORMS": "cpu",
             "JAX_NUM_CPU_DEVICES": str(devices),
             "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         }
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            peers = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--hosts", str(hosts), "--host"]
-        for host in range(hosts):
-            own = [*peers, str(host)] if hosts > 1 else [f"--config.runtime.compilation_cache={cache}"]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            started.append(subprocess.Popen(command + own, env=os.environ | flags, **pipes))
-        return started[-hosts:]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        hang_up = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+        started.extend(subprocess.Popen([*command, f"--host={host}"], env=env, **pipes) for host in (0, 1))
+        signal.signal(signal.SIGHUP, hang_up)
+        return started
 
     yield start
     for process in started:
@@ -45,14 +81,10 @@ def finish(processes, code=0):
     return [stdout for stdout, _ in outputs]
 
 
-def signal_when(processes, path, number=signal.SIGKILL):
+def wait_for(path, alive):
     while not path.exists():
-        assert processes[0].poll() is None, processes[0].communicate()
+        assert alive()
         time.sleep(0.005)
-    for process in processes:
-        process.send_signal(number)
-    if number == signal.SIGKILL:
-        finish(processes, -number)
 
 
 def numbers(folder):
@@ -61,8 +93,8 @@ def numbers(folder):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(launch, tmp_path_factory):
-    finish(launch(folder := tmp_path_factory.mktemp("undisturbed")))
+def undisturbed(alone, tmp_path_factory):
+    alone(folder := tmp_path_factory.mktemp("undisturbed"))
     return numbers(folder)
 
 
@@ -73,24 +105,25 @@ def assert_close(folder, expected):
     np.testing.assert_allclose(accuracies, expected[1], atol=1)
 
 
-def test_a_run_killed_in_each_stage_ends_with_the_same_numbers(launch, undisturbed, tmp_path):
+def test_a_run_killed_in_each_stage_ends_with_the_same_numbers(alone, undisturbed, tmp_path):
     for marker in "pretrain/5", "cache", "train/5", "train/10":
-        signal_when(launch(tmp_path), tmp_path / marker)
+        alone(tmp_path, killed_at=marker)
         assert not (tmp_path / "results.json").exists()
-    finish(launch(tmp_path))
+    alone(tmp_path)
     assert numbers(tmp_path) == undisturbed
 
 
-def test_two_hosts_of_two_devices_match_one_device(launch, undisturbed, tmp_path):
-    first, second = finish(launch(tmp_path, devices=2, hosts=2))
+def test_two_hosts_of_two_devices_match_one_device(two_hosts, undisturbed, tmp_path):
+    first, second = finish(two_hosts(tmp_path, devices=2))
     assert "| soc" in first and "| soc" not in second
     assert_close(tmp_path, undisturbed)
 
 
-def test_a_run_preempted_on_two_hosts_finishes_on_four_devices_of_one(launch, undisturbed, tmp_path):
-    hosts = launch(tmp_path, hosts=2)
-    signal_when(hosts[1:], tmp_path / "metrics.jsonl", signal.SIGTERM)
+def test_a_run_preempted_on_two_hosts_ends_on_four_devices_of_one(two_hosts, alone, undisturbed, tmp_path):
+    hosts = two_hosts(tmp_path, devices=1)
+    wait_for(tmp_path / "metrics.jsonl", lambda: hosts[1].poll() is None)
+    hosts[1].send_signal(signal.SIGHUP)  # Which it passes on to JAX as SIGTERM, so this tries both.
     finish(hosts, 143)
     assert list((tmp_path / "pretrain").iterdir()) and not (tmp_path / "train" / "10").exists()
-    finish(launch(tmp_path, devices=4))
+    alone(tmp_path, devices=4)
     assert_close(tmp_path, undisturbed)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ def promptly() -> Iterator[None]:
 
     def interrupt(number: int, _: object) -> None:
         nonlocal pressed
+        if pressed:  # The first is still tidying up.
+            return
         pressed = True
         os.write(writing, bytes([number]))  # An event loop, such as Orbax's, borrows the wake-up pipe.
         raise KeyboardInterrupt
@@ -34,12 +37,11 @@ def promptly() -> Iterator[None]:
     pipe, handler = signal.set_wakeup_fd(writing), signal.signal(signal.SIGINT, interrupt)
     try:
         yield
-    except Exception:
-        if pressed:  # An extension module that was being imported reports it as an error of its own.
-            raise KeyboardInterrupt from None
-        raise
     finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN if pressed else handler)
+        # An orderly exit would crash, by taking XLA apart under a compilation that goes on in another thread.
+        if pressed:
+            leave_now(STATUS)
+        signal.signal(signal.SIGINT, handler)
         signal.set_wakeup_fd(pipe)
         os.close(writing)
 
@@ -48,7 +50,10 @@ def leave_now(status: int) -> NoReturn:
     """Ends the process from any thread, whatever the others are doing."""
     try:
         if os.isatty(2):
-            os.write(2, _SHOW_CURSOR)
+            with contextlib.suppress(OSError):
+                os.write(2, _SHOW_CURSOR)
+        if storage := sys.modules.get("fsljax.core.storage"):  # Importing it now could take too long.
+            storage.discard_unfinished()
     finally:
         os._exit(status)
 

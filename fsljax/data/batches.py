@@ -160,9 +160,7 @@ def _in_workers(stream: grain.IterDataset, workers: int, batch_bytes: int) -> gr
         pipes = grain.experimental.DatasetOptions(min_shm_size=sys.maxsize)
         stream = grain.experimental.WithOptionsIterDataset(stream, pipes)
     options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=_QUEUED)
-    # What starts here inherits the mask, and so is safe during the seconds that its imports take.
-    with _signals_held():
-        resource_tracker.ensure_running()  # Apart, since it unblocks signals.
+    _start_tracker()
     with _signals_held():
         iterator = iter(stream.mp_prefetch(options, worker_init_fn=_follow_parent))
         iterator.start_prefetch()
@@ -171,11 +169,22 @@ def _in_workers(stream: grain.IterDataset, workers: int, batch_bytes: int) -> gr
 
 @contextlib.contextmanager
 def _signals_held() -> Iterator[None]:
+    """A thread or process that starts within never gets them, not even during the seconds of its imports."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_PARENT)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def _start_tracker() -> None:
+    """Python's process that frees shared memory after a kill or Ctrl-C. It would call that a leak."""
+    sys.warnoptions.append("ignore:resource_tracker")
+    try:
+        with _signals_held():
+            resource_tracker.ensure_running()
+    finally:
+        sys.warnoptions.pop()
 
 
 def _follow_parent(*_: int) -> None:

@@ -52,18 +52,31 @@ def start(tmp_path):
 @pytest.mark.parametrize(
     "work",
     [
-        # A call that, like a compilation, does not return to Python on a signal.
-        "import hashlib; print(flush=True); hashlib.pbkdf2_hmac('sha512', b'', b'', 2**31 - 1)",
+        "import atexit; atexit.register(os.abort); print(flush=True); time.sleep(600)",  # As XLA may.
         "threading.Thread(target=time.sleep, args=(600,)).start(); print(flush=True); time.sleep(600)",
         "try: print(flush=True); time.sleep(600)\nexcept KeyboardInterrupt: raise ImportError",
     ],
 )
-def test_ctrl_c_ends_a_command_whatever_it_is_doing(start, work):
+def test_ctrl_c_ends_a_command_despite_its_threads_and_handlers(start, work):
     process = start(work)
     process.stdout.readline()
     time.sleep(0.1)
     process.send_signal(signal.SIGINT)
     assert process.communicate(timeout=20) == (b"", b"") and process.returncode == 130
+
+
+def test_ctrl_c_ends_a_long_call_and_leaves_files_as_they_were(start, tmp_path):
+    """Like a compilation, the hash does not return to Python on a signal."""
+    (tmp_path / "out").write_text("old")
+    process = start("""
+        import hashlib
+        from fsljax.core import storage
+        with storage.writing(os.environ["HERE"] + "/out") as file:
+            file.write(b"new"); print(flush=True); hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)""")
+    process.stdout.readline()
+    time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(20) == 130 and [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
 def test_a_reader_that_leaves_costs_neither_a_message_nor_a_file(start, tmp_path):

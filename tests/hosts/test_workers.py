@@ -93,4 +93,4 @@ def test_a_worker_needs_no_shared_memory_outlives_signals_and_ends_with_its_pare
         os.killpg(parent.pid, signal.SIGKILL)
         raise
     assert (output, parent.returncode) == ("served\n", -signal.SIGKILL), errors
-    assert "Traceback" not in errors and "died unexpectedly" not in errors
+    assert "Traceback" not in errors and "resource_tracker" not in errors

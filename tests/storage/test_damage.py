@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fsljax.config import Config
-from fsljax.core import storage
+from fsljax.core import settings, storage
 from fsljax.core.errors import DamagedFile, UserError
 from fsljax.data.sources import packed
 from fsljax.runs import Run
@@ -58,6 +58,16 @@ def test_every_bit_of_a_json_file_with_its_version_and_checksum(tmp_path):
     assert_noticed(file, lambda: storage.read_json(file), flips(content, range(8 * len(content))))
 
 
+def test_a_newer_format_is_told_from_a_flipped_version(tmp_path, monkeypatch):
+    with pytest.raises(DamagedFile):
+        storage.unsealed(storage.sealed(CONTENT).replace('"format": 2', '"format": 3'), "file")
+    with monkeypatch.context() as later:
+        later.setattr(storage.formats, "FORMAT", 3)
+        text = storage.sealed(CONTENT)
+    with pytest.raises(UserError, match="file has format 3, newer"):
+        storage.unsealed(text, "file")
+
+
 @pytest.mark.parametrize("name", ["config.json", "data.json"])
 def test_a_runs_own_files(tmp_path, name):
     run, file = Run(tmp_path), tmp_path / name
@@ -66,6 +76,18 @@ def test_a_runs_own_files(tmp_path, name):
     lacking = [json.dumps({k: v for k, v in stored.items() if k != key}).encode() for key in stored]
     read = run.config if name == "config.json" else run.data
     assert_noticed(file, read, [*damage(file.read_bytes(), 100), *lacking])
+
+
+def test_a_format_1_config_never_gives_a_traceback(tmp_path):
+    """Without a checksum, a changed value cannot be noticed."""
+    content = json.dumps({"format": 1, **settings.to_dict(Config())}, indent=1).encode()
+    (tmp_path / "data.json").touch()
+    for version in [*damage(content, 100), content.replace(b'"name"', b'"nbme"')]:
+        (file := tmp_path / "config.json").write_bytes(version)
+        try:
+            Run(tmp_path).config()
+        except UserError as error:
+            assert str(file) in str(error)
 
 
 def test_json_may_be_reformatted_and_edited_on_purpose(tmp_path):

@@ -257,5 +257,5 @@ def _copy_permissions(old: pathlib.Path, new: pathlib.Path) -> None:
     with contextlib.suppress(OSError):
         shutil.copystat(old, new)  # With the access control list.
         os.utime(new)
-        if new.stat().st_gid != status.st_gid:  # What one group was allowed does not pass to another.
-            new.chmod(status.st_mode & ~stat.S_IRWXG)
+        if new.stat().st_gid != status.st_gid:  # Another group may do only what everyone may.
+            new.chmod(status.st_mode & ~stat.S_IRWXG | (status.st_mode & stat.S_IRWXO) << 3)

@@ -57,12 +57,13 @@ def unsealed(text: str | bytes, path: epath.PathLike, advice: str = "") -> dict[
         content = json.loads(text, object_hook=lambda values: Stored.of(path, values))
     except (ValueError, RecursionError) as error:
         raise damaged(path, "its JSON cannot be parsed") from error
-    if check_format(content, path)["format"] > 1 or "checksum" in content:
-        stored = content["checksum"]
-        del content["checksum"]
-        if stored not in (None, _json_checksum(content)):  # No accident turns a checksum into null.
+    # Before the version is believed, since a flipped bit makes a 3 of a 2. Later formats must keep this rule.
+    if isinstance(content, dict) and "checksum" in content:
+        if content.pop("checksum") not in (None, _json_checksum(content)):  # No accident makes it null.
             raise DamagedFile(f"{damaged(path, 'its checksum does not match')}{advice}")
-    return content
+    elif check_format(content, path)["format"] > 1:
+        raise damaged(path, "it lacks its checksum")
+    return check_format(content, path)
 
 
 def check_format(content: Any, path: epath.PathLike) -> dict[str, Any]:

@@ -53,6 +53,7 @@ def read(root: epath.Path) -> Dataset | None:
             names=json.loads(arrays[f"{split}/names"].tobytes()),
             classes=about["classes"],
             records=_Shards(root, dict(about["shards"]), checksums, version),
+            scale=about.get("scale"),
             **{column: arrays[f"{split}/{column}"] for column in _COLUMNS if f"{split}/{column}" in arrays},
         )
     return Dataset(str(root), "packed ArrayRecord shards", splits, header["synthetic"])
@@ -67,10 +68,10 @@ def pack(
         raise UserError(f"--max-side must be at least 1 pixel, not {max_side}.")
     if storage.exists(out) and not (storage.is_dir(out) and entries(out) == ([], [])):
         raise UserError(f"{out} already exists. Pack into a new or empty folder.")
-    splits = {
-        split: _with_any_boxes(survey(images, skip_unreadable=skip_unreadable, keep=False), dataset)
-        for split, images in dataset.splits.items()
-    }
+    splits = {}
+    for split, images in dataset.splits.items():
+        images = survey(images, skip_unreadable=skip_unreadable, keep=False, among=dataset.splits.values())
+        splits[split] = _with_any_boxes(images, dataset)
     about, arrays = {}, {}
     for split, images in splits.items():
         logger.info("Packing %d images of the %s split.", len(images), split)
@@ -78,7 +79,7 @@ def pack(
             images, shards, checksums = _write_split(images, out, split, max_side)
         except (OSError, RuntimeError) as error:  # ArrayRecord raises the latter.
             raise StorageError(f"Cannot write {out}: {error}. Remove it before packing again.") from error
-        about[split] = {"classes": list(images.classes), "shards": shards}
+        about[split] = {"classes": list(images.classes), "shards": shards, "scale": images.scale}
         arrays[f"{split}/names"] = np.frombuffer(json.dumps(list(images.names)).encode(), np.uint8)
         arrays[f"{split}/checksums"] = checksums
         arrays |= {f"{split}/{c}": getattr(images, c) for c in _COLUMNS if getattr(images, c) is not None}

@@ -91,7 +91,7 @@ class Run:
         """The kept checkpoint of `stage`, or of the last stage that has one."""
         for name in [stage] if stage else ["train", "pretrain"]:
             checkpoints = Checkpoints(self.folder / name)
-            if progress := checkpoints.newest(checkpoints.progress):
+            if progress := checkpoints.latest():
                 if not progress.finished or (
                     name == "pretrain" and not stage and self.config().train.enabled
                 ):

@@ -12,9 +12,13 @@ import pytest
 import tifffile
 from PIL import Image, ImageDraw, PngImagePlugin
 
+from fsljax.config import DataConfig
+from fsljax.data.benchmark import Benchmark
 from fsljax.data.dataset import ImageSet
 from fsljax.data.images import UnreadableImage, decode
 from fsljax.data.scale import FULL_RANGE
+from fsljax.data.sources import open_dataset
+from fsljax.data.sources.packed import pack
 from fsljax.data.survey import fingerprint, read_all, survey
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
@@ -263,3 +267,16 @@ def test_every_level_and_opacity_is_blended_as_in_format_1():
     level, alpha = np.indices((256, 256)).astype(np.uint8)
     expected = np.rint(255 - (255 - level) * (alpha / 255))
     assert_shows(set_of(np.dstack([level, level, level, alpha])), expected)
+
+
+@pytest.mark.parametrize("max_side", [None, 16])
+def test_a_benchmark_and_its_pack_show_the_same(tmp_path, max_side):
+    ramp = np.linspace(0, 255, 20).astype(np.uint8)[None].repeat(12, 0)
+    for split, pixels in {"train": ramp, "test": ramp // 5}.items():
+        (folder := tmp_path / "set" / split / f"{split} class").mkdir(parents=True)
+        (folder / "0.png").write_bytes(saved(deep(pixels)))
+    pack(open_dataset(str(tmp_path / "set")), tmp_path / "pack", max_side=max_side)
+    source, packed = (Benchmark(DataConfig(str(tmp_path / name)))["test"] for name in ("set", "pack"))
+    assert_shows(source, ramp // 5)
+    assert np.mean(packed.open(0)) == pytest.approx(np.mean(ramp // 5), abs=1)
+    assert (fingerprint(packed) == fingerprint(source)) == (max_side is None)

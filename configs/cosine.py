@@ -8,13 +8,14 @@
 """
 
 from fsljax.config import Config, TrainConfig, ValidationConfig
+from fsljax.core.settings import Suggested
 from fsljax.presets import base_config, shorten
 from fsljax.training.objectives import Cosine
 
 
 def get_config(preset: str = "demo") -> Config:
     config = base_config("cosine", preset)
-    config.backbone.pooling = "unit"
+    config.backbone.pooling = Suggested("unit")
     validation = ValidationConfig(every=3500 if preset == "tiered" else 300)
     config.train = TrainConfig(Cosine(), epochs=60, batch_size=128, validation=validation)
     if preset == "demo":

@@ -9,13 +9,14 @@ Measured and published figures are in docs/results.md.
 """
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
+from fsljax.core.settings import Suggested
 from fsljax.presets import base_config, shorten
 from fsljax.training.objectives import Cosine, Exemplar
 
 
 def get_config(preset: str = "demo") -> Config:
     config = base_config("cosoc", preset)
-    config.backbone.pooling = "unit"
+    config.backbone.pooling = Suggested("unit")
     tiered = preset == "tiered"
     config.pretrain = TrainConfig(
         objective=(exemplar := Exemplar()),

@@ -8,6 +8,7 @@ For the teacher alone, add --config.train.objective=none. Figures are in docs/re
 """
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
+from fsljax.core.settings import Suggested
 from fsljax.presets import LAPTOP, base_config, shorten
 from fsljax.training.objectives import InvEqu
 
@@ -35,7 +36,7 @@ def get_config(preset: str = "demo") -> Config:
     config.pretrain, config.train = generation(preset, distil=False), generation(preset, distil=True)
     config.backbone.crop_fraction = 1.0
     if preset in LAPTOP:
-        config.backbone.pooling = "mean"
+        config.backbone.pooling = Suggested("mean")
     else:
         config.backbone.dropout, config.backbone.drop_block = 0.1, 2 if preset == "cifar" else 5
     if preset in ("paper", "tiered"):  # The authors use one set of pixel statistics for both.

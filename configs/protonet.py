@@ -8,6 +8,7 @@ Measured and published figures are in docs/results.md.
 """
 
 from fsljax.config import AugmentConfig, Config, TrainConfig, ValidationConfig
+from fsljax.core.settings import Suggested
 from fsljax.presets import LAPTOP, base_config, shorten
 from fsljax.training.objectives import ProtoNet
 
@@ -24,5 +25,5 @@ def get_config(preset: str = "demo") -> Config:
         config.train.augment = AugmentConfig(crop="pad")
         shorten(config.train, steps=600 if preset == "demo" else 1500, batch_size=96, learning_rate=0.05)
     else:
-        config.backbone.pooling = "unit"
+        config.backbone.pooling = Suggested("unit")
     return config

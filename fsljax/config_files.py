@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import re
-import runpy
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +10,8 @@ import fsljax
 from fsljax.config import Config
 from fsljax.core import settings
 from fsljax.core.errors import UserError
+from fsljax.core.registry import load_plugin
+from fsljax.core.user_code import mistakes_in
 
 
 def shipped() -> dict[str, Path]:
@@ -27,7 +28,8 @@ def load_config(spec: str, overrides: dict[str, str] | None = None) -> Config:
         raise UserError(f"{name} has no presets: its get_config takes no argument.")
     get_config = _get_config(name)
     required = [p for p in inspect.signature(get_config).parameters.values() if p.default is p.empty]
-    config = get_config(preset or "demo") if preset or required else get_config()
+    with mistakes_in(_find(name).resolve(), passing=UserError):
+        config = get_config(preset or "demo") if preset or required else get_config()
     if not isinstance(config, Config):
         raise UserError(f"The get_config of {name} must return an fsljax.config.Config.")
     return with_overrides(config, overrides or {})
@@ -37,11 +39,16 @@ def takes_preset(name: str) -> bool:
     return bool(inspect.signature(_get_config(name)).parameters)
 
 
-def _get_config(name: str) -> Callable[..., object]:
+def _find(name: str) -> Path:
     file = Path(name) if Path(name).is_file() else shipped().get(re.sub(r"^configs/|\.py$", "", name))
     if file is None:
         raise UserError(f"There is no config {name!r}. Give a file, or one of: {', '.join(shipped())}.")
-    if file.suffix != ".py" or "get_config" not in (defined := runpy.run_path(str(file))):
+    return file
+
+
+def _get_config(name: str) -> Callable[..., object]:
+    file = _find(name)
+    if file.suffix != ".py" or "get_config" not in (defined := vars(load_plugin(file))):
         raise UserError(f"{file} must be a Python file that defines get_config(preset).")
     return defined["get_config"]
 

@@ -2,6 +2,7 @@
 
 from fsljax.config import Config, EvalConfig, OptimizerConfig, TrainConfig
 from fsljax.core.errors import check_choice
+from fsljax.core.settings import Suggested
 from fsljax.models import BackboneConfig
 
 PRESETS = ("demo", "small", "paper", "tiered", "cifar")
@@ -20,7 +21,7 @@ def base_config(name: str, preset: str) -> Config:
     config = Config(name=name, preset=preset)
     if preset in LAPTOP:
         widths, pooling = ((24, 48, 64, 96), "mean") if preset == "demo" else ((32, 64, 96, 128), "flatten")
-        config.backbone = BackboneConfig("conv4", widths, pooling, image_size=32)
+        config.backbone = BackboneConfig("conv4", widths, Suggested(pooling), image_size=32)
         config.eval = EvalConfig(episodes=600 if preset == "demo" else 2000)
     else:
         mean, std = _STATISTICS[preset]

@@ -1,5 +1,6 @@
 """The parts that have names: learners, transforms, views, objectives and backbones, ours and users' alike."""
 
+import dataclasses
 import hashlib
 import importlib
 import importlib.metadata
@@ -56,6 +57,8 @@ def register(name: str) -> Callable[[T], T]:
     def add(part: Any) -> Any:
         if not isinstance(getattr(part, "kinds", None), Registry):
             raise UserError(f"{name} must subclass Learner, Transform, Views, ObjectiveConfig or Backbone.")
+        if dataclasses.is_dataclass(part) and "__dataclass_fields__" not in vars(part):
+            part = dataclasses.dataclass(part, frozen=part.__dataclass_params__.frozen)  # type: ignore
         part.kinds[name] = part
         part.name = name
         return part

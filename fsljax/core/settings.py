@@ -1,14 +1,20 @@
 """Dataclasses as settings: checked against their annotations, stored as JSON, overridden by dotted name."""
 
 import ast
+import contextlib
 import dataclasses
 import math
+import numbers
+import types
 import typing
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar
 
 from fsljax.core.errors import UserError, check_choice
+from fsljax.core.registry import Registry, load_entry_points
 
 T = TypeVar("T")
+
+_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +40,21 @@ Positive = Annotated[float, Between(0, above=True)]
 Weight = Annotated[float, Between(0)]
 
 
-class Variant:
-    """Settings that come in kinds. `class Exemplar(Base, name="exemplar")` adds a kind to `Base.kinds`."""
+class Suggested(str):
+    """A value that a default or a preset gave. What a user types or assigns is plain text, and outranks it."""
 
-    kinds: ClassVar[dict[str, type]]
+
+class Variant:
+    """Settings that come in kinds. `@register("x")`, or `class X(Base, name="x")`, adds one to `Base.kinds`."""
+
+    kinds: ClassVar[Registry[type]]
     name: ClassVar[str]
 
-    def __init_subclass__(cls, name: str):
+    def __init_subclass__(cls, name: str = ""):
         if Variant in cls.__bases__:
-            cls.kinds = {}
-        cls.name, cls.kinds[name] = name, cls
+            cls.kinds = Registry(cls.__name__.removesuffix("Config").lower())
+        if name:
+            cls.kinds[name], cls.name = cls, name
 
 
 def to_dict(settings: Any) -> dict[str, Any]:
@@ -53,20 +64,24 @@ def to_dict(settings: Any) -> dict[str, Any]:
 
 
 def from_dict(cls: type[T], values: dict[str, Any], prefix: str = "") -> T:
-    """Checks every value. Those left out take their defaults, so older files still open."""
+    """Checks every value. Those left out take their defaults, so older files still open.
+
+    A kind whose code is not loaded keeps its values, and refuses only when one of its methods is called.
+    """
     if issubclass(cls, Variant):
         values = dict(values)
-        check_choice(prefix.rstrip("."), kind := values.pop("name"), cls.kinds)
-        cls = typing.cast(Any, cls.kinds[kind])
-    hints = _hints(cls)
-    for name in values:
-        check_choice("setting", prefix + name, [prefix + known for known in hints])
-    return cls(**{name: convert(prefix + name, value, hints[name]) for name, value in values.items()})
+        kind = convert(prefix + "name", values.pop("name", None), str)
+        load_entry_points()
+        cls = typing.cast(Any, cls.kinds.get(kind) or _stand_in(cls, kind, values))
+    return _build(cls, values, prefix)
 
 
-def checked(settings: T) -> T:
+def checked(settings: T, prefix: str = "") -> T:
     """A copy in which every value has the annotated type and lies in the annotated range."""
-    return from_dict(type(settings), to_dict(settings))
+    cls = type(settings)
+    if issubclass(cls, Variant) and "name" not in vars(cls):  # It would be stored as its parent.
+        raise UserError(f'{cls.__name__} has no name. Put @fsljax.register("its-name") above the class.')
+    return _build(cls, {name: getattr(settings, name) for name in _hints(cls)}, prefix)
 
 
 def override(settings: Any, path: str, text: str) -> None:
@@ -93,30 +108,83 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def convert(name: str, value: Any, hint: Any) -> Any:
     """`value`, which may still be text, as the type that `hint` describes."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin is Annotated:
         value = convert(name, value, arguments[0])
-        arguments[1].check(name, value)
+        for rule in arguments[1:]:
+            if isinstance(rule, Between) and value is not None:
+                rule.check(name, value)
         return value
     if origin is Literal:
-        check_choice(name, str(value), arguments)
-        return value
-    if origin is tuple:
-        if isinstance(value, str):
-            value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(convert(name, item, arguments[0]) for item in items)
+        choices = {str(choice): choice for choice in arguments}
+        check_choice(name, str(value), choices)
+        return choices[str(value)]
+    if origin in (typing.Union, types.UnionType):
+        return _either(name, value, arguments)
+    if origin in (tuple, list):
+        return origin(_items(name, value, arguments if origin is tuple else (*arguments[:1], ...)))
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         if isinstance(value, str) and issubclass(hint, Variant):
-            value = {"name": value}
+            return _build(hint.kinds.find(value), {}, name + ".")
+        if isinstance(value, hint):
+            return checked(value, name + ".")
         if not isinstance(value, dict):
             raise UserError(f"{name} is a group. Set one of its parts: {', '.join(_hints(hint))}.")
         return from_dict(hint, value, name + ".")
-    return _scalar(name, value, hint)
+    if hint in _WANTED:
+        return _scalar(name, value, hint)
+    if hint is Any:
+        return value
+    raise UserError(f"{name} is a {hint}. A setting must be a number, bool, str, None or tuple of those.")
+
+
+def _build(cls: type[T], values: dict[str, Any], prefix: str) -> T:
+    hints = _hints(cls)
+    for name in values:
+        check_choice("setting", prefix + name, [prefix + known for known in hints])
+    for field in dataclasses.fields(typing.cast(Any, cls)):
+        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise UserError(f"{prefix}{field.name} has no value. Give it a default in {cls.__name__}.")
+    return cls(**{name: convert(prefix + name, value, hints[name]) for name, value in values.items()})
+
+
+def _stand_in(base: type[Variant], kind: str, values: dict[str, Any]) -> type:
+    def refuse(*arguments: Any) -> NoReturn:
+        raise UserError(f"The code of the {base.kinds.kind} {kind!r} is missing. Give its file with --plugin.")
+
+    methods = {name: refuse for name, member in vars(base).items() if callable(member) and name[0] != "_"}
+    try:
+        fields = [(name, Any) for name in values]
+        return dataclasses.make_dataclass(kind, fields, bases=(base,), namespace={**methods, "name": kind})
+    except (TypeError, ValueError) as error:
+        raise UserError(f"The settings of the {base.kinds.kind} {kind!r} are damaged: {error}.") from error
+
+
+def _either(name: str, value: Any, hints: tuple[Any, ...]) -> Any:
+    if types.NoneType in hints and (value is None or str(value).strip().lower() == "none"):
+        return None
+    *others, last = sorted((hint for hint in hints if hint is not types.NoneType), key=lambda h: h is str)
+    for hint in others:
+        with contextlib.suppress(UserError):
+            return convert(name, value, hint)
+    return convert(name, value, last)
+
+
+def _items(name: str, value: Any, hints: tuple[Any, ...]) -> list[Any]:
+    if isinstance(value, str):
+        value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
+    items = value if isinstance(value, list | tuple) else [value]
+    if hints in ((), (...,)):
+        hints = (int | float | bool | str, ...)
+    if hints[-1] is ...:
+        hints = hints[:1] * len(items)
+    if len(hints) != len(items):
+        raise UserError(f"{name} needs {len(hints)} values, not {len(items)}.")
+    return [convert(name, item, hint) for item, hint in zip(items, hints, strict=True)]
 
 
 def _scalar(name: str, value: Any, kind: type) -> Any:
-    parsed = value
+    parsed: Any = value
     if isinstance(value, str) and kind is not str:
         try:
             parsed = ast.literal_eval(value.strip().capitalize())
@@ -126,11 +194,10 @@ def _scalar(name: str, value: Any, kind: type) -> Any:
         return bool(parsed)
     if kind is str and isinstance(parsed, str):
         return parsed
-    number = isinstance(parsed, int | float) and not isinstance(parsed, bool) and math.isfinite(parsed)
+    number = isinstance(parsed, numbers.Real) and not isinstance(parsed, bool) and abs(parsed) < 1e308
     if number and (kind is float or (kind is int and parsed == int(parsed))):
         return kind(parsed)
-    wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]
-    raise UserError(f"{name} must be {wanted}, not {value!r}.")
+    raise UserError(f"{name} must be {_WANTED[kind]}, not {value!r}.")
 
 
 def _hints(cls: Any) -> dict[str, Any]:

@@ -25,7 +25,9 @@ def hash_code(part: Any) -> str:
     file = Path(getattr(module, "__file__", None) or "")
     if file.suffix == ".py" and file.is_file():
         trees = _imported(file, getattr(module, "__package__", None) or "").values()
-        texts = sorted(ast.unparse(tree) for tree in trees if tree)
+        # A config's settings are compared one by one, and some of them may change.
+        code = [node for tree in trees if tree for node in tree.body]
+        texts = [ast.unparse(node) for node in code if getattr(node, "name", "") != "get_config"]
     else:  # A notebook has no file.
         members = vars(part).values() if isinstance(part, type) else [part]
         texts = [_bytecode(member.__code__) for member in members if inspect.isfunction(member)]
@@ -33,10 +35,12 @@ def hash_code(part: Any) -> str:
 
 
 @contextlib.contextmanager
-def mistakes_in(file: Path) -> Iterator[None]:
+def mistakes_in(file: Path, passing: Any = ()) -> Iterator[None]:
     """Turns an error into one line that says where in the user's files it arose."""
     try:
         yield
+    except passing:
+        raise
     except Exception as error:
         own = {str(path) for path in _imported(file)}
         frames = traceback.extract_tb(error.__traceback__)

@@ -1,38 +1,32 @@
-"""Backbones and heads in Flax NNX."""
-
-from collections.abc import Callable
+"""Backbones and heads in Flax NNX. Importing a backbone's file registers its name."""
 
 from flax import nnx
 
-from fsljax.core.errors import UserError, check_choice
-from fsljax.models.backbone import POOLINGS, Backbone, BackboneConfig
-from fsljax.models.conv4 import Conv4
-from fsljax.models.dinov2 import DinoV2
-from fsljax.models.resnet import ResNet18, ResNet50
-from fsljax.models.resnet12 import ResNet12
-from fsljax.models.wrn import WideResNet
+from fsljax.core import settings
+from fsljax.core.errors import UserError
+from fsljax.models import conv4, dinov2, resnet, resnet12, siglip, vit, wrn  # noqa: F401
+from fsljax.models.backbone import Backbone, BackboneConfig
+from fsljax.models.flax_layers import at_rest
 
 __all__ = ["BACKBONES", "Backbone", "BackboneConfig", "build_backbone"]
 
-BACKBONES: dict[str, Callable[..., Backbone]] = {
-    "conv4": Conv4,
-    "dinov2": DinoV2,
-    "resnet12": ResNet12,
-    "resnet18": ResNet18,
-    "resnet50": ResNet50,
-    "wrn28_10": WideResNet,
-}
+BACKBONES = Backbone.kinds
+
+MAX_DEPTH = 64
 
 
-def build_backbone(config: BackboneConfig, seed: int = 0) -> Backbone:
-    """An untrained backbone."""
-    check_choice("backbone", config.name, BACKBONES)
-    check_choice("pooling", config.pooling, POOLINGS)
-    if config.pooling == "token" and config.name != "dinov2":
-        raise UserError(f"{config.name} has no class token. Choose the pooling mean, unit or flatten.")
-    backbone = BACKBONES[config.name](config, rngs=nnx.Rngs(seed))
-    if config.image_size < backbone.min_size:
-        raise UserError(
-            f"{config.name} needs an image size of at least {backbone.min_size}, not {config.image_size}."
-        )
+def build_backbone(config: BackboneConfig, seed: int = 0, *, abstract: bool = False) -> Backbone:
+    """An untrained backbone. An `abstract` one has only the shapes of its weights, for a loader to fill."""
+    config = settings.checked(config, "backbone.")
+    if len(config.widths) > MAX_DEPTH:
+        raise UserError(f"backbone.widths may have {MAX_DEPTH} entries at most, not {len(config.widths)}.")
+    if len(config.mean) != 3 or len(config.std) != 3:
+        raise UserError("backbone.mean and backbone.std need three values each: red, green and blue.")
+    kind = BACKBONES.find(config.name)
+
+    def build() -> Backbone:
+        return at_rest(kind(config, rngs=nnx.Rngs(seed)))
+
+    backbone = nnx.eval_shape(build) if abstract else build()
+    backbone.check_size(config.image_size)
     return backbone

@@ -2,20 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fsljax.core.errors import check_choice
-from fsljax.core.settings import Between, Count, Fraction, Natural, Positive
+from fsljax.core import settings
+from fsljax.core.errors import UserError, check_choice
+from fsljax.core.registry import Registry
+from fsljax.core.settings import Between, Count, Fraction, Natural, Positive, Suggested
 from fsljax.methods.sphere import normalize
+from fsljax.models.flax_layers import in_mode
 from fsljax.models.layers import Map, Train
 
-POOLINGS = ("mean", "unit", "flatten", "token")
+T = TypeVar("T")
 Pixels = Float[Array, "batch height width 3"]  # RGB in [0, 1]
+Features = Float[Array, "batch dim"]
 Stage = Callable[[Map, Train | None], Map]
+
+MAX_SIZE = 2048
+Width = Annotated[int, Between(1, 8192)]
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -23,43 +30,57 @@ class BackboneConfig:
     """An architecture and its preprocessing. It is stored beside the weights."""
 
     name: str = "resnet12"
-    widths: tuple[Count, ...] = ()  # Channels of each stage; empty means the architecture's own.
+    widths: tuple[Width, ...] = ()  # Channels of each stage; empty means the architecture's own.
     # "mean": the spatial mean. "unit": the mean of unit vectors, as COSOC's authors pool.
-    # "flatten": the whole map. "token": a transformer's class token.
-    pooling: str = "mean"
+    # "flatten": the whole map. "token": a transformer's class token, or SigLIP's attention pooling.
+    pooling: str = Suggested("mean")
     dropout: Annotated[float, Between(0, 0.99)] = 0.0  # DropBlock, in ResNet-12's last two blocks.
     drop_block: Count = 5  # The side of DropBlock's squares.
-    image_size: Count = 84
+    image_size: Annotated[int, Between(1, MAX_SIZE)] = 84
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[Positive, ...] = (0.229, 0.224, 0.225)
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     crop_fraction: Fraction = 84 / 92  # The share of a side that the centre view keeps.
     squash: bool = True  # Whether that is of each side, or a square cut from the shorter one.
-    # The rest describe DINOv2 only.
+    # The rest describe transformers only.
     heads: Natural = 0  # 0 means one for every 64 channels.
-    patch: Count = 14
-    grid: Count = 37  # The side of the stored position embeddings, in patches.
-    swiglu: bool = False  # The giant model's gated MLP.
+    patch: Annotated[int, Between(1, 256)] = 14
+    grid: Annotated[int, Between(1, 256)] = 37  # The side of the stored position embeddings, in patches.
+    swiglu: bool = False  # The gated MLP of DINOv2's giant model.
+    hidden: Annotated[int, Between(0, 32_768)] = 0  # The MLP's width. 0 means the usual one.
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`, also after JSON has turned the tuples into lists."""
-        for name in fields:
-            check_choice("backbone setting", name, [field.name for field in dataclasses.fields(cls)])
-        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
-        return cls(**values)
+        return settings.from_dict(cls, dict(fields), "backbone.")
 
 
 class Backbone(nnx.Module):
     """Subclasses build their layers, set `channels` and list their `stages`."""
 
+    kinds: ClassVar[Registry[Callable[..., "Backbone"]]] = Registry("backbone")
+    poolings: ClassVar[tuple[str, ...]] = ("mean", "unit", "flatten")
     channels: int
     min_size = 1  # The smallest input that leaves a feature map.
 
     def __init__(self, config: BackboneConfig):
         self.config = config
-        self.trained_size = config.image_size  # Stays when `config` is given another size.
+        self.trained_size = config.image_size  # Stays when the backbone is given another size.
         self.dtype = "float32"  # Of the computation. Weights and features are always float32.
+        check_choice(f"pooling for {config.name}", config.pooling, self.poolings)
+
+    def check_size(self, size: int) -> None:
+        """Raises `UserError` unless images of this many pixels a side can be given."""
+        if not self.min_size <= size <= MAX_SIZE:
+            bound = f"at least {self.min_size}" if size < self.min_size else f"at most {MAX_SIZE}"
+            raise UserError(f"{self.config.name} needs an image size of {bound}, not {size}.")
+
+    def adjust(self, image_size: int | None = None, pooling: str | None = None) -> Self:
+        """Changes, in place, the settings that the weights do not depend on."""
+        size, pooling = image_size or self.config.image_size, pooling or self.config.pooling
+        self.check_size(size)
+        check_choice(f"pooling for {self.config.name}", pooling, self.poolings)
+        self.config = dataclasses.replace(self.config, image_size=size, pooling=pooling)
+        return self
 
     def stages(self) -> Sequence[Stage]:
         """Manifold mixup may act before the first of these, and after each."""
@@ -72,20 +93,36 @@ class Backbone(nnx.Module):
     def standardize(self, pixels: Pixels) -> Map:
         return ((pixels - jnp.array(self.config.mean)) / jnp.array(self.config.std)).astype(self.dtype)
 
-    def feature_map(self, pixels: Pixels, train: Train | None = None) -> Map:
+    def through(self, stages: Sequence[Stage], pixels: Pixels, train: Train | None = None) -> list[Map]:
+        """The map after each of `stages`, and then after `finish`."""
         mix = train.mix if train and train.mix else lambda x, site: x
-        x = mix(self.standardize(pixels), 0)
-        for site, stage in enumerate(self.stages(), 1):
-            x = mix(stage(x, train), site)
-        return self.finish(x, train).astype(jnp.float32)
+        with in_mode(self, train):
+            maps = [mix(self.standardize(pixels), 0)]
+            for site, stage in enumerate(stages, 1):
+                maps.append(mix(stage(maps[-1], train), site))
+            return [*maps[1:], self.finish(maps[-1], train).astype(jnp.float32)]
 
-    def pool(self, x: Map) -> Float[Array, "batch dim"]:
+    def feature_map(self, pixels: Pixels, train: Train | None = None) -> Map:
+        return self.through(self.stages(), pixels, train)[-1]
+
+    def pool(self, x: Map) -> Features:
         if self.config.pooling == "flatten":  # Channels first, to match features made with PyTorch.
             return x.transpose(0, 3, 1, 2).reshape(len(x), -1)
         return (normalize(x) if self.config.pooling == "unit" else x).mean((1, 2))
 
-    def __call__(self, pixels: Pixels, train: Train | None = None) -> Float[Array, "batch dim"]:
+    def __call__(self, pixels: Pixels, train: Train | None = None) -> Features:
         return self.pool(self.feature_map(pixels, train))
+
+    def readouts(self, pixels: Pixels) -> tuple[Features, ...]:
+        """From one pass: the spatial means at up to three earlier depths, and last the feature."""
+        cls = type(self)
+        if cls.stages is Backbone.stages:
+            return (self(pixels),)
+        *maps, finished = self.through(self.stages(), pixels)
+        earlier = [x.astype(jnp.float32).mean(range(1, x.ndim - 1)) for x in evenly_spaced(maps)[:-1]]
+        # Where a subclass has its own way to the feature, the compiler merges what the two passes share.
+        usual = cls.__call__ is Backbone.__call__ and cls.feature_map is Backbone.feature_map
+        return (*earlier, self.pool(finished) if usual else self(pixels))
 
     @property
     def dim(self) -> int:
@@ -93,3 +130,8 @@ class Backbone(nnx.Module):
             return self.channels
         size = self.config.image_size
         return nnx.eval_shape(lambda model: model(jnp.zeros((1, size, size, 3))), self).shape[-1]
+
+
+def evenly_spaced(items: Sequence[T], count: int = 4) -> list[T]:
+    """Up to `count` of `items`, ending with the last."""
+    return [items[end - 1] for end in sorted({-(-len(items) * n // count) for n in range(1, count + 1)})]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
+from fsljax.core.registry import register
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
 from fsljax.models.layers import BatchNorm, Conv, Map, Train, max_pool
 
@@ -17,6 +18,7 @@ class Block(nnx.Module):
         return jax.nn.relu(max_pool(self.bn(self.conv(x), train)))
 
 
+@register("conv4")
 class Conv4(Backbone):
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fsljax.core.errors import UserError
+from fsljax.core.registry import register
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
 from fsljax.models.layers import BatchNorm, Conv, Map, Train
 
@@ -95,9 +96,11 @@ class ResNet(Backbone):
         return x
 
 
+@register("resnet18")
 class ResNet18(ResNet):
     block, depths = Basic, (2, 2, 2, 2)
 
 
+@register("resnet50")
 class ResNet50(ResNet):
     block, depths = Bottleneck, (3, 4, 6, 3)

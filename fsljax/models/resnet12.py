@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
+from fsljax.core.registry import register
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
 from fsljax.models.layers import BatchNorm, Conv, Map, Train, drop_block, dropout, max_pool
 
@@ -25,6 +26,7 @@ class Block(nnx.Module):
         return jax.nn.leaky_relu(max_pool(y), 0.1)
 
 
+@register("resnet12")
 class ResNet12(Backbone):
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config)

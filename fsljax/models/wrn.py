@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 from fsljax.core.errors import UserError
+from fsljax.core.registry import register
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
 from fsljax.models.layers import BatchNorm, Conv, Map, Train, dropout
 
@@ -27,6 +28,7 @@ class Block(nnx.Module):
         return y + (x if self.shortcut is None else self.shortcut(active))
 
 
+@register("wrn28_10")
 class WideResNet(Backbone):
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config)

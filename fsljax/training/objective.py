@@ -33,6 +33,7 @@ class Objective(nnx.Module):
 
     def __init__(self, setup: Setup):
         self.backbone, self.augmentation = setup.backbone, setup.augment
+        self.backbone.trained_size = self.backbone.config.image_size
 
     def __call__(self, batch: Batch, train: Train) -> Metrics:
         """`loss` and any other figures to log. State other than parameters is updated in place."""

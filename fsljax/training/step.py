@@ -13,6 +13,7 @@ from fsljax.config import OptimizerConfig, Precision
 from fsljax.core import sharding
 from fsljax.data.batches import Batch
 from fsljax.models import Backbone
+from fsljax.models.flax_layers import at_rest, in_mode
 from fsljax.models.layers import Train
 from fsljax.training.objective import TRAINED, Metrics, Objective
 
@@ -48,7 +49,7 @@ def make_step(
     """`step(state, batch, n)` and the first state. Step n's randomness comes from the seed and n alone."""
     schedule = make_schedule(config, steps)
     optimizer = make_optimizer(config, schedule)
-    computing = nnx.clone(objective)
+    computing = at_rest(nnx.clone(objective))
     for _, module in nnx.iter_graph(computing):
         if isinstance(module, Backbone):
             halved = precision == "bfloat16" or (precision == "auto" and sharding.on_accelerator())
@@ -59,8 +60,9 @@ def make_step(
     def step(state: State, batch: Batch, n: Int[Array, ""]) -> tuple[State, Metrics]:
         def loss(params: nnx.State) -> tuple[Array, tuple[Metrics, nnx.State]]:
             model = nnx.merge(graph, params, state.rest, copy=True)
-            with jax.default_matmul_precision("highest" if precision == "float32" else None):
-                metrics = model(batch, Train(jax.random.fold_in(jax.random.key(seed), n), n))
+            train, exact = Train(jax.random.fold_in(jax.random.key(seed), n), n), precision == "float32"
+            with jax.default_matmul_precision("highest" if exact else None), in_mode(model, train):
+                metrics = model(batch, train)
             return metrics["loss"], (metrics, nnx.state(model, nnx.Not(TRAINED)))
 
         gradients, (metrics, rest) = jax.grad(loss, has_aux=True)(state.params)

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 from fsljax.models import BackboneConfig
-from fsljax.models.dinov2 import bicubic
+from fsljax.models.attention import bicubic
 from fsljax.models.layers import Train
 from fsljax.weights import names
 from fsljax.weights.tensors import Weights, assemble

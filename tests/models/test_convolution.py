@@ -3,9 +3,11 @@ import numpy as np
 import pytest
 
 from fsljax.models.cpu import convolution
+from fsljax.models.layers import convolve
+from fsljax.models.maps import xla_convolve
 
 
-@pytest.mark.parametrize("ours", [convolution._convolve_3x3, convolution._winograd])
+@pytest.mark.parametrize("ours", [convolution._chunked, convolution._winograd])
 @pytest.mark.parametrize("shape", [(6, 5, 7, 4), (6, 30, 29, 2), (2, 1, 2, 3)])
 def test_values_and_gradients_are_xlas(ours, shape):
     rng = np.random.default_rng(0)
@@ -17,7 +19,7 @@ def test_values_and_gradients_are_xlas(ours, shape):
         y, backward = jax.vjp(function, x, kernel)
         return y, *backward(grad)
 
-    for a, b in zip(jax.jit(lambda: results(ours))(), results(convolution._convolve), strict=True):
+    for a, b in zip(jax.jit(lambda: results(ours))(), results(xla_convolve), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
 
 
@@ -26,7 +28,7 @@ def test_only_a_heavy_batch_on_a_lone_cpu_takes_winograd(monkeypatch):
         monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
         monkeypatch.setattr(jax, "device_count", lambda: devices)
         shapes = (jax.ShapeDtypeStruct(s, np.float32) for s in ((batch, size, size, 160), (3, 3, 160, 160)))
-        return "conv_general_dilated" in str(jax.make_jaxpr(lambda *a: convolution.convolve(*a))(*shapes))
+        return "conv_general_dilated" in str(jax.make_jaxpr(lambda *a: convolve(*a))(*shapes))
 
     assert not plain(16, 42)
     assert plain(2, 8) and plain(1, 200) and plain(16, 42, devices=4)

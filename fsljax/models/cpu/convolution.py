@@ -1,13 +1,11 @@
-"""Convolution padded by half the kernel on every side, which at stride 2 is not XLA's "SAME"."""
+"""Faster ways to the same 3×3 convolution, for a lone CPU."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from fsljax.models.cpu import winograd
-
-Map = Float[Array, "batch height width channel"]
-Kernel = Float[Array, "size size inputs outputs"]
+from fsljax.models.maps import Kernel, Map, xla_convolve
 
 _CHUNK_PIXELS = 2048
 _WINOGRAD_WORK = (
@@ -15,25 +13,13 @@ _WINOGRAD_WORK = (
 )
 
 
-def convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
-    if x.shape[-1] == 3:  # A fourth, empty channel fills the vector lanes: twice as fast on a CPU.
-        x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, 1)))
-        kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
-    # A loop over the batch would undo its sharding, so this is for a lone CPU.
-    lone_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-    if lone_cpu and len(kernel) == 3 and stride == 1:
-        heavy = min(kernel.shape[2:]) >= 64 and x.size * kernel.shape[-1] >= _WINOGRAD_WORK
-        if heavy and x.dtype == jnp.float32 and len(x) > 1:  # FLOPs are counted on the trace of a lone image.
-            return _winograd(x, kernel)
-        if x.shape[-1] >= 16 and x.size // x.shape[-1] >= 8 * _CHUNK_PIXELS:
-            return _convolve_3x3(x, kernel)
-    return _convolve(x, kernel, stride)
-
-
-def _convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
-    padding = ((len(kernel) // 2,) * 2,) * 2
-    layouts = "NHWC", "HWIO", "NHWC"
-    return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layouts)
+def convolve_3x3(x: Map, kernel: Kernel) -> Map:
+    heavy = min(kernel.shape[2:]) >= 64 and x.size * kernel.shape[-1] >= _WINOGRAD_WORK
+    if heavy and x.dtype == jnp.float32 and len(x) > 1:  # FLOPs are counted on the trace of a lone image.
+        return _winograd(x, kernel)
+    if x.shape[-1] >= 16 and x.size // x.shape[-1] >= 8 * _CHUNK_PIXELS:
+        return _chunked(x, kernel)
+    return xla_convolve(x, kernel)
 
 
 def _chunks(x: Map) -> Float[Array, "chunk batch height width channel"]:
@@ -58,8 +44,8 @@ _winograd.defvjp(lambda x, kernel: (_winograd(x, kernel), (x, kernel)), _winogra
 
 
 @jax.custom_vjp
-def _convolve_3x3(x: Map, kernel: Kernel) -> Map:
-    return _convolve(x, kernel)
+def _chunked(x: Map, kernel: Kernel) -> Map:
+    return xla_convolve(x, kernel)
 
 
 def _backward(inputs: tuple[Map, Kernel], grad: Map) -> tuple[Map, Kernel]:
@@ -76,8 +62,8 @@ def _backward(inputs: tuple[Map, Kernel], grad: Map) -> tuple[Map, Kernel]:
         return total + jnp.matmul(columns.T, rows, preferred_element_type=jnp.float32), None
 
     total, _ = jax.lax.scan(add, jnp.zeros((3 * channels, 3 * grad.shape[-1])), (_chunks(x), _chunks(grad)))
-    (x_grad,) = jax.linear_transpose(lambda x: _convolve(x, kernel), x)(grad)
+    (x_grad,) = jax.linear_transpose(lambda x: xla_convolve(x, kernel), x)(grad)
     return x_grad, total.reshape(3, channels, 3, -1).transpose(2, 0, 1, 3).astype(kernel.dtype)
 
 
-_convolve_3x3.defvjp(lambda x, kernel: (_convolve(x, kernel), (x, kernel)), _backward)
+_chunked.defvjp(lambda x, kernel: (xla_convolve(x, kernel), (x, kernel)), _backward)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-Map = Float[Array, "batch height width channel"]
+from fsljax.models.maps import Map
+
 Kernel = Float[Array, "3 3 inputs outputs"]
 _Grid = Sequence[Sequence[Array]]  # Separate arrays, so that XLA fuses their sums and stacks nothing.
 

@@ -1,9 +1,10 @@
 """Baseline++ (Chen et al. 2019): a cosine classifier with a fixed scale, whose classes learn their gains."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from fsljax.config import ObjectiveConfig
-from fsljax.core.settings import Natural, Weight
+from fsljax.core.settings import Between, Weight
 from fsljax.models.heads import CosineHead
 from fsljax.training.objective import Objective, Setup
 from fsljax.training.objectives.cosine import Classification
@@ -11,7 +12,8 @@ from fsljax.training.objectives.cosine import Classification
 
 @dataclass
 class BaselinePlusPlus(ObjectiveConfig, name="baseline++"):
-    min_outputs: Natural = 200  # The authors' head has this many, however few the classes.
+    # The authors' head has this many, however few the classes.
+    min_outputs: Annotated[int, Between(0, 2**20)] = 200
     scale: Weight = 0.0  # With 0, the authors' rule: 2 up to 200 outputs, and 10 beyond.
 
     def head(self, setup: Setup) -> CosineHead:

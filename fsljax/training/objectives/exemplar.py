@@ -1,6 +1,7 @@
 """Exemplar (Zhao et al. 2021): MoCo, with the query's own class left out of the negatives."""
 
 import dataclasses
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from fsljax.config import ObjectiveConfig, TrainConfig
 from fsljax.core.errors import UserError
-from fsljax.core.settings import Count, Positive, Share
+from fsljax.core.settings import Between, Count, Positive, Share
 from fsljax.data.batches import Batch
 from fsljax.methods.sphere import normalize
+from fsljax.models.backbone import Width
 from fsljax.models.heads import Mlp
 from fsljax.models.layers import Train, normal
 from fsljax.training.objective import Metrics, Objective, Setup, classification
@@ -20,8 +22,8 @@ from fsljax.training.objective import Metrics, Objective, Setup, classification
 @dataclasses.dataclass
 class Exemplar(ObjectiveConfig, name="exemplar"):
     mask_same_class: bool = True  # Without it, this is plain MoCo.
-    queue: Count = 65_536
-    dim: Count = 128
+    queue: Annotated[int, Between(1, 2**22)] = 65_536
+    dim: Width = 128
     temperature: Positive = 0.07
     momentum: Share = 0.999
     groups: Count = 2  # Of shuffled BatchNorm. The authors had one on each of two GPUs.
@@ -32,6 +34,8 @@ class Exemplar(ObjectiveConfig, name="exemplar"):
     def check(self, stage: TrainConfig, earlier: ObjectiveConfig) -> None:
         if self.queue < stage.batch_size:
             raise UserError(f"objective.queue ({self.queue}) must hold a batch ({stage.batch_size}).")
+        if self.queue * self.dim > 2**30:
+            raise UserError(f"objective.queue × objective.dim ({self.queue * self.dim:,}) may be 2³⁰ at most.")
         if stage.batch_size % self.groups:
             raise UserError(f"objective.groups ({self.groups}) must divide batch_size ({stage.batch_size}).")
 

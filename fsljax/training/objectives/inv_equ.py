@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from fsljax.config import AugmentConfig, ObjectiveConfig, TrainConfig
 from fsljax.core.errors import UserError
-from fsljax.core.settings import Count, Positive, Share, Weight
+from fsljax.core.settings import Between, Positive, Share, Weight
 from fsljax.data.augment import augment, quarter_turns
 from fsljax.data.batches import Batch
 from fsljax.methods.sphere import normalize
 from fsljax.models import Backbone, build_backbone
+from fsljax.models.backbone import Width
 from fsljax.models.heads import Mlp
 from fsljax.models.layers import Linear, Train, normal
 from fsljax.training.objective import Metrics, Objective, Setup, classification, cross_entropy
@@ -28,8 +29,8 @@ TRANSFORMS = 16
 class InvEqu(ObjectiveConfig, name="inv-equ"):
     distil: bool = False  # Trains a fresh student, with the earlier stage's network as its teacher.
     weight: Weight = 1.0  # Of the equivariance and invariance losses.
-    dim: Count = 64
-    negatives: Count = 6400
+    dim: Width = 64
+    negatives: Annotated[int, Between(1, 2**20)] = 6400
     temperature: Positive = 1.0
     memory_momentum: Share = 0.99
     distil_temperature: Positive = 4.0

@@ -1,0 +1,152 @@
+"""The layers of a vision transformer, computed as Hugging Face transformers computes them."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from fsljax.models.layers import Linear, Map, Train, normal
+
+# Any class token, then the patches. As a map of one row, they pass through stages like any other map.
+Tokens = Float[Array, "batch 1 token channel"]
+Attention = Float[Array, "batch head token context"]
+Activation = Callable[[Array], Array]
+
+
+def gelu(x: Array) -> Array:
+    return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+
+
+def swiglu(x: Array) -> Array:
+    gate, x = jnp.split(x, 2, -1)
+    return jax.nn.silu(gate) * x
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, channels: int, epsilon: float):
+        self.scale, self.bias = nnx.Param(jnp.ones(channels)), nnx.Param(jnp.zeros(channels))
+        self.epsilon = epsilon
+
+    def __call__(self, x: Tokens) -> Tokens:
+        y = x.astype(jnp.float32)
+        y = y - y.mean(-1, keepdims=True)
+        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
+        return (y * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, width: int, patch: int, grid: int, class_token: bool, *, rngs: nnx.Rngs):
+        def small(*shape: int) -> nnx.Param:
+            return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape))
+
+        self.kernel, self.bias = small(patch, patch, 3, width), nnx.Param(jnp.zeros(width))
+        self.token = small(1, 1, width) if class_token else None
+        self.positions = small(1, class_token + grid**2, width)
+        self.patch, self.grid = patch, grid
+
+    def __call__(self, x: Map, train: Train | None) -> Tokens:
+        patch, grid = self.patch, self.grid
+        batch, rows, columns = len(x), x.shape[1] // patch, x.shape[2] // patch
+        # Pixels past the last whole patch are dropped, as transformers' strided convolution drops them.
+        x = x[:, : rows * patch, : columns * patch].reshape(batch, rows, patch, columns, patch * 3)
+        x = x.swapaxes(2, 3).reshape(batch, rows * columns, -1)
+        x = x @ self.kernel[...].reshape(x.shape[-1], -1).astype(x.dtype)
+        stored = self.positions[0, -(grid**2) :].reshape(grid, grid, -1)
+        positions = jnp.einsum(
+            "ri,cj,ijd->rcd", bicubic(grid, rows), bicubic(grid, columns), stored, precision="highest"
+        )
+        x = x + (positions.reshape(rows * columns, -1) + self.bias[...]).astype(x.dtype)
+        if self.token is not None:
+            token = (self.token[...] + self.positions[0, :1]).astype(x.dtype)
+            x = jnp.concatenate([token.repeat(batch, 0), x], 1)
+        return x[:, None]
+
+
+def bicubic(old: int, new: int) -> Float[np.ndarray, "new old"]:
+    """PyTorch's bicubic resize as a matrix. `jax.image.resize` has another kernel and another border."""
+    a = -0.75
+    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+    d = np.abs(taps - centres)
+    weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4))
+    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)]).astype(np.float32)
+
+
+class Attending(nnx.Module):
+    """The attention and the MLP that a block shares with attention pooling."""
+
+    def __init__(
+        self, width: int, hidden: int, heads: int, activation: Activation, epsilon: float, *, rngs: nnx.Rngs
+    ):
+        self.query, self.key, self.value, self.out = (Linear(width, width, rngs=rngs) for _ in range(4))
+        self.norm2 = LayerNorm(width, epsilon)
+        self.fc1 = Linear(width, 2 * hidden if activation is swiglu else hidden, rngs=rngs)
+        self.fc2 = Linear(hidden, width, rngs=rngs)
+        self.heads, self.activation = heads, activation
+
+    def attend(self, x: Tokens, context: Tokens) -> Tokens:
+        mixed = self.attention(x, context).astype(x.dtype) @ self._split(self.value(context))
+        return self.out(mixed.swapaxes(1, 2).reshape(x.shape))
+
+    def attention(self, x: Tokens, context: Tokens) -> Attention:
+        query, key = self._split(self.query(x)), self._split(self.key(context))
+        return jax.nn.softmax(((query * query.shape[-1] ** -0.5) @ key.mT).astype(jnp.float32))
+
+    def mlp(self, x: Tokens) -> Tokens:
+        return self.fc2(self.activation(self.fc1(self.norm2(x))))
+
+    def _split(self, x: Tokens) -> Float[Array, "batch head token dim"]:
+        return x.reshape(len(x), x.shape[2], self.heads, -1).swapaxes(1, 2)
+
+
+class Block(Attending):
+    """With `gains`, each branch is scaled channel by channel, as in DINOv2."""
+
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        heads: int,
+        activation: Activation,
+        epsilon: float,
+        gains: bool,
+        *,
+        rngs: nnx.Rngs,
+    ):
+        super().__init__(width, hidden, heads, activation, epsilon, rngs=rngs)
+        self.norm1 = LayerNorm(width, epsilon)
+        self.gain1, self.gain2 = (nnx.Param(jnp.ones(width)) if gains else None for _ in range(2))
+
+    def __call__(self, x: Tokens, train: Train | None, keep: int | None = None) -> Tokens:
+        """Computes only the first `keep` tokens, which still attend to all."""
+        y = self.norm1(x)
+        return self.update(x[:, :, :keep], self.attend(y[:, :, :keep], y))
+
+    def update(self, x: Tokens, attended: Tokens) -> Tokens:
+        x = x + _scaled(attended, self.gain1)
+        return x + _scaled(self.mlp(x), self.gain2)
+
+
+class AttentionPool(Attending):
+    """A learnt token that reads the patches once, after the last block."""
+
+    def __init__(
+        self, width: int, hidden: int, heads: int, activation: Activation, epsilon: float, *, rngs: nnx.Rngs
+    ):
+        super().__init__(width, hidden, heads, activation, epsilon, rngs=rngs)
+        self.probe = nnx.Param(normal(rngs, (1, 1, width)))
+
+    def probes(self, patches: Tokens) -> Tokens:
+        return jnp.broadcast_to(self.probe[...], patches[:, :, :1].shape)
+
+    def __call__(self, patches: Tokens) -> Float[Array, "batch dim"]:
+        x = self.attend(self.probes(patches), patches)
+        return (x + self.mlp(x))[:, 0, 0]
+
+
+def _scaled(x: Tokens, gain: nnx.Param | None) -> Tokens:
+    return x if gain is None else gain[...].astype(x.dtype) * x

@@ -1,0 +1,34 @@
+"""SigLIP's image encoder (Zhai et al. 2023). Attention pooling gives it the token that it otherwise lacks."""
+
+from collections.abc import Callable
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from fsljax.core.registry import register
+from fsljax.models.attention import AttentionPool, Tokens
+from fsljax.models.backbone import BackboneConfig, Features, Pixels
+from fsljax.models.layers import Map
+from fsljax.models.vit import VisionTransformer
+
+
+@register("siglip")
+class SigLip(VisionTransformer):
+    epsilon, class_token, activation = 1e-6, False, staticmethod(jax.nn.gelu)  # The tanh approximation.
+
+    def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
+        super().__init__(config, rngs=rngs)
+        self.head = AttentionPool(
+            self.channels, self.hidden, self.heads, self.activation, self.epsilon, rngs=rngs
+        )
+
+    def token(self, x: Tokens) -> Features:
+        return self.head(x)
+
+    def token_and_attention(self, pixels: Pixels) -> tuple[Features, Float[Array, "batch patch"]]:
+        x = self.through(self.stages(), pixels)[-1]
+        return self.token(x), self.head.attention(self.head.probes(x), x)[:, :, 0].mean(1)
+
+    def last_attended(self, pixels: Pixels) -> tuple[Map, Callable[[Map], Features]]:
+        return self.feature_map(pixels), lambda x: self.token(x.reshape(len(x), 1, -1, self.channels))

@@ -1,0 +1,93 @@
+"""The vision transformer (Dosovitskiy et al. 2021). DINOv2 and SigLIP are small changes to it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from fsljax.core.errors import UserError
+from fsljax.core.registry import register
+from fsljax.models.attention import Block, Embedding, LayerNorm, Tokens, gelu, swiglu
+from fsljax.models.backbone import Backbone, BackboneConfig, Features, Pixels, Stage, evenly_spaced
+from fsljax.models.layers import Map, Train
+
+
+@register("vit")
+class VisionTransformer(Backbone):
+    """`widths` has one entry for each block."""
+
+    poolings = (*Backbone.poolings, "token")
+    default_widths = (768,) * 12
+    epsilon, gains, class_token, activation = 1e-12, False, True, staticmethod(gelu)
+
+    def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
+        super().__init__(config)
+        widths = config.widths or self.default_widths
+        width, heads = widths[0], config.heads or max(widths[0] // 64, 1)
+        if set(widths) != {width} or width % heads:
+            raise UserError(f"{config.name} needs equal widths that its {heads} heads divide, not {widths}.")
+        self.hidden = config.hidden or (8 * math.ceil(8 * width // 3 / 8) if config.swiglu else 4 * width)
+        shape = width, self.hidden, heads, swiglu if config.swiglu else self.activation, self.epsilon
+        self.embedding = Embedding(width, config.patch, config.grid, self.class_token, rngs=rngs)
+        self.blocks = nnx.List(Block(*shape, self.gains, rngs=rngs) for _ in widths)
+        self.norm = LayerNorm(width, self.epsilon)
+        self.channels, self.min_size, self.heads = width, config.patch, heads
+
+    def stages(self) -> Sequence[Stage]:
+        return [self.embedding, *self.blocks]
+
+    def finish(self, x: Tokens, train: Train | None) -> Tokens:
+        return self.norm(x.astype(jnp.float32))
+
+    def token(self, x: Tokens) -> Features:
+        """Of the finished tokens."""
+        return x[:, 0, 0]
+
+    def feature_map(self, pixels: Pixels, train: Train | None = None) -> Map:
+        """The patch tokens. Pooling them does not give the class token: call the model for that."""
+        return self._grid(super().feature_map(pixels, train), pixels)
+
+    def __call__(self, pixels: Pixels, train: Train | None = None) -> Features:
+        if self.config.pooling != "token":
+            return super().__call__(pixels, train)
+        last = functools.partial(self.blocks[-1], keep=1 if self.class_token else None)
+        return self.token(self.through([*self.stages()[:-1], last], pixels, train)[-1])
+
+    def readouts(self, pixels: Pixels) -> tuple[Features, ...]:
+        """The patches' mean and then the token at four depths, each after the final norm.
+
+        With another pooling than "token", the last depth gives the token first and the feature second.
+        """
+        *blocks, _ = self.through(self.stages(), pixels)[1:]
+        found = []
+        for x in evenly_spaced(blocks):
+            x = self.finish(x, None)
+            found += [self._grid(x, pixels).mean((1, 2)), self.token(x)]
+        if self.config.pooling != "token":
+            found[-2:] = found[-1], self.pool(self._grid(x, pixels))
+        return tuple(found)
+
+    def token_and_attention(self, pixels: Pixels) -> tuple[Features, Float[Array, "batch patch"]]:
+        """The token, and its last attention to each patch, as the mean over heads."""
+        x, last = self.through(self.stages()[:-1], pixels)[-2], self.blocks[-1]
+        y = last.norm1(x)
+        attention = last.attention(y[:, :, :1], y)[:, :, 0, 1:].mean(1)
+        return self.token(self.finish(last(x, None, keep=1), None)), attention
+
+    def last_attended(self, pixels: Pixels) -> tuple[Map, Callable[[Map], Features]]:
+        """The patches that the token last attends to, and the way from them to the token."""
+        x, last = self.through(self.stages()[:-1], pixels)[-2], self.blocks[-1]
+        y = last.norm1(x)
+
+        def token(patches: Map) -> Features:
+            context = y.at[:, 0, 1:].set(patches.reshape(len(x), -1, self.channels))
+            return self.token(self.finish(last.update(x[:, :, :1], last.attend(y[:, :, :1], context)), None))
+
+        return self._grid(y, pixels), token
+
+    def _grid(self, x: Tokens, pixels: Pixels) -> Map:
+        rows, columns = (side // self.config.patch for side in pixels.shape[1:3])
+        return x[:, 0, int(self.class_token) :].reshape(len(pixels), rows, columns, -1)

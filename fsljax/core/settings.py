@@ -41,11 +41,11 @@ Weight = Annotated[float, Between(0)]
 
 
 class Suggested(str):
-    """A value that a default or a preset gave. What a user types or assigns is plain text, and outranks it."""
+    """A value that a default or a preset gave. What a user types or assigns is a plain `str`."""
 
 
 class Variant:
-    """Settings that come in kinds. `@register("x")`, or `class X(Base, name="x")`, adds one to `Base.kinds`."""
+    """Settings that come in kinds. `@register("x")` or `class X(Base, name="x")` adds one."""
 
     kinds: ClassVar[Registry[type]]
     name: ClassVar[str]
@@ -150,7 +150,9 @@ def _build(cls: type[T], values: dict[str, Any], prefix: str) -> T:
 
 def _stand_in(base: type[Variant], kind: str, values: dict[str, Any]) -> type:
     def refuse(*arguments: Any) -> NoReturn:
-        raise UserError(f"The code of the {base.kinds.kind} {kind!r} is missing. Give its file with --plugin.")
+        raise UserError(
+            f"The {base.kinds.kind} {kind!r} is not loaded. Give its file with --plugin."
+        )
 
     methods = {name: refuse for name, member in vars(base).items() if callable(member) and name[0] != "_"}
     try:

@@ -49,6 +49,11 @@ class BackboneConfig:
     swiglu: bool = False  # The gated MLP of DINOv2's giant model.
     hidden: Annotated[int, Between(0, 32_768)] = 0  # The MLP's width. 0 means the usual one.
 
+    def adjustments(self) -> dict[str, Any]:
+        """What applies to weights that bring their own architecture: the size, and a chosen pooling."""
+        chosen = {} if isinstance(self.pooling, Suggested) else {"pooling": self.pooling}
+        return {"image_size": self.image_size, **chosen}
+
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:
         return settings.from_dict(cls, dict(fields), "backbone.")

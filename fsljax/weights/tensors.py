@@ -10,9 +10,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from fsljax.core.errors import UserError, check_choice
-from fsljax.models import BACKBONES, Backbone, BackboneConfig
-from fsljax.models.backbone import POOLINGS
+from fsljax.core.errors import UserError
+from fsljax.models import Backbone, BackboneConfig, build_backbone
 from fsljax.weights.names import Rule, torch_name
 
 Tensors = dict[str, np.ndarray]
@@ -31,13 +30,7 @@ class Weights:
 def assemble(weights: Weights, source: str) -> Backbone:
     """Fills an abstract backbone, so no initialiser is compiled or run."""
     config, rules = weights.config, weights.rules
-    check_choice("backbone", config.name, BACKBONES)
-    check_choice("pooling", config.pooling, POOLINGS)
-    backbone = nnx.eval_shape(lambda: BACKBONES[config.name](config, rngs=nnx.Rngs(0)))
-    if config.image_size < backbone.min_size:
-        raise UserError(
-            f"{config.name} needs an image size of at least {backbone.min_size}, not {config.image_size}."
-        )
+    backbone = build_backbone(config, abstract=True)
     misfit = f"{source} does not hold the {config.name} that it seems to"
     used = set()
     for name, variable in _variables(backbone):

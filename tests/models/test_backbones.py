@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from fsljax.core import settings
 from fsljax.core.errors import UserError
 from fsljax.models import BACKBONES, BackboneConfig
 from fsljax.models.layers import Train
@@ -14,8 +15,8 @@ from fsljax.models.layers import Train
 NARROW = {"resnet18": (4, 4, 8, 8), "resnet50": (4, 8, 8, 8), "wrn28_10": (4, 6, 8), "dinov2": (8, 8)}
 
 
-def abstract(name, **settings):
-    return nnx.eval_shape(lambda: BACKBONES[name](BackboneConfig(name, **settings), rngs=nnx.Rngs(0)))
+def abstract(name, **fields):
+    return nnx.eval_shape(lambda: BACKBONES[name](BackboneConfig(name, **fields), rngs=nnx.Rngs(0)))
 
 
 @pytest.mark.parametrize(
@@ -86,8 +87,8 @@ def test_widths_that_do_not_fit_are_refused(name, widths):
 
 def test_config_survives_json():
     config = BackboneConfig("dinov2", widths=(8, 8), mean=(0.1, 0.2, 0.3), swiglu=True)
-    restored = BackboneConfig.from_dict(json.loads(json.dumps(dataclasses.asdict(config))))
+    restored = settings.from_dict(BackboneConfig, json.loads(json.dumps(dataclasses.asdict(config))))
     assert restored == config
     assert hash(restored) == hash(config)
     with pytest.raises(UserError, match="Did you mean 'widths'"):
-        BackboneConfig.from_dict({"width": [8]})
+        settings.from_dict(BackboneConfig, {"width": [8]})

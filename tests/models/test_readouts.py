@@ -43,7 +43,9 @@ def test_a_backbone_with_its_own_call_keeps_its_feature():
         def __call__(self, pixels, train=None):
             return self.feature_map(pixels, train).max((1, 2))
 
-    first, last = nnx.jit(lambda model: model.readouts(PIXELS))(Own(BackboneConfig(mean=(0,) * 3, std=(1,) * 3)))
+    first, last = nnx.jit(lambda model: model.readouts(PIXELS))(
+        Own(BackboneConfig(mean=(0,) * 3, std=(1,) * 3))
+    )
     np.testing.assert_allclose(first, 2 * PIXELS.mean((1, 2)), rtol=1e-5)
     np.testing.assert_allclose(last, 2 * PIXELS.max((1, 2)) + 1, rtol=1e-5)
 
@@ -52,7 +54,13 @@ def test_a_backbone_with_its_own_call_keeps_its_feature():
 def test_the_ways_into_the_last_attention_end_at_the_token(name):
     def run(model):
         patches, token = model.last_attended(PIXELS)
-        return model(PIXELS), patches, token(patches), token(patches[::-1]), *model.token_and_attention(PIXELS)
+        return (
+            model(PIXELS),
+            patches,
+            token(patches),
+            token(patches[::-1]),
+            *model.token_and_attention(PIXELS),
+        )
 
     backbone = random_backbone(name, (8,), "token", patch=8, grid=2, heads=2)
     feature, patches, same, other, token, attention = nnx.jit(run)(backbone)

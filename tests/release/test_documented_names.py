@@ -156,8 +156,8 @@ def test_the_python_example_of_weights():
     pixels = np.zeros((2, 24, 24, 3), np.float32)
     assert backbone(pixels).shape == (2, 16)
     assert backbone.feature_map(pixels).shape == (2, 6, 6, 16)
-    save_weights(backbone, "again.safetensors")
-    assert fingerprint(load_weights("again.safetensors")) == EXPECTED["weights"]["finished"]["fingerprint"]
+    save_weights(backbone, "resized.safetensors")
+    assert fingerprint(load_weights("resized.safetensors")) == EXPECTED["weights"]["finished"]["fingerprint"]
 
 
 def test_a_classifier_takes_images_in_memory():

@@ -8,18 +8,7 @@ from tests.release import probes
 from tests.release.stored import EXPECTED, assert_same_rows, cases, disagreements
 
 ROWS = EXPECTED["methods"]
-# Each transform and each classifier at least once.
-ALWAYS = {
-    "proto 3",
-    "euclidean 3",
-    "logistic 3",
-    "simpleshot 3",
-    "soc 1",
-    "soc@reference 3",
-    "tcpr+soc 3",
-    "auto 3",
-}
-ALWAYS |= {"tcpr 3", "tcpr@reference 1", "tcpr-transductive 3", "tcpr-adaptive 3"}
+ALWAYS = {"proto 3", "euclidean 3", "logistic 3", "simpleshot 3", "tcpr 3", "soc 1", "soc@reference 3"}
 
 
 @pytest.mark.parametrize("case", cases(ROWS, thorough=set(ROWS) - ALWAYS))

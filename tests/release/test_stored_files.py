@@ -34,6 +34,7 @@ def assert_same_answers(actual, expected):
     assert_same(actual, expected | {"predictions": rows}, tolerance=1e-3)
 
 
+@pytest.mark.usefixtures("own_copy")
 def test_a_finished_run_prints_its_table_and_is_left_as_it_was():
     before = contents("finished")
     table = command("run --workdir finished")
@@ -42,11 +43,13 @@ def test_a_finished_run_prints_its_table_and_is_left_as_it_was():
     assert not Path("finished/results-2.json").exists()
 
 
+@pytest.mark.usefixtures("own_copy")
 def test_a_finished_run_evaluates_to_its_results():
     command("run --workdir finished --mode eval --config.eval.methods=proto,soc")
     assert_same_rows(probes.run_rows("finished", "results-2"), RUN["rows"][:2])
 
 
+@pytest.mark.usefixtures("own_copy")
 def test_a_finished_run_is_reported():
     command("report finished")
     page = Path("finished/report.html").read_text()
@@ -54,6 +57,7 @@ def test_a_finished_run_is_reported():
 
 
 @pytest.mark.parametrize("run", cases(["stopped-in-pretrain", "stopped-in-train"], ["stopped-in-pretrain"]))
+@pytest.mark.usefixtures("own_copy")
 def test_a_stopped_run_ends_as_the_release_would_have(run):
     assert "from step 4" in command(f"run --workdir {run}")
     assert_same(probes.curves(run), RUN["curves"], tolerance=1e-3)
@@ -85,6 +89,7 @@ def test_features_packs_and_images_evaluate_alike(name):
     assert_same_rows(probes.evaluate(f"{arguments} {EPISODES}"), rows)
 
 
+@pytest.mark.usefixtures("own_copy")
 def test_a_pack_can_stand_in_for_a_runs_images():
     command("data check pack")
     shutil.rmtree("data")
@@ -99,16 +104,17 @@ def test_features_are_extracted_as_before():
 
 
 @pytest.mark.parametrize("name", EXPECTED["classifiers"])
-def test_a_saved_classifier_answers_alike_without_its_photos(name):
-    shutil.rmtree("support")
+def test_a_saved_classifier_answers_alike(name, tmp_path):
     classifier = fsljax.Classifier.load(f"classifiers/{name}.npz")
     assert_same_answers(probes.answers(classifier), EXPECTED["classifiers"][name])
-    classifier.save("again.npz")
-    again = fsljax.Classifier.load("again.npz", backbone="weights/exported.safetensors")
+    classifier.save(tmp_path / "again.npz")
+    again = fsljax.Classifier.load(tmp_path / "again.npz", backbone="weights/exported.safetensors")
     assert_same_answers(probes.answers(again), EXPECTED["classifiers"][name])
 
 
-def test_a_saved_classifier_can_be_reviewed_and_changed():
+@pytest.mark.usefixtures("own_copy")
+def test_a_saved_classifier_can_be_reviewed_and_changed_without_its_photos():
+    shutil.rmtree("support")
     classifier = fsljax.Classifier.load("classifiers/proto.npz")
     assert_same(classifier.review().accuracy, EXPECTED["review"])
     assert_same_answers(probes.edited(classifier), EXPECTED["edited"])
@@ -122,7 +128,7 @@ def test_a_saved_classifier_can_be_reviewed_and_changed():
     ],
 )
 def test_predict_writes_the_releases_answers(source):
-    command(f"predict queries {source} --output answers.csv --report answers.html --save again.npz")
+    command(f"predict queries {source} --output answers.csv --report answers.html --save saved.npz")
     rows = csv.DictReader(io.StringIO(Path("answers.csv").read_text("utf-8")))
     ours = [row | {"label": row["label"] or None, "score": float(row["score"])} for row in rows]
     columns = "path", "label", "score", "status"

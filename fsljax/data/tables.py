@@ -20,7 +20,7 @@ Row = tuple[int, list[str]]  # The line's number, and its cells.
 class Table:
     """Cells as text, from whatever kind of file."""
 
-    path: epath.PathLike
+    path: str
     titles: list[str]  # Empty strings where the file has no header.
     rows: list[Row]
     unit: str = "line"  # What a row's number counts.

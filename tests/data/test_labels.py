@@ -63,6 +63,7 @@ def advised(message):
         (["train/cat.0.jpg", "train/cat.1.jpg", "train/dog.0.jpg", "train/dog.1.jpg", "test/1.jpg"], {}),
         (["01-cat.jpg", "02-dog.jpg", "03-cat.jpg", "04-dog.jpg"], {}),
         (["home/cat/a.jpg", "home/dog/b.jpg", "vet/cat/c.jpg", "vet/dog/d.jpg"], {}),
+        ([f"data/{name}" for name in FOLDERS] + ["unsorted/e.jpg"], {}),
         (["cat/front/a.jpg", "cat/side/b.jpg", "dog/front/c.jpg", "dog/side/d.jpg"], {}),
         (FLAT, {"train.csv": table("file,owner,pet", "Al,cat", "Bo,cat", "Al,dog", "Bo,dog")}),
         (FLAT, {"train.csv": table("file,category,species", "pet,cat", "pet,cat", "pet,dog", "pet,dog")}),
@@ -104,6 +105,7 @@ def test_a_doubtful_layout_stops_with_advice_that_gives_the_classes(tmp_path, im
         ("train.csv", ",file\n0,a.jpg\n1,b.jpg", "train.csv.*no labels"),
         ("train.csv", "z,cat\na,cat\nb,dog", "line 1: found no image"),
         ("labels.jsonl", '{"file": "a.jpg", "label": ["cat", "dog"]}', "several labels"),
+        ("train.txt", "\0a.jpg", "train.txt"),
         ("labels.ods", "", "labels.ods.*Save the sheet as a CSV"),
         ("Annotations/a.xml", "", "a.xml.*Annotations in this form"),
         ("yolo/a.txt", "0 .5 .5 .1 .1", "a.txt.*Annotations in this form"),
@@ -121,6 +123,7 @@ def test_what_is_wrong_with_the_labels_is_named(tmp_path, name, text, message):
         ("a.jpg cat 0\nb.jpg dog 1", ["cat", "dog"]),
         ("a.jpg 3 1\nb.jpg 4 1", ["3", "4"]),
         ("7 a.jpg cat\n8 b.jpg dog\n9 c.jpg dog", ["cat", "dog"]),
+        ("#Image Class ids\na.jpg 1 7\nb.jpg 2 7", ["1", "2"]),
         ("a.jpg,a\nb.jpg,A", ["A", "a"]),
         ('"file" "label"\n"1" "a.jpg" "cat"\n"2" "b.jpg" "dog"', ["cat", "dog"]),
         ('"file","label"\n"1","a.jpg","cat"\n"2","b.jpg","dog"', ["cat", "dog"]),
@@ -175,6 +178,16 @@ def test_arrays_are_named_by_their_entries(tmp_path, caplog):
     np.savez(tmp_path / "train.npz", data=np.zeros((4, 8)), labels=np.zeros(4))
     assert counts(make(tmp_path, FOLDERS)) == PETS
     assert "train.npz (entries: data, labels)" in caplog.text
+
+
+def test_an_archive_is_named_where_listed_images_are_missing(tmp_path):
+    with pytest.raises(UserError, match=r"line 2: .*images.zip.*Unpack"):
+        open_dataset(make(tmp_path, ["images.zip"], {"train.csv": table("file,label", *"1122")}))
+
+
+def test_an_unlabelled_split_is_no_class(tmp_path, caplog):
+    assert counts(make(tmp_path, [f"training_set/{name}" for name in FOLDERS] + ["test_set/e.jpg"])) == PETS
+    assert "not splits of class folders: test_set" in caplog.text
 
 
 def test_a_competitions_unlabelled_test_list_is_left_out(tmp_path, caplog):

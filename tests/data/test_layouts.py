@@ -75,7 +75,8 @@ def split_folders_by_other_names(w):
 
 
 def folders_within_classes(w):
-    w.images(lambda p: f"{p.label}/day {p.number % 2}/{p.file}")
+    w.images(lambda p: f"images/{p.label}/day {p.number % 2}/{p.file}")
+    w.put("meta/README", "")
     return Layout(top_folders=True)
 
 
@@ -171,6 +172,11 @@ def json_by_column(w):
     w.put("data.json", json.dumps({"files": [p.file for p in w.photos], "y": [p.label for p in w.photos]}))
 
 
+def json_under_a_key(w):
+    w.images()
+    w.put("dataset.json", json.dumps({"version": 1, "rows": [[p.file, p.label] for p in w.photos]}))
+
+
 def closer_look(w):
     w.images()
     for split in SPLITS:
@@ -211,7 +217,7 @@ def hub_parquet(w):
 
 UNSPLIT = [
     *(class_folders, folders_within_classes, classes_within_folders, one_hot, columns_by_name, label_first),
-    *(json_by_image, json_by_class, json_by_column, coco),
+    *(json_by_image, json_by_class, json_by_column, json_under_a_key, coco),
 ]
 SPLIT = [
     *(split_folders_by_other_names, class_in_the_name, a_table_a_split, numbers_that_restart_in_each_split),

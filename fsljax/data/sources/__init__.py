@@ -78,7 +78,7 @@ def _read_any(tree: folders.Tree, root: epath.Path, layout: Layout) -> Dataset:
         _ask_for_classes(tree, layout, unread)
     if layout.image_column or layout.label_column not in ("", NONE):
         logger.warning("Ignoring the columns that were named, since no table in %s is read.", tree.root)
-    dataset = folders.of_tree(tree.below(root), layout)
+    dataset = folders.read(tree.below(root), layout)
     unused.warn(tree, reasons)
     return dataset
 

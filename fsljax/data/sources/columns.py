@@ -122,7 +122,7 @@ def _choices(table: Table, others: list[int], known: list[int]) -> dict[str, lis
     repeating = [place for place in others if 1 < len(set(columns[place])) < len(table.rows)]
     if any(table.titles):  # Names before numbers.
         repeating.sort(key=lambda place: is_number(columns[place][0]))
-        lone = len(others) == 1 and not (choices or _counts_rows(columns[others[0]]))
+        lone = len(others) == 1 and not (choices or _names_rows(columns[others[0]]))
     else:
         lone = not choices
     seen = set(map(grouping, choices.values()))
@@ -133,8 +133,9 @@ def _choices(table: Table, others: list[int], known: list[int]) -> dict[str, lis
     return choices
 
 
-def _counts_rows(cells: list[str]) -> bool:
-    return len(set(cells)) == len(cells) and all(map(is_number, cells))
+def _names_rows(cells: list[str]) -> bool:
+    """An index or captions. A few different words may be classes of one photo each."""
+    return len(set(cells)) == len(cells) and (len(cells) > 10 or all(map(is_number, cells)))
 
 
 @functools.lru_cache

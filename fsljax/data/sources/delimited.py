@@ -19,9 +19,9 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> Table:
     def split(text: str, separator: str) -> list[Row]:
         if separator != " ":
             return split_rows(text, separator, path)
-        return [
-            (line, _words(cells[0], finder)) for line, cells in split_rows(text, "\0", path, quoted=False)
-        ]
+        lines = [(line, " ".join(cells)) for line, cells in split_rows(text, "\0", path, quoted=False)]
+        rows = [(line, _words(content, finder)) for line, content in lines]
+        return [row for row in rows if not row[1][0].startswith("#") or finder.has_image(row[1][0])]
 
     def sense(separator: str) -> tuple[float, int, int]:
         rows = [cells[:50] for _, cells in split(top, separator)]
@@ -40,7 +40,7 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> Table:
     if titles and rows and set(widths) == {len(titles) + 1} and _has_row_names(titles, rows):
         titles = ["", *titles]
     width = widths.most_common(1)[0][0] if rows else 0
-    return Table(path, titles or [""] * width, rows)
+    return Table(str(path), titles or [""] * width, rows)
 
 
 def _header(rows: list[Row], finder: Finder, layout: Layout) -> tuple[list[str], list[Row]]:

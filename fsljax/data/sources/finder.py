@@ -28,10 +28,10 @@ class Finder:
     """Lists hold other machines' paths, or bare names, so only the end of a path is trusted."""
 
     def __init__(self, tree: Tree) -> None:
-        self.root, self._tree = tree.root, tree
+        self.root, self.tree = tree.root, tree
         self._inside: dict[Parts, list[Parts]] = defaultdict(list)  # Folders with images, by ancestor.
         self._named: dict[str, list[Parts]] = defaultdict(list)
-        for folder in sorted(folder for folder, files in self._tree.items() if files):
+        for folder in sorted(folder for folder, files in self.tree.items() if files):
             for end in range(1, len(folder) + 1):
                 self._inside[folder[:end]].append(folder)
         for folder in self._inside:
@@ -47,7 +47,7 @@ class Finder:
     def _endings(self) -> set[str]:
         return {
             ending
-            for folder, files in self._tree.items()
+            for folder, files in self.tree.items()
             for parent in [path_key(folder[-1] if folder else self.root.name)]
             for file in files
             for name in _spellings(file)
@@ -58,14 +58,14 @@ class Finder:
         parts = _parts(entry.target)
         folder = _best(self._named.get(parts[-1], []), parts, entry)
         inside = [] if folder is None else self._inside[folder]
-        return ["/".join((*below, file)) for below in inside for file in self._tree[below]]
+        return ["/".join((*below, file)) for below in inside for file in self.tree[below]]
 
     def images(self, entries: Sequence[Entry]) -> list[str | None]:
         """Each image's path from the root, or its absolute path if it lies elsewhere."""
         wanted = [_parts(entry.target) for entry in entries]
         names, labels = {parts[-1] for parts in wanted}, {path_key(entry.label) for entry in entries}
         index: dict[Parts, list[Parts]] = defaultdict(list)  # By folder and name, and by name alone.
-        for folder, files in self._tree.items():
+        for folder, files in self.tree.items():
             parent = path_key(folder[-1] if folder else self.root.name)
             for file in files:
                 for name in names.intersection(_spellings(file)):

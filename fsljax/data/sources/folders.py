@@ -62,11 +62,7 @@ def list_images(folder: epath.PathLike) -> list[str]:
     return [os.path.join(folder, name) for name in tree.images()]
 
 
-def read(root: epath.Path) -> Dataset | None:
-    return of_tree(tree, Layout(top_folders=True)) if any((tree := scan(root)).values()) else None
-
-
-def of_tree(tree: Tree, layout: Layout) -> Dataset:
+def read(tree: Tree, layout: Layout) -> Dataset:
     top: Parts = ()
     while not (splits := _split_folders(tree, top)):
         # A lone folder around the classes, such as `images`, is no part of their names.
@@ -97,6 +93,16 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
         raise UserError(
             f"{root.joinpath(*top)} has no images {max(levels)} folders deep. Lower --class-level."
         )
+    inner = Counter(parts[:-1] for parts in filled if len(parts) == depth + 1 and not below[parts[:-1]])
+    if not (layout.levels or layout.top_folders) and (merged := [p for p in sorted(inner) if inner[p] > 1]):
+        doubt = (
+            f"In {root}, {some(['/'.join(parts) for parts in merged])} would be one class each, yet hold "
+            f"only folders. If those are the classes, give --class-level {max(levels) + 1}, and if not, "
+            f"--class-level {','.join(map(str, levels))}."
+        )
+        if any(are_containers(parts[-1:]) for parts in merged):
+            layout.ask(doubt)
+        logger.warning("%s", doubt)
     if empty := ["/".join(p) for p in below if len(p) <= depth and p not in filled and p[:-1] in filled]:
         logger.warning("Ignoring class folders in %s that hold no images: %s.", root, some(empty))
     if loose := ["/".join((*parts, f)) for parts in below if parts not in classes for f in below[parts]]:
@@ -135,22 +141,27 @@ def _levels(paths: Sequence[Parts], folder: epath.Path, layout: Layout) -> list[
         return _levels([path[:-1] for path in paths], folder, layout)
     every = list(range(1, depth + 1))
     omniglot = all(re.fullmatch(r"character\d+", name) for name in inner)
-    if depth == 1 or (omniglot and not layout.top_folders):
-        return every
+    first = next((level for level in every if len({path[level - 1] for path in paths}) > 1), 1)
+    if first == depth or (omniglot and not layout.top_folders):
+        return [first] if layout.top_folders else every
 
     def choice(levels: Sequence[int]) -> str:
         classes = sorted({"/".join(path[level - 1] for level in levels) for path in paths})
         return f"\n  --class-level {','.join(map(str, levels))} gives {len(classes):,}: {some(classes, 3)}"
 
     choices = "".join(map(choice, [*([level] for level in every), every]))
-    numbered = len({re.sub(r"\d+", "", name) for name in inner}) == 1
-    if not layout.top_folders and not numbered and len(set(inner)) < 0.75 * len(inner):
+    recurring = len(set(inner)) < 0.75 * len(inner) and not _numbered(inner)
+    if recurring and (not layout.top_folders or _numbered([path[first - 1] for path in paths])):
         layout.ask(
             f"The folders in {folder} hold subfolders of the same names. Which are the classes?{choices}"
         )
     taken = "each top folder" if layout.top_folders else "each inner folder"
     logger.warning("%s has folders within folders, and %s is taken for a class.%s", folder, taken, choices)
-    return [1] if layout.top_folders else every
+    return [first] if layout.top_folders else every
+
+
+def _numbered(names: Sequence[str]) -> bool:
+    return len({re.sub(r"\d+", "", name) for name in names}) == 1
 
 
 def _lone_folder(tree: Tree, top: Parts) -> Parts | None:
@@ -172,7 +183,7 @@ def _split_folders(tree: Tree, top: Parts) -> dict[str, Parts]:
     # `training_set` beside `test_set` is a split. `train_station` among many other folders is a class.
     others = [name for name in inside if split_in(name) not in (None, *splits)] if len(inside) <= 6 else []
     loose = {split_in(name) or "": name for name in others if holds_classes(name)}
-    if len(loose) == len(others) and len(splits | loose) >= max(2, len(inside) / 2):
+    if len({split_in(name) for name in others}) == len(others) >= max(2, len(inside) / 2) - len(splits):
         splits |= loose
     if splits and (others := [name for name in inside if name not in splits.values()]):
         logger.warning("Ignoring folders in %s that are not splits of class folders: %s.", root, some(others))

@@ -40,6 +40,11 @@ def read(path: epath.Path, finder: Finder) -> Table:
             if all(_has_images({key: value}, finder) for key, value in content.items() if value):  # Food-101.
                 return table(path, _PAIRS, [(name, label) for label in content for name in content[label]])
             return table(path, list(content), list(zip(*_columns(content, *content, path=path), strict=True)))
+    if isinstance(content, dict):  # The rows may lie under a key, beside a version or the like.
+        inner = [value for value in content.values() if isinstance(value, list)]
+        content = next((rows for rows in inner if rows and isinstance(rows[0], dict | list)), None)
+    if isinstance(content, list) and content and all(isinstance(row, list) for row in content):
+        return table(path, [""] * len(content[0]), content)
     if isinstance(content, list) and all(isinstance(record, dict) for record in content):
         titles = list(dict.fromkeys(title for record in content for title in record))
         return table(path, titles, [[record.get(title) for title in titles] for record in content])
@@ -47,7 +52,8 @@ def read(path: epath.Path, finder: Finder) -> Table:
 
 
 def table(path: epath.Path, titles: list[str], rows: Sequence[Sequence[Any]]) -> Table:
-    return Table(path, titles, [(n, [_text(cell) for cell in row]) for n, row in enumerate(rows, 1)], "entry")
+    numbered = [(number, [_text(cell) for cell in row]) for number, row in enumerate(rows, start=1)]
+    return Table(str(path), titles, numbered, "entry")
 
 
 def _load(path: epath.Path) -> Any:

@@ -37,7 +37,8 @@ def read(root: epath.Path, layout: Layout | None = None) -> Dataset | None:
             faults[_name(path, tree)] = error
     strange = [error for error in faults.values() if not isinstance(error, Unlabelled)]
     if strange and (listings or (len(paths) > 1 and not any(map(split_named, entries(root)[0])))):
-        raise UserError(f"{strange[0]} Correct the list, put or link the images there, or move it away.")
+        remedy = "Put or link the images there, or correct or remove the list."
+        raise UserError(f"{strange[0]} {remedy}{unused.about_archives(tree)}")
     if not listings:
         return None
     if len(listings) > 1 and not layout.split_column:
@@ -102,7 +103,10 @@ def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | N
     one_a_folder = len({os.path.basename(name) for name in listings}) == 1
     if len(splits) < len(listings) and not (one_a_folder and len(unused.tables(tree)) <= _OPENED):
         choices = some([f"--labels {name}" for name in listings], 10)
-        raise UserError(f"Several tables in {tree.root} label its images. Say which to use: {choices}.")
+        raise UserError(
+            f"Several tables in {tree.root} label its images. Say which to use: {choices}. "
+            "Give one for each split with commas between."
+        )
     return _dataset(_unsplit_if_one(list(listings.values())), tree, finder, layout, reasons)
 
 
@@ -180,7 +184,7 @@ def _find(listing: Listing, finder: Finder) -> Iterator[tuple[Entry, str]]:
         others = f", nor for {len(missing) - 1:,} more entries" if len(missing) > 1 else ""
         raise UserError(
             f"{missing[0].where}: found no {what} for {missing[0].target!r} under {finder.root}{others}. "
-            "Put or link the images there, or correct the list."
+            f"Put or link the images there, or correct the list.{unused.about_archives(finder.tree)}"
         )
     return ((entry, file) for entry, files in zip(listed, found, strict=True) for file in files)
 

@@ -61,6 +61,12 @@ def advice(file: epath.Path) -> str:
     return _ADVICE.get(file.suffix.lower(), "")
 
 
+def about_archives(tree: Tree) -> str:
+    """To follow a message that images are missing."""
+    archives = [file for file in tree.others if _advice(file) == _ARCHIVE]
+    return f" Are they in {some(archives)}? {_ARCHIVE}" if archives else ""
+
+
 def may_hold_labels(tree: Tree) -> bool:
     return bool(sidecars(tree)) or any(_advice(f) in (_SHEET, _ANNOTATIONS, _TABLE) for f in _others(tree))
 

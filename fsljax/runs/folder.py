@@ -1,6 +1,7 @@
 """A run's folder: what it was made from, and what it holds."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator
@@ -118,6 +119,9 @@ class Run:
 
 
 def differences(stored: Config, asked: Config) -> str:
+    if stored.init and asked.init:  # The weights bring the rest of the backbone's description.
+        backbone = dataclasses.replace(stored.backbone, **asked.backbone.adjustments())
+        asked = dataclasses.replace(asked, backbone=backbone)
     old, new = (settings.flatten(settings.to_dict(config)) for config in (stored, asked))
     names = [name for name in old | new if old.get(name) != new.get(name) and not name.startswith(_FREE)]
     changes = [f"{name} is {old.get(name)!r} there and {new.get(name)!r} here" for name in names[:3]]

@@ -1,63 +1,82 @@
-"""The parts that a method is composed of: named functions whose keyword arguments are their settings."""
+"""What views, transforms and learners share: their annotated fields are their settings."""
 
+import copy
 import dataclasses
 import functools
-import inspect
 import typing
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax
 
 from fsljax.core.errors import UserError, check_choice
+from fsljax.core.registry import Registry
 from fsljax.core.settings import convert
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@typing.dataclass_transform(frozen_default=True)
 class Part:
-    """A way to view images, a feature transform or a classifier."""
+    """Each subclass is a frozen dataclass and a pytree. Float settings are traced, so trying other values
+    compiles nothing; the others are static."""
 
-    function: Callable[..., Any]
-    implies: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Defaults for the other parts.
-    reference: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The authors' settings.
-    needs_bank: bool = False
-    transductive: bool = False
-    normalizes: bool = True  # A classifier that scales its input to unit length itself.
-    per_crop: bool = False  # A classifier that takes each crop, where others take the crops' mean.
+    kinds: ClassVar[Registry]
+    name: ClassVar[str]
+    implies: ClassVar[Mapping[str, str]] = {}  # Defaults for a method's other parts, by their role.
+    authors: ClassVar[Mapping[str, Any]] = {}  # The settings that `@reference` selects.
+    authors_imply: ClassVar[Mapping[str, str]] = {}  # And the other parts that it selects.
+    traced: ClassVar[tuple[str, ...]] = ()  # Attributes that are traced though they are no floats.
 
-    @functools.cached_property
-    def defaults(self) -> dict[str, Any]:
-        parameters = inspect.signature(self.function).parameters.values()
-        return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-
-
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    """A part with a value for each of its settings."""
-
-    name: str
-    part: Part
-    settings: tuple[tuple[str, Any], ...]
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+        jax.tree_util.register_pytree_node(cls, _flatten, functools.partial(_unflatten, cls))
 
     @classmethod
-    def of(cls, name: str, part: Part, typed: list[str], reference: bool = False) -> "Choice":
-        """`typed` holds "setting=value", or a bare value for the first setting."""
-        values = part.defaults | (dict(part.reference) if reference else {})
-        hints = typing.get_type_hints(part.function, include_extras=True)
-        for item in typed:
-            if not values:
-                raise UserError(f"{name} has no settings, but was given {item!r}.")
-            setting, _, text = item.rpartition("=")
-            check_choice(f"setting of {name}", setting := setting or next(iter(values)), values)
-            values[setting] = convert(f"{name}'s {setting}", text, hints[setting])
-        return cls(name, part, tuple(values.items()))
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """From settings as they are typed or stored. Every value is checked."""
+        hints, values = _hints(cls), {**cls.defaults(), **values}
+        for name in values:
+            if not hints:
+                raise UserError(f"{cls.name} has no settings, but was given {values[name]!r}.")
+            check_choice(f"setting of {cls.name}", name, hints)
+        if missing := [name for name in hints if name not in values]:
+            raise UserError(f"{cls.name} needs a value for {missing[0]}, as in {cls.name}:{missing[0]}=1.")
+        return cls(**{name: convert(f"{cls.name}'s {name}", values[name], hints[name]) for name in hints})
 
-    def __getitem__(self, setting: str) -> Any:
-        return dict(self.settings)[setting]
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        return list(_hints(cls))
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self.part.function(*arguments, **dict(self.settings))
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return {name: getattr(cls, name) for name in _hints(cls) if hasattr(cls, name)}
 
-    def replace(self, **values: Any) -> "Choice":
-        return dataclasses.replace(self, settings=tuple((k, values.get(k, v)) for k, v in self.settings))
+    def replace(self, **values: Any) -> Self:
+        vars(changed := copy.copy(self)).update(values)
+        return changed
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, **dict(self.settings)}
+        return {"name": self.name, **{name: getattr(self, name) for name in _hints(type(self))}}
+
+
+@functools.cache
+def _hints(cls: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+@functools.cache
+def _traced(cls: Any) -> tuple[str, ...]:
+    plain = typing.get_type_hints(cls)
+    inherited = [name for base in cls.__mro__ for name in vars(base).get("traced", ())]
+    return tuple(dict.fromkeys([*(name for name in _hints(cls) if plain[name] is float), *inherited]))
+
+
+def _flatten(part: Part) -> tuple[list[Any], tuple[Any, ...]]:
+    traced = _traced(type(part))
+    static = tuple((name, getattr(part, name)) for name in _hints(type(part)) if name not in traced)
+    return [getattr(part, name) for name in traced], static
+
+
+def _unflatten(cls: type[Part], static: tuple[Any, ...], values: Any) -> Part:
+    vars(part := object.__new__(cls)).update([*static, *zip(_traced(cls), values, strict=True)])
+    return part

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Real
 
+from fsljax.methods.prototypes import flat_labels
 from fsljax.methods.sphere import HIGHEST, inverse_norm, normalize
 
 _MOMENTUM = 0.9
@@ -41,13 +42,27 @@ def cosine_head_scores(
     x = jnp.where(real[..., None], x, 0)
     if normalize_input:
         x, queries = normalize(x), normalize(queries)
+    settings = epochs, batch_size, scale, learning_rate
+    weights = train_cosine_head(x.reshape(-1, dim), flat_labels(real), way, key, *settings)
+    return jnp.where(real.any(axis=1), jnp.matmul(queries, weights.T, precision=HIGHEST), -jnp.inf)
+
+
+def train_cosine_head(
+    x: Float[Array, "n dim"],
+    labels: Int[Array, " n"],
+    way: int,
+    key: PRNGKeyArray,
+    epochs: int,
+    batch_size: int,
+    scale: Real[ArrayLike, ""],
+    learning_rate: Real[ArrayLike, ""],
+) -> Float[Array, "way dim"]:
+    """scale·W/‖W‖. Rows of padding are zero, and labelled -1."""
     scale, learning_rate = jnp.asarray(scale, jnp.float32), jnp.asarray(learning_rate, jnp.float32)
     start_key, order_key = jax.random.split(key)
-    start = jax.random.uniform(start_key, (way, dim), jnp.float32, -1, 1) / dim**0.5
-    order = _shuffles(order_key, real.ravel(), epochs)
-    weights = _train(x, real, start, order, batch_size, scale, learning_rate)
-    logits = scale * jnp.matmul(queries, normalize(weights).T, precision=HIGHEST)
-    return jnp.where(real.any(axis=1), logits, -jnp.inf)
+    start = jax.random.uniform(start_key, (way, x.shape[1]), jnp.float32, -1, 1) / x.shape[1] ** 0.5
+    order = _shuffles(order_key, labels >= 0, epochs)
+    return scale * normalize(_train(x, labels, start, order, batch_size, scale, learning_rate))
 
 
 def _shuffles(key: PRNGKeyArray, real: Bool[Array, " n"], epochs: int) -> Int[Array, "epoch n"]:
@@ -62,57 +77,56 @@ def _shuffles(key: PRNGKeyArray, real: Bool[Array, " n"], epochs: int) -> Int[Ar
 
 
 def _train(
-    support: Float[Array, "way shot dim"],
-    real: Bool[Array, "way shot"],
+    x: Float[Array, "n dim"],
+    labels: Int[Array, " n"],
     start: Float[Array, "way dim"],
     order: Int[Array, "epoch n"],
     batch_size: int,
     scale: Float[Array, ""],
     learning_rate: Float[Array, ""],
 ) -> Float[Array, "way dim"]:
-    """The weights after training from `start`, taking the flattened support in `order`.
+    """The weights after training from `start`, taking the support in `order`.
 
     Every gradient is a mix of support features and the weights themselves, so the weights never leave the
     span of the support and their start. SGD sees only dot products, so it runs as well on the rows of that
     set's Cholesky factor, which have the same ones: 30 numbers a vector at 5-way 5-shot, in place of 640.
     """
-    way, shot, dim = support.shape
-    x = support.reshape(way * shot, dim)
+    way, dim = start.shape
     rows = jnp.concatenate([x, start])
     with jax.default_matmul_precision("highest"):
         if len(rows) >= dim:
-            return _sgd(x, real, start, order, batch_size, scale, learning_rate)
+            return _sgd(x, labels, start, order, batch_size, scale, learning_rate)
         gram = rows @ rows.T
         # Repeated and zero rows make it singular. A ridge the size of its rounding error mends that.
         ridge = jnp.diag(gram) * (len(rows) + 32) * jnp.finfo(jnp.float32).eps + 1e-20
         factor = jnp.linalg.cholesky(gram + jnp.diag(ridge))
-        small = _sgd(factor[:-way], real, factor[-way:], order, batch_size, scale, learning_rate)
+        small = _sgd(factor[:-way], labels, factor[-way:], order, batch_size, scale, learning_rate)
         return jax.lax.linalg.triangular_solve(factor, small, lower=True) @ rows
 
 
 def _sgd(
     x: Float[Array, "n dim"],
-    real: Bool[Array, "way shot"],
+    labels: Int[Array, " n"],
     start: Float[Array, "way dim"],
     order: Int[Array, "epoch n"],
     batch_size: int,
     scale: Float[Array, ""],
     learning_rate: Float[Array, ""],
 ) -> Float[Array, "way dim"]:
-    way, shot = real.shape
-    epochs, n = order.shape
+    (epochs, n), classes = order.shape, jnp.arange(len(start))[:, None]
+    present = jnp.zeros(len(start) + 1, bool).at[labels].set(True)[:-1, None]
     # Batches have one shape. A slot's share of its batch's mean loss is 0 past the last real image.
     batches = jnp.pad(order, ((0, 0), (0, -n % batch_size))).reshape(-1, batch_size)
-    live = (jnp.arange(n + -n % batch_size) < real.sum()).reshape(-1, batch_size).astype(jnp.float32)
+    live = (jnp.arange(n + -n % batch_size) < (labels >= 0).sum()).reshape(-1, batch_size).astype(jnp.float32)
     shares = jnp.tile(live / jnp.maximum(live.sum(axis=1, keepdims=True), 1), (epochs, 1))
 
     def step(state: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
         weights, momentum = state
-        t, batch, share = inputs
+        t, batch, targets, share = inputs
         shrink = inverse_norm(weights)[:, None]
         cosine = weights @ x[batch].T * shrink
-        probability = jax.nn.softmax(scale * cosine, axis=0, where=real.any(axis=1, keepdims=True))
-        error = (probability - (batch // shot == jnp.arange(way)[:, None])) * share * scale * shrink
+        probability = jax.nn.softmax(scale * cosine, axis=0, where=present)
+        error = (probability - (targets == classes)) * share * scale * shrink
         # Dividing by ‖W‖ takes out of the gradient its part along W.
         radial = jnp.sum(error * cosine, axis=1, keepdims=True) * shrink
         gradient = error @ x[batch] + (_WEIGHT_DECAY - radial) * weights
@@ -121,5 +135,5 @@ def _sgd(
         taken = share[0] > 0  # A batch of nothing but padding is no step.
         return (weights - taken * learning_rate * updated, jnp.where(taken, updated, momentum)), None
 
-    inputs = (jnp.arange(len(batches)), batches, shares)
+    inputs = (jnp.arange(len(batches)), batches, labels[batches], shares)
     return jax.lax.scan(step, (start, jnp.zeros_like(start)), inputs)[0][0]

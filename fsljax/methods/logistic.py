@@ -1,10 +1,12 @@
 """Multinomial logistic regression on unit features, the classifier that Inv-Equ is evaluated with."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Real
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real
 
-from fsljax.methods.prototypes import unit_support
+from fsljax.methods.prototypes import flat_labels, unit_support
 from fsljax.methods.sphere import HIGHEST, normalize
 
 _TOLERANCE = 1e-6
@@ -26,41 +28,50 @@ def logistic_scores(
     none scores -inf.
     """
     unit, real = unit_support(support, mask)
-    way, shot, dim = unit.shape
+    model = fit_logistic(unit.reshape(-1, unit.shape[-1]), flat_labels(real), len(unit), c)
+    return jax.nn.log_softmax(model(normalize(jnp.asarray(query, jnp.float32))), where=real.any(axis=1))
+
+
+class Affine(NamedTuple):
+    mean: Float[Array, " dim"]
+    weights: Float[Array, "dim way"]
+    intercept: Float[Array, " way"]
+
+    def __call__(self, x: Float[Array, "query dim"]) -> Float[Array, "query way"]:
+        return jnp.matmul(x - self.mean, self.weights, precision=HIGHEST) + self.intercept
+
+
+def fit_logistic(x: Float[Array, "n dim"], labels: Int[Array, " n"], way: int, c: Real[ArrayLike, ""]) -> Affine:
+    """The logits. Rows of padding are zero, and labelled -1."""
+    real, targets = labels[:, None] >= 0, jax.nn.one_hot(labels, way)
     # The intercept absorbs any shift, and centring removes the steep direction that all features share.
-    mean = unit.sum(axis=(0, 1)) / jnp.maximum(real.sum(), 1)
-    x = jnp.where(real[..., None], unit - mean, 0).reshape(way * shot, dim)
+    mean = x.sum(axis=0) / jnp.maximum(real.sum(), 1)
+    x = jnp.where(real, x - mean, 0)
     with jax.default_matmul_precision("highest"):
-        if way * shot < dim:  # The penalty keeps the weights in the support's span.
-            basis, coordinates = jnp.linalg.qr(x.T)
-            weights, intercept = _fit(coordinates.T, real, c)
-            weights = basis @ weights
-        else:
-            weights, intercept = _fit(x, real, c)
-    centred = normalize(jnp.asarray(query, jnp.float32)) - mean
-    logits = jnp.matmul(centred, weights, precision=HIGHEST) + intercept
-    return jax.nn.log_softmax(logits, where=real.any(axis=1))
+        if len(x) >= x.shape[1]:
+            return Affine(mean, *_fit(x, targets, c))
+        basis, coordinates = jnp.linalg.qr(x.T)  # The penalty keeps the weights in the support's span.
+        weights, intercept = _fit(coordinates.T, targets, c)
+        return Affine(mean, basis @ weights, intercept)
 
 
 def _fit(
-    x: Float[Array, "n dim"], real: Bool[Array, "way shot"], c: Real[ArrayLike, ""]
+    x: Float[Array, "n dim"], targets: Float[Array, "n way"], c: Real[ArrayLike, ""]
 ) -> tuple[Float[Array, "dim way"], Float[Array, " way"]]:
     """Nesterov's method with gradient restarts (O'Donoghue and Candès, 2015).
 
     The softmax's Hessian never exceeds ½I (Böhning, 1992), which gives one safe preconditioner for the
     whole fit. So no line search is needed, and the episodes of a `vmap` advance together.
     """
-    way, shot = real.shape
-    n, dim = x.shape
-    x = jnp.concatenate([x, jnp.ones((n, 1), jnp.float32)], axis=1) * real.reshape(n, 1)
-    targets = jnp.repeat(jnp.eye(way, dtype=jnp.float32), shot, axis=0)
+    dim, way, present = x.shape[1], targets.shape[1], targets.any(axis=0)
+    x = jnp.concatenate([x, targets.sum(axis=1, keepdims=True)], axis=1)
     penalty = (jnp.arange(dim + 1) < dim) / jnp.asarray(c, jnp.float32)
     preconditioner = jnp.linalg.inv(x.T @ x / 2 + jnp.diag(penalty))
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         weights, velocity, run, steps, _ = state
         ahead = weights + run / (run + 3) * velocity
-        error = jax.nn.softmax(x @ ahead, where=real.any(axis=1)) - targets
+        error = jax.nn.softmax(x @ ahead, where=present) - targets
         gradient = x.T @ error + penalty[:, None] * ahead
         descent = preconditioner @ gradient
         velocity = ahead - descent - weights

@@ -4,7 +4,7 @@
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from fsljax.methods.sphere import HIGHEST, inverse_norm, normalize
 
@@ -17,10 +17,7 @@ def prototype_scores(
 ) -> Float[Array, "query way"]:
     """The cosine between each query and the mean of each class's unit features."""
     unit, real = unit_support(support, mask)
-    prototypes = normalize(unit.sum(axis=1))
-    x = jnp.asarray(query, jnp.float32)
-    cosine = jnp.matmul(prototypes, x.T, precision=HIGHEST).T * inverse_norm(x)[:, None]
-    return jnp.where(real.any(axis=1), cosine, -jnp.inf)
+    return jnp.where(real.any(axis=1), cosines(jnp.asarray(query, jnp.float32), unit.sum(axis=1)), -jnp.inf)
 
 
 def euclidean_scores(
@@ -35,10 +32,17 @@ def euclidean_scores(
     """
     unit, real = unit_support(support, mask)
     means = unit.sum(axis=1) / jnp.maximum(real.sum(axis=1, keepdims=True), 1)
-    x = normalize(jnp.asarray(query, jnp.float32))
-    dots = jnp.matmul(x, means.T, precision=HIGHEST)
-    scores = 2 * dots - jnp.sum(means * means, axis=1) - jnp.sum(x * x, axis=1, keepdims=True)
-    return jnp.where(real.any(axis=1), scores, -jnp.inf)
+    distances = squared_distances(normalize(jnp.asarray(query, jnp.float32)), means)
+    return jnp.where(real.any(axis=1), -distances, -jnp.inf)
+
+
+def cosines(x: Float[Array, "n dim"], y: Float[Array, "m dim"]) -> Float[Array, "n m"]:
+    return jnp.matmul(normalize(y), x.T, precision=HIGHEST).T * inverse_norm(x)[:, None]
+
+
+def squared_distances(x: Float[Array, "n dim"], y: Float[Array, "m dim"]) -> Float[Array, "n m"]:
+    dots = jnp.matmul(x, y.T, precision=HIGHEST)
+    return jnp.sum(y * y, axis=1) - 2 * dots + jnp.sum(x * x, axis=1, keepdims=True)
 
 
 def unit_support(
@@ -48,3 +52,8 @@ def unit_support(
     x = jnp.asarray(support, jnp.float32)
     real = jnp.ones(x.shape[:2], bool) if mask is None else jnp.asarray(mask, bool)
     return normalize(jnp.where(real[..., None], x, 0)), real
+
+
+def flat_labels(real: Bool[Array, "way shot"]) -> Int[Array, " n"]:
+    """The class of each row of the flattened support, and -1 for padding."""
+    return jnp.where(real, jnp.arange(len(real))[:, None], -1).ravel()

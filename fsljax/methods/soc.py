@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, ScalarLike
 
+from fsljax.methods.blocks import map_in_blocks
 from fsljax.methods.soc_search import floats_held, shared_features
 from fsljax.methods.sphere import HIGHEST, inverse_norm, normalize
-
-_BLOCK_FLOATS = 2**23  # classes are taken in blocks of about this size, so memory does not grow with way
 
 _Table = Float[Array, "crop crop query"]  # ω by query crop
 _Index = Int[Array, " query"]
@@ -42,7 +41,7 @@ def soc_scores(
     image scores -inf. `reference` gives the authors' released variant, whose config sets α to 1.
     """
     way, shot, crop, dim = jnp.shape(support)
-    omega = _map_classes(
+    omega = map_in_blocks(
         lambda images, real: shared_features(images, mask=real, search=search, reference=reference)[0],
         (support, mask),
         floats_held(shot, crop, dim, search),
@@ -94,7 +93,7 @@ def match_crops(
         values, row, column = (_pair_in_order if reference else _pair_greedily)(table)
         return jnp.sum(turns[:, None] * values, axis=0), column, row
 
-    return Matches(*(x.T for x in _map_classes(match_class, (weighted,), queries * crop**2)))
+    return Matches(*(x.T for x in map_in_blocks(match_class, (weighted,), queries * crop**2)))
 
 
 def _pair_greedily(table: _Table) -> tuple[Float[Array, "crop query"], _Index, _Index]:
@@ -131,11 +130,3 @@ def _largest(table: _Table) -> tuple[Float[Array, " query"], _Index, _Index]:
 
 def _powers(base: ScalarLike, count: int) -> Float[Array, " count"]:
     return jnp.asarray(base, jnp.float32) ** jnp.arange(count, dtype=jnp.float32)
-
-
-def _map_classes(function: Callable[..., Any], arguments: tuple[Any, ...], floats_each: int) -> Any:
-    """`vmap` over classes, in blocks if all of them at once would take too much memory."""
-    block = max(1, _BLOCK_FLOATS // max(1, floats_each))
-    if block >= len(arguments[0]):
-        return jax.vmap(function)(*arguments)
-    return jax.lax.map(lambda row: function(*row), arguments, batch_size=block)

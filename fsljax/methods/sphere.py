@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 # Accelerators multiply float32 in lower precision by default, which reorders close similarities.
@@ -16,3 +17,8 @@ def normalize(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
 def inverse_norm(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch"]:
     """1/‖x‖, finite at zero. Scaling x's dot products by it spares a normalised copy of a large x."""
     return jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, axis=-1), 1e-24))
+
+
+def unit(x: Float[np.ndarray, "*batch dim"]) -> Float[np.ndarray, "*batch dim"]:
+    """`normalize` on the host, where a new shape costs no compilation."""
+    return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)

@@ -1,0 +1,129 @@
+"""Runs any learner: pads its input to a few shapes, so that little is compiled, and masks its output."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from fsljax.learners.contract import Learner, Scores
+from fsljax.learners.task import UNDECLARED, Rows, Task
+
+_BLOCK = 64  # Queries in every call: one shape compiles once, and rounds alike in any batch.
+# On a CPU, LAPACK's routines wait for XLA's threads, and two callers can hold them all.
+_ALONE = threading.Lock()
+
+
+class Shape(NamedTuple):
+    """The static part of a `Task`."""
+
+    way: int
+    buckets: tuple[tuple[int, int], ...]
+    even: bool = False
+
+    @classmethod
+    def of(cls, labels: Int[np.ndarray, "task row"], way: int) -> "Shape":
+        """One that serves all of these tasks."""
+        shots = np.stack([np.bincount(row[row >= 0], minlength=way) for row in labels])
+        sizes, buckets, done = np.sort(shots).max(0)[::-1].tolist(), [], 0
+        while done < way:
+            # Five shots are the most that SOC searches exactly, so they are not padded to eight.
+            above = 0 if sizes[done] <= 5 else max(2 ** ((sizes[done] - 1).bit_length() - 1), 5)
+            stop = min(padded(sum(size > above for size in sizes), 1), way) if above else way
+            buckets.append((stop - done, max(padded(sizes[done], 16), 1)))
+            done = stop
+        return cls(way, tuple(buckets), bool((shots * way == labels.shape[1]).all()))
+
+
+class Answers(NamedTuple):
+    scores: Float[np.ndarray, "query way"]
+    views: Int[np.ndarray, "query way"] | None  # From `Learner.explain`.
+
+
+def padded(count: int, exact: int = 0) -> int:
+    """The next of 2, 3, 4, 6, 8, 12, 16, 24..., or `count` itself up to `exact`."""
+    return count if count <= exact else count + -count % 2 ** max(count.bit_length() - 2, 0)
+
+
+def answer(learner: Learner, task: Task, query: Rows) -> Scores:
+    """One whole task, to be run under `jit` and `vmap`."""
+    return _score(learner, *_fit(learner, task, query), query)[0]
+
+
+def _fit(learner: Learner, task: Task, query: Rows | None) -> tuple[Any, Bool[Array, " way"]]:
+    support = task.support if task.even else task.support.only(task.labels >= 0)
+    task = dataclasses.replace(task, support=support, query=query if learner.needs.queries else UNDECLARED)
+    with jax.default_matmul_precision("highest"):
+        return learner.fit(task), task.present
+
+
+def _score(learner: Learner, state: Any, present: Array, query: Rows) -> tuple[Scores, Array | None]:
+    with jax.default_matmul_precision("highest"):
+        return jnp.where(present, learner.score(state, query), -jnp.inf), learner.explain(state, query)
+
+
+_fit_once, _score_block = jax.jit(_fit), jax.jit(_score)
+
+
+class Fitted:
+    """A learner and one support, for queries that come later. Rows labelled -1 are left out."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        support: Rows,
+        labels: Int[np.ndarray, " row"],
+        key: PRNGKeyArray | None = None,
+        shape: Shape | None = None,
+    ):
+        self.learner, self.way = jax.device_put(learner), int(labels.max()) + 1
+        self.shape = shape or Shape.of(labels[None], padded(self.way))._replace(even=False)
+        rows, key = padded(len(labels)), jax.random.key(0) if key is None else key
+        labels = np.pad(labels.astype(np.int32), (0, rows - len(labels)), constant_values=-1)
+        self._task = Task(_padded_rows(support, rows), jnp.asarray(labels), key, UNDECLARED, *self.shape)
+
+    @functools.cached_property
+    def _state(self) -> tuple[Any, Array]:
+        return self._fit(None)
+
+    def _fit(self, query: Rows | None) -> tuple[Any, Array]:
+        with _ALONE:
+            return jax.block_until_ready(_fit_once(self.learner, self._task, query))
+
+    def __call__(self, query: Rows) -> Answers:
+        together = self.learner.needs.queries
+        size = padded(len(query)) if together else 8 if self.learner.needs.pixels else _BLOCK
+        results = []
+        for start in range(0, len(query), size):
+            block = _padded_rows(query[start : start + size], size)
+            state = self._fit(block) if together else self._state
+            with _ALONE:
+                results.append(jax.device_get(_score_block(self.learner, *state, block)))
+        return Answers(*jax.tree.map(lambda *x: np.concatenate(x)[: len(query), : self.way], *results))
+
+    def state(self) -> dict[str, np.ndarray]:
+        """By key path. A transductive learner has none until it meets its queries."""
+        return {} if self.learner.needs.queries else _by_path(jax.device_get(self._state))
+
+    def restore(self, stored: Mapping[str, np.ndarray]) -> None:
+        """Takes a `state()` in place of fitting, if it still has the form that `fit` gives."""
+        if stored:
+            like = jax.eval_shape(_fit, self.learner, self._task, None)
+            old, new = ({path: (x.shape, x.dtype) for path, x in s.items()} for s in (stored, _by_path(like)))
+            if old == new:
+                leaves = [jnp.asarray(stored[path]) for path in _by_path(like)]
+                self._state = jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _by_path(state: Any) -> dict[str, Any]:
+    paths = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in paths}
+
+
+def _padded_rows(rows: Rows, count: int) -> Rows:
+    return jax.tree.map(lambda x: np.pad(x, [(0, count - len(x))] + [(0, 0)] * (x.ndim - 1)), rows)

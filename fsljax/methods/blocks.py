@@ -1,0 +1,16 @@
+"""`vmap` with a bound on its memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+_BLOCK_FLOATS = 2**23
+
+
+def map_in_blocks(function: Callable[..., Any], arguments: tuple[Any, ...], floats_each: int) -> Any:
+    """In blocks if all rows at once would take too much memory, so that it does not grow with their number."""
+    block = max(1, _BLOCK_FLOATS // max(1, floats_each))
+    if block >= len(arguments[0]):
+        return jax.vmap(function)(*arguments)
+    return jax.lax.map(lambda row: function(*row), arguments, batch_size=block)

@@ -47,6 +47,10 @@ class Part:
         return list(_hints(cls))
 
     @classmethod
+    def is_text(cls, setting: str) -> bool:
+        return _hints(cls).get(setting) is str
+
+    @classmethod
     def defaults(cls) -> dict[str, Any]:
         return {name: getattr(cls, name) for name in _hints(cls) if hasattr(cls, name)}
 

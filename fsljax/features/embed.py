@@ -17,7 +17,7 @@ from fsljax.data.batches import prefetched
 from fsljax.data.dataset import ImageSet
 from fsljax.models import Backbone
 
-Readout = Callable[[Backbone, Array], Array]
+Readout = Callable[[Backbone, Array], Any]  # An array for each image, or a tuple of them.
 
 
 def _feature(backbone: Backbone, pixels: Array) -> Array:
@@ -41,26 +41,27 @@ class Embedder:
         boxes: Float[np.ndarray, "image view 4"],
         size: int = 0,
         readout: Readout = _feature,
-    ) -> Float[np.ndarray, "image view *shape"]:
+    ) -> Any:
+        """What `readout` gives, as [image, view, ...]. A box of NaN is skipped, and gets zeros."""
         size = size or self.backbone.config.image_size
-        total, batch = boxes.shape[0] * boxes.shape[1], _batch_size(size)
-        load = functools.partial(_load, images, boxes, size, self.backbone.config.interpolation, batch)
-        starts = range(0, total, batch)
+        slots, batch = np.flatnonzero(np.isfinite(boxes[..., 0])), _batch_size(size)
+        load = functools.partial(_load, images, boxes, slots, size, self.backbone.config.interpolation, batch)
+        starts, views = range(0, len(slots), batch), boxes.shape[1]
         forward = _compiled(self._graph, readout, sharding.replicated())
-        threads, features = 16 if sharding.on_accelerator() else 1, None
+        threads, done = 16 if sharding.on_accelerator() else 1, 0
         with prefetched(grain.MapDataset.source(starts).map(load), threads) as batches:
             results = (forward(self._state, sharding.shard(pixels)) for pixels in batches)
             ahead = next(results)
+            features = jax.tree.map(lambda x: np.zeros((*boxes.shape[:2], *x.shape[1:]), np.float32), ahead)
             for start in starts:
                 # The next batch is on its way before this one is waited for.
-                result, ahead = ahead, next(results, ahead)
-                if features is None:
-                    features = np.empty((total, *result.shape[1:]), np.float32)
-                stop = min(start + batch, total)
-                features[start:stop] = np.asarray(result)[: stop - start]
-                self.advance(stop // boxes.shape[1] - start // boxes.shape[1])
-        assert features is not None
-        return features.reshape(*boxes.shape[:2], *features.shape[1:])
+                result, ahead, own = ahead, next(results, ahead), slots[start : start + batch]
+                for whole, part in zip(jax.tree.leaves(features), jax.tree.leaves(result), strict=True):
+                    whole[np.divmod(own, views)] = np.asarray(part)[: len(own)]
+                finished = int(slots[start + batch]) // views if start + batch < len(slots) else len(boxes)
+                self.advance(finished - done)
+                done = finished
+        return features
 
 
 @functools.lru_cache(maxsize=16)
@@ -80,12 +81,12 @@ def _batch_size(size: int) -> int:
 
 
 def _load(
-    images: ImageSet, boxes: np.ndarray, size: int, interpolation: str, batch: int, start: int
+    images: ImageSet, boxes: np.ndarray, slots: np.ndarray, size: int, interpolation: str, batch: int, start: int
 ) -> UInt8[np.ndarray, "row size size 3"]:
     rows = np.arange(start, start + batch)[sharding.host_rows(batch)]
     pixels = np.zeros((len(rows), size, size, 3), np.uint8)
-    image_of, view_of = np.divmod(rows, boxes.shape[1])
-    for index in np.unique(image_of[image_of < len(boxes)]).tolist():
-        own = image_of == index
+    image_of, view_of = np.divmod(slots[rows[rows < len(slots)]], boxes.shape[1])
+    for index in np.unique(image_of).tolist():
+        own = np.flatnonzero(image_of == index)
         pixels[own] = crops.cut(images.open(index), boxes[index, view_of[own]], size, interpolation)
     return pixels

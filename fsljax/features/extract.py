@@ -14,7 +14,9 @@ from jaxtyping import Int
 from fsljax import weights
 from fsljax.core import preemption, sharding, storage
 from fsljax.core.errors import UserError
-from fsljax.core.parts import Choice
+from fsljax.core.registry import code_fingerprint
+from fsljax.features.views import FEATURES_ONLY, Views
+from fsljax.learners import Needs
 from fsljax.core.progress import progress
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
@@ -44,6 +46,14 @@ class Extractor:
         return self.images.classes
 
     @property
+    def names(self) -> Sequence[str]:
+        return self.images.names
+
+    @property
+    def digests(self) -> np.ndarray | None:
+        return self.images.digests
+
+    @property
     def dim(self) -> int:
         return self.backbone.dim
 
@@ -58,49 +68,55 @@ class Extractor:
             "backbone": config.name,
             "weights": weights.fingerprint(self.backbone),
             "image_size": config.image_size,
+            "preprocessing": {n: getattr(config, n) for n in ("crop_fraction", "squash", "interpolation")},
             "stored_resolution": np.median(np.asarray(self.images.sizes), axis=0).astype(int).tolist(),
             "data_fingerprint": self.fingerprint,
         }
 
-    def check_views(self, views: Choice) -> None:
-        if views.name == "box" and self.images.boxes is None:
-            raise UserError(f"The view `box` needs true boxes, but {self.name} has no boxes.csv.")
-        if 0 < views["size"] < self.backbone.min_size:
-            raise UserError(
-                f"This backbone needs a size of {self.backbone.min_size} px, not {views['size']}."
-            )
+    def check_views(self, views: Views) -> None:
+        if views.true_boxes and self.images.boxes is None:
+            raise UserError(f"The view `{views.name}` needs true boxes, but {self.name} has no boxes.csv.")
+        self.backbone.check_size(views.size)
 
     def extract(
-        self, views: Choice, rows: Int[np.ndarray, " row"] | None = None, seed: Sequence[int] = (0, 0)
+        self,
+        views: Views,
+        rows: Int[np.ndarray, " row"] | None = None,
+        seed: Sequence[int] = (0, 0),
+        needs: Needs = FEATURES_ONLY,
     ) -> Features:
         """An image's crops depend on `seed` and on its place in the whole set, not on `rows`."""
         rows = np.arange(len(self.images)) if rows is None else rows
-        step = max(_SHARD // dict(views.settings).get("count", 1), 1)
-        vectors = None
+        step, whole = max(_SHARD // views.count, 1), dict[str, np.ndarray]()
         with progress(f"Embedding {self.name} ({views.name})", len(rows), "images") as advance:
             embed = Embedder(self.backbone, advance)
             for start in range(0, len(rows), step):
-                shard = self._shard(embed, views, rows[start : start + step], seed)
-                if vectors is None:
-                    vectors = np.empty((len(rows), *shard.shape[1:]), np.float32)
-                vectors[start : start + step] = shard
-        assert vectors is not None
-        names = [self.images.names[row] for row in rows.tolist()]
-        origin = self.origin | {"views": views.describe()}
-        return Features(vectors, self.labels[rows], self.classes, names, self.name, origin)
+                for name, part in self._shard(embed, views, needs, rows[start : start + step], seed).items():
+                    if name not in whole:
+                        whole[name] = np.empty((len(rows), *part.shape[1:]), part.dtype)
+                    whole[name][start : start + step] = part
+        names, origin = [self.names[row] for row in rows.tolist()], self.origin | {"views": views.describe()}
+        about = self.labels[rows], self.classes, names, self.name, origin, np.asarray(self.digests)[rows]
+        return Features(whole.pop("vectors"), *about, whole)
 
-    def _shard(self, embed: Embedder, views: Choice, rows: np.ndarray, seed: Sequence[int]) -> np.ndarray:
+    def _shard(
+        self, embed: Embedder, views: Views, needs: Needs, rows: np.ndarray, seed: Sequence[int]
+    ) -> dict[str, np.ndarray]:
         seeds = np.column_stack([np.broadcast_to(seed, (len(rows), len(seed))), rows])
         if self.cache is None:
-            return views(embed, self.images.take(rows), seeds)
+            return views(embed, self.images.take(rows), seeds, needs).arrays()
         boxes = None if self.images.boxes is None else self.images.boxes[rows].tolist()
-        made_from = json.dumps([self.origin, views.describe(), seeds.tolist(), boxes])
+        looks = views.describe(), code_fingerprint(views), needs.readouts, needs.pixels
+        made_from = json.dumps([self.origin, self.backbone.trained_size, self.images.scale, looks, seeds.tolist(), boxes])
         file = self.cache / f"{hashlib.sha256(made_from.encode()).hexdigest()[:24]}.npz"
-        if sharding.agree(file.exists()):
+        if sharding.agree(storage.exists(file)):
             embed.advance(len(rows))
-            return storage.read_arrays(file, "feature shard")[1]["vectors"]
+            return storage.read_arrays(file, "feature shard")[1]
         preemption.stop_if_requested()
-        vectors = views(embed, self.images.take(rows), seeds)
+        arrays = views(embed, self.images.take(rows), seeds, needs).arrays()
         if sharding.is_leader():
-            storage.write_arrays(file, "feature shard", {}, vectors=vectors)
-        return vectors
+            storage.write_arrays(file, "feature shard", {}, **arrays)
+        return arrays
+
+
+Source = Features | Extractor

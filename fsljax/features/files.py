@@ -1,10 +1,8 @@
 """Feature files: our own npz, and the pickles and HDF5 files that the field passes around."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
-import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,10 +12,14 @@ from jaxtyping import Float, Int
 
 from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.core.parts import Choice
+from fsljax.learners import Rows
 from fsljax.data.pickles import load_pickle
 
 _HDF5, _PICKLE = (".h5", ".hdf5"), (".plk", ".pkl", ".pickle")
+_KEYS = {
+    "features": ("features", "vectors", "embeddings", "feats", "all_feats", "x"),
+    "labels": ("labels", "targets", "all_labels", "y"),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class Features:
     name: str = "the features"
     # What they were made from, where known: `backbone`, `weights` (its fingerprint), `views`, `split`...
     origin: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    digests: np.ndarray | None = None  # Of the images' content, where known.
+    more: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # As in `Rows.arrays`.
 
     def __post_init__(self) -> None:
         if self.vectors.ndim != 3 or 0 in self.vectors.shape or self.labels.shape != self.vectors.shape[:1]:
@@ -55,34 +59,48 @@ class Features:
         digest.update(self.labels.astype("<i4").tobytes())
         return digest.hexdigest()[:16]
 
-    def check_views(self, views: Choice) -> None:
-        """A plain `center`, the default, stands for whichever views the file holds."""
+    @functools.cached_property
+    def rows(self) -> Rows:
+        return Rows.from_arrays({**self.more, "vectors": self.vectors})
+
+    @property
+    def views(self) -> dict[str, Any]:
+        return dict(self.origin.get("views", {"name": "stored", "count": self.vectors.shape[1]}))
+
+    def narrowed(self, asked: Mapping[str, Any]) -> "Features":
+        """With the views that a method names. Fewer crops are the first ones, as they would be if drawn."""
         count = self.vectors.shape[1]
-        stored = self.origin.get("views", {"name": "crops" if count > 1 else "center", "count": count})
-        typed = {name: value for name, value in views.settings if value != views.part.defaults[name]}
-        if views.name not in ("center", stored["name"]) or any(
-            stored.get(k, v) != v for k, v in typed.items()
-        ):
-            wanted = ":".join([views.name, *(f"{name}={value}" for name, value in typed.items())])
+        stored = {**self.origin.get("views", {"name": "crops" if count > 1 else "center", "count": count})}
+        # The readouts are means over all of the views, so they cannot be narrowed.
+        fewer = asked.get("count", count) < count and not self.rows.readouts
+        stored |= {"count": asked["count"]} if fewer else {}
+        stored |= {"size": self.origin["image_size"]} if stored.get("size") == 0 else {}
+        if any(stored.get(k, v) != v for k, v in asked.items() if (k, v) != ("size", 0)):
+            wanted = ":".join([asked["name"], *(f"{k}={v}" for k, v in asked.items() if k != "name")])
             raise UserError(
                 f"{self.name} holds the views `{stored['name']}`, {count} an image, not `{wanted}`. "
                 f"Extract those with `fsljax features --views {wanted}`."
             )
+        if not fewer:
+            return self
+        origin = {**self.origin, "views": self.views | {"count": asked["count"]}}
+        return dataclasses.replace(self, vectors=self.vectors[:, : asked["count"]], origin=origin, more={})
 
 
 def save_features(features: Features, path: epath.PathLike) -> None:
     header = {"classes": list(features.classes), "names": list(features.names), "origin": features.origin}
-    storage.write_arrays(path, "features", header, vectors=features.vectors, labels=features.labels)
+    arrays = {"vectors": features.vectors, "labels": features.labels, "digests": features.digests, **features.more}
+    storage.write_arrays(path, "features", header, **{k: v for k, v in arrays.items() if v is not None})
 
 
 def is_feature_file(path: str) -> bool:
     file = storage.locate(path)
-    return file.suffix.lower() in (".npz", *_HDF5, *_PICKLE) and not file.is_dir()
+    return file.suffix.lower() in (".npz", *_HDF5, *_PICKLE) and not storage.is_dir(file)
 
 
 def load_features(path: epath.PathLike) -> Features:
     file = storage.locate(path)
-    if not file.is_file():
+    if not storage.exists(file):
         raise UserError(f"There is no feature file {path}.")
     readers = dict.fromkeys(_HDF5, _read_hdf5) | dict.fromkeys(_PICKLE, _read_pickle)
     if foreign := readers.get(file.suffix.lower(), _read_plain_npz)(file):
@@ -94,20 +112,38 @@ def load_features(path: epath.PathLike) -> Features:
         return Features(vectors, np.argsort(order)[labels], [str(n) for n in names[order]], name=str(path))
     header, arrays = storage.read_arrays(file, "features")
     stored = header["classes"], header["names"], str(path), header["origin"]
-    return Features(arrays["vectors"], arrays["labels"], *stored)
+    more = {name: array for name, array in arrays.items() if name not in ("vectors", "labels", "digests")}
+    return Features(arrays["vectors"], arrays["labels"], *stored, arrays.get("digests"), more)
 
 
 def _read_plain_npz(file: epath.Path) -> tuple[np.ndarray, np.ndarray] | None:
-    """From `np.savez(file, vectors=..., labels=...)`. Any other npz is left to our own reader."""
-    with contextlib.suppress(ValueError, EOFError, zipfile.BadZipFile), file.open("rb") as stream:
-        stored = np.lib.npyio.NpzFile(stream)
-        if "header" not in stored and {"vectors", "labels"} <= set(stored):
-            return stored["vectors"].astype(np.float32), stored["labels"]
-    return None
+    """From someone's own `np.savez`. One with a header is left to our own reader."""
+    stored = storage.read_npz(file, "features")
+    return None if "header" in stored else _named_arrays(file, stored)
+
+
+def _named_arrays(file: epath.Path, stored: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    found = {kind: [key for key in stored if key.lower() in keys] for kind, keys in _KEYS.items()}
+    for kind, keys in found.items():
+        if len(keys) != 1:
+            raise UserError(
+                f"{file} has the entries {', '.join(stored) or '(none)'}: its {kind} are "
+                f"{'ambiguous' if keys else 'missing'}. It needs `features` [image, dim] and `labels` [image]."
+            )
+    vectors, labels = (np.asarray(stored[key]) for (key,) in found.values())
+    if vectors.dtype.kind not in "fiub" or labels.size != len(np.atleast_1d(vectors)):
+        raise UserError(
+            f"{file} needs numeric features [image, dim] and one label for each image, but its shapes are "
+            f"{vectors.shape} and {labels.shape}."
+        )
+    count = int(np.ravel(stored["count"])[0]) if "count" in stored else None  # Then comes padding.
+    return vectors[:count].astype(np.float32), labels.ravel()[:count]
 
 
 def _read_pickle(file: epath.Path) -> tuple[np.ndarray, np.ndarray]:
     content = load_pickle(file)
+    if isinstance(content, dict) and any(str(key).lower() in _KEYS["features"][:-1] for key in content):
+        return _named_arrays(file, {str(key): value for key, value in content.items()})
     try:
         if isinstance(content, dict):
             classes = {label: np.asarray(rows, np.float32) for label, rows in content.items() if len(rows)}
@@ -125,9 +161,9 @@ def _read_pickle(file: epath.Path) -> tuple[np.ndarray, np.ndarray]:
 def _read_hdf5(file: epath.Path) -> tuple[np.ndarray, np.ndarray]:
     import h5py
 
-    try:
-        with file.open("rb") as stream, h5py.File(stream) as stored:
-            count = int(np.ravel(stored["count"])[0]) if "count" in stored else None  # Then comes padding.
-            return stored["all_feats"][:count].astype(np.float32), stored["all_labels"][:count]
-    except (OSError, KeyError) as error:
-        raise UserError(f"{file} is not an HDF5 file with `all_feats` and `all_labels`.") from error
+    with storage.reading(file) as stream:
+        try:
+            with h5py.File(stream) as stored:
+                return _named_arrays(file, stored)
+        except OSError as error:
+            raise UserError(f"{file} is damaged, or is not an HDF5 file.") from error

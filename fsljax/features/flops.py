@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.extend import core
 
-from fsljax.core.parts import Choice
+from fsljax.features.views import Views
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder, Readout
 from fsljax.models import Backbone
@@ -40,7 +40,7 @@ def largest_size(backbone: Backbone, flops: float, readout: Readout | None = Non
     return size
 
 
-def view_flops(backbone: Backbone, views: Choice, images: ImageSet) -> int:
+def view_flops(backbone: Backbone, views: Views, images: ImageSet) -> int:
     """Of all the passes that `views` makes over one image, the first of `images`."""
     meter = _Meter(backbone)
     views(meter, images.take(np.arange(1)), None)
@@ -57,7 +57,7 @@ class _Meter(Embedder):
         self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout | None = None
     ) -> np.ndarray:
         size = size or self.backbone.config.image_size
-        self.costs.append(boxes.shape[1] * pass_flops(self.backbone, size, readout))
+        self.costs.append(int(np.isfinite(boxes[..., 0]).sum()) * pass_flops(self.backbone, size, readout))
         answer = nnx.eval_shape(
             lambda model: _run(model, jnp.zeros((1, size, size, 3)), readout), self.backbone
         )

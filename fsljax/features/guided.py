@@ -10,7 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from fsljax.core.errors import UserError
-from fsljax.core.settings import Between, Natural
+from fsljax.core.registry import register
+from fsljax.core.settings import Between
+from fsljax.features.views import FEATURES_ONLY, Seeds, Size, Views, rows_at
+from fsljax.learners import Needs, Rows
 from fsljax.data.crops import WHOLE_IMAGE, Boxes
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder
@@ -38,24 +41,28 @@ class Plan(NamedTuple):
         return 3 * self.first**2 > self.size**2
 
 
-def guided(
-    embed: Embedder,
-    images: ImageSet,
-    seeds: Int[np.ndarray, "image number"] | None,
-    *,
-    budget: Annotated[float, Between(0, 100, above=True)] = 7.0,
-    size: Natural = 0,
-) -> Float[np.ndarray, "image view dim"]:
+@register("guided")
+class Guided(Views):
     """A first look, then closer ones at the object, for the FLOPs of `budget` passes at `size`."""
-    plan, dim = plan_looks(embed.backbone, budget, size), embed.backbone.dim
-    glance = copy.copy(embed)
-    glance.advance = lambda images: None  # An image is done only after its last look.
-    first = glance(images, np.tile(WHOLE_IMAGE, (len(images), 1, 1)), plan.first, _feature_then_heat)
-    side = math.isqrt(first.shape[-1] - dim)
-    least = np.minimum(plan.size / _MOST_ENLARGED / np.asarray(images.sizes), 1)
-    boxes = _at_least(boxes_around(first[:, 0, dim:].reshape(-1, side, side), plan.looks), least[:, None])
-    closer = embed(images, boxes, plan.size, look_feature)
-    return np.concatenate([closer, first[..., :dim]], 1) if plan.keeps_first else closer
+
+    budget: Annotated[float, Between(0, 100, above=True)] = 7.0
+    size: Size = 0
+
+    def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
+        plan, dim = plan_looks(embed.backbone, self.budget, self.size), embed.backbone.dim
+        glance, whole = copy.copy(embed), np.tile(WHOLE_IMAGE, (len(images), 1, 1))
+        glance.advance = lambda images: None  # An image is done only after its last look.
+        first = glance(images, whole, plan.first, _feature_then_heat)
+        side = math.isqrt(first.shape[-1] - dim)
+        least = np.minimum(plan.size / _MOST_ENLARGED / np.asarray(images.sizes), 1)
+        heat = first[:, 0, dim:].reshape(-1, side, side)
+        boxes = _at_least(boxes_around(heat, plan.looks), least[:, None])
+        if needs.readouts or needs.pixels:  # Such a learner pools the backbone's output in its own way.
+            return rows_at(embed, images, boxes, plan.size, needs)
+        closer = embed(images, boxes, plan.size, look_feature)
+        if plan.keeps_first:
+            return Rows.of(np.concatenate([closer, first[..., :dim]], 1), np.concatenate([boxes, whole], 1))
+        return Rows.of(closer, boxes)
 
 
 def plan_looks(backbone: Backbone, budget: float, size: int = 0) -> Plan:

@@ -1,32 +1,63 @@
-"""Ways to look at an image. Each gives features [image, view, dim].
+"""Ways to look at an image: each chooses boxes, and the backbone gives a feature for each box."""
 
-`seeds` holds one row of whole numbers for each image, which alone decides that image's random crops.
-"""
+from typing import Annotated, ClassVar
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
-from fsljax.core.errors import UserError
 from fsljax.core.parts import Part
-from fsljax.core.settings import Count, Fraction, Natural, Share
+from fsljax.core.registry import Registry, register
+from fsljax.core.settings import Between, Fraction, Share
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder
-from fsljax.features.guided import guided
 from fsljax.features.saliency import DETECTORS, saliency_boxes
+from fsljax.learners import Needs, Rows
+from fsljax.models import Backbone
 
-Seeds = Int[np.ndarray, "image number"]
-Viewed = Float[np.ndarray, "image view dim"]
+# One row of whole numbers for each image, which alone decides that image's random crops.
+Seeds = Int[np.ndarray, "image number"] | None
+ViewBoxes = Float[np.ndarray, "image view 4"]
+Size = Annotated[int, Between(0, 2048)]  # With 0, the backbone's own.
+
+FEATURES_ONLY = Needs()
+_ORDINARY = 1.6  # The longer side over the shorter. Cameras give 4:3 and 3:2.
+_MOST_TILES = 15
 
 
-def center_boxes(embed: Embedder, images: ImageSet) -> Float[np.ndarray, "image 1 4"]:
+class Views(Part):
+    kinds = Registry("views")
+    true_boxes: ClassVar[bool] = False  # It needs the data's boxes.csv.
+    size = 0  # A subclass that declares these two makes them settings.
+    count = 1
+
+    def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
+        raise NotImplementedError
+
+    def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
+        return rows_at(embed, images, self.boxes(embed, images, seeds), self.size, needs)
+
+
+def rows_at(embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int, needs: Needs) -> Rows:
+    *early, last = embed(images, boxes, size, _readouts) if needs.readouts else [embed(images, boxes, size)]
+    counts = np.isfinite(boxes[..., :1]).sum(1, dtype=np.float32)
+    readouts = [layer.sum(1) / counts for layer in (*early, last)] if needs.readouts else ()
+    return Rows.of(last, boxes, readouts, _pixels(embed, images, boxes, size) if needs.pixels else None)
+
+
+def _readouts(backbone: Backbone, pixels: Array) -> tuple[Array, ...]:
+    return backbone.readouts(pixels)
+
+
+def _pixels(embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int) -> np.ndarray:
     config = embed.backbone.config
-    return crops.center_boxes(np.asarray(images.sizes), config.crop_fraction, config.squash)[:, None]
+    how = size or config.image_size, config.interpolation
+    return np.concatenate([crops.cut(images.open(i), own[:1], *how) for i, own in enumerate(boxes)])
 
 
 def random_boxes(
-    images: ImageSet, seeds: Seeds | None, count: int, flip: bool = False, min_area: float = 0.08
-) -> Float[np.ndarray, "image count 4"]:
+    images: ImageSet, seeds: Seeds, count: int, flip: bool = False, min_area: float = 0.08
+) -> ViewBoxes:
     """Without seeds, every image gets the same relative boxes."""
     if seeds is None:
         boxes = np.tile(crops.spread_boxes(count, min_area), (len(images), 1, 1))
@@ -38,53 +69,79 @@ def random_boxes(
     return np.where(flip & mirrored, boxes[..., [2, 1, 0, 3]], boxes)
 
 
-def center(embed: Embedder, images: ImageSet, seeds: Seeds | None, *, size: Natural = 0) -> Viewed:
+@register("center")
+class Center(Views):
     """The backbone's own centre view."""
-    return embed(images, center_boxes(embed, images), size)
+
+    size: Size = 0
+
+    def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
+        config = embed.backbone.config
+        return crops.center_boxes(np.asarray(images.sizes), config.crop_fraction, config.squash)[:, None]
 
 
-def random_crops(
-    embed: Embedder,
-    images: ImageSet,
-    seeds: Seeds | None,
-    *,
-    count: Count = 7,
-    size: Natural = 0,
-    flip: bool = False,
-    min_area: Fraction = 0.08,
-) -> Viewed:
+@register("whole")
+class Whole(Center):
+    """The centre view of an ordinary photo, and the mean over square tiles of a longer one."""
+
+    def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
+        centres, sizes = self.boxes(embed, images, seeds), np.asarray(images.sizes)
+        long = (sizes.max(1) > _ORDINARY * sizes.min(1))[:, None, None]
+        tiles = _tiles(sizes)
+        tiles = np.where(long, tiles, np.where(np.arange(tiles.shape[1])[:, None] == 0, centres, np.nan))
+        rows = rows_at(embed, images, tiles.astype(np.float32), self.size, needs._replace(pixels=False))
+        mean = rows.views.sum(1) / np.isfinite(tiles[..., :1]).sum(1, dtype=np.float32)
+        boxes = np.where(long, crops.WHOLE_IMAGE, centres)
+        pixels = _pixels(embed, images, boxes, self.size) if needs.pixels else None
+        return Rows.of(mean[:, None], boxes, rows.readouts, pixels)
+
+
+def _tiles(sizes: Int[np.ndarray, "image 2"]) -> ViewBoxes:
+    """Squares from end to end, then NaN. Their number is odd, so that one lies where most subjects do."""
+    aspect = sizes.max(1, keepdims=True) / sizes.min(1, keepdims=True)
+    count = np.clip(np.ceil(aspect) // 2 * 2 + 1, 3, _MOST_TILES)
+    place, side = np.arange(count.max()), np.maximum(1 / aspect, 1 / count)
+    start = np.where(place < count, place / (count - 1) * (1 - side), np.nan)
+    across = np.stack([start, 0 * start, np.minimum(start + side, 1), 0 * start + 1], -1)
+    return np.where((sizes[:, 0] >= sizes[:, 1])[:, None, None], across, across[..., [1, 0, 3, 2]])
+
+
+@register("crops")
+class Crops(Views):
     """Random resized crops."""
-    return embed(images, random_boxes(images, seeds, count, flip, min_area), size)
+
+    count: Annotated[int, Between(1, 1000)] = 7
+    size: Size = 0
+    flip: bool = False
+    min_area: Fraction = 0.08
+    authors = {"flip": True}
+
+    def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
+        return random_boxes(images, seeds, self.count, self.flip, self.min_area)
 
 
-def true_box(embed: Embedder, images: ImageSet, seeds: Seeds | None, *, size: Natural = 0) -> Viewed:
+@register("box")
+class TrueBox(Views):
     """The true box, from the data's boxes.csv. An image that has none is taken whole."""
-    if images.boxes is None:
-        raise UserError("The view `box` needs true boxes: put a boxes.csv in the data's folder.")
-    return embed(images, np.where(np.isnan(images.boxes), crops.WHOLE_IMAGE, images.boxes)[:, None], size)
+
+    size: Size = 0
+    true_boxes = True
+
+    def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
+        boxes = np.asarray(images.boxes)
+        return np.where(np.isnan(boxes), crops.WHOLE_IMAGE, boxes)[:, None]
 
 
-def _salient(detector: str) -> Part:
-    default = DETECTORS[detector].threshold
+def _register_detector(detector: str) -> None:
+    @register(detector)
+    class Salient(Views):
+        __doc__ = f"The box that the {detector.upper()} saliency detector finds."
+        threshold: Share = DETECTORS[detector].threshold
+        size: Size = 0
 
-    def view(
-        embed: Embedder,
-        images: ImageSet,
-        seeds: Seeds | None,
-        *,
-        threshold: Share = default,
-        size: Natural = 0,
-    ) -> Viewed:
-        return embed(images, saliency_boxes(images, detector, threshold)[:, None], size)
-
-    view.__doc__ = f"The box that the {detector.upper()} saliency detector finds."
-    return Part(view)
+        def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
+            return saliency_boxes(images, detector, self.threshold)[:, None]
 
 
-VIEWS = {
-    "center": Part(center),
-    "crops": Part(random_crops, reference={"flip": True}),
-    "guided": Part(guided),
-    "box": Part(true_box),
-    **{detector: _salient(detector) for detector in DETECTORS},
-}
+for _detector in DETECTORS:
+    _register_detector(_detector)

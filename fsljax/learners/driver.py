@@ -50,13 +50,13 @@ def padded(count: int, exact: int = 0) -> int:
     return count if count <= exact else count + -count % 2 ** max(count.bit_length() - 2, 0)
 
 
-def answer(learner: Learner, task: Task, query: Rows) -> Scores:
-    """One whole task, to be run under `jit` and `vmap`."""
-    return _score(learner, *_fit(learner, task, query), query)[0]
+def answer(learner: Learner, task: Task) -> Scores:
+    """One whole task with its queries, to be run under `jit` and `vmap`."""
+    return _score(learner, *_fit(learner, task, task.query), task.query)[0]
 
 
-def _fit(learner: Learner, task: Task, query: Rows | None) -> tuple[Any, Bool[Array, " way"]]:
-    support = task.support if task.even else task.support.only(task.labels >= 0)
+def _fit(learner: Learner, task: Task, query: Rows) -> tuple[Any, Bool[Array, " way"]]:
+    support = task.support.only(task.even or task.labels >= 0)
     task = dataclasses.replace(task, support=support, query=query if learner.needs.queries else UNDECLARED)
     with jax.default_matmul_precision("highest"):
         return learner.fit(task), task.present
@@ -89,9 +89,9 @@ class Fitted:
 
     @functools.cached_property
     def _state(self) -> tuple[Any, Array]:
-        return self._fit(None)
+        return self._fit(UNDECLARED)
 
-    def _fit(self, query: Rows | None) -> tuple[Any, Array]:
+    def _fit(self, query: Rows) -> tuple[Any, Array]:
         with _ALONE:
             return jax.block_until_ready(_fit_once(self.learner, self._task, query))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -54,8 +54,10 @@ class Rows:
     def joined(self, *others: Self) -> Self:
         return jax.tree.map(lambda *columns: np.concatenate(columns), self, *others)
 
-    def only(self, kept: Bool[Array, " row"]) -> Self:
-        """The other rows become padding."""
+    def only(self, kept: Bool[Array, " row"] | Literal[True]) -> Self:
+        """The other rows become padding. A plain True lets XLA drop all later masking."""
+        if kept is True:
+            return dataclasses.replace(self, real=jnp.ones(len(self), bool))
         return jax.tree.map(lambda x: jnp.where(_along(kept, x), x, jnp.zeros((), x.dtype)), self)
 
     def mapped(self, function: Callable[[Float[Array, "*batch dim"]], Float[Array, "*batch new"]]) -> Self:

@@ -7,12 +7,23 @@ from fsljax.core.registry import register
 
 if TYPE_CHECKING:
     from fsljax.classifier import Classifier
+    from fsljax.data.layout import Layout
+    from fsljax.features.views import Views
+    from fsljax.learners import Learner, Needs, Transform
     from fsljax.runs import load_backbone
 
-__all__ = ["Classifier", "load_backbone", "register"]
-__version__ = "0.1.0"
+__all__ = ["Classifier", "Layout", "Learner", "Needs", "Transform", "Views", "load_backbone", "register"]
+__version__ = "0.2.0"
 
-_HOMES = {"Classifier": "fsljax.classifier", "load_backbone": "fsljax.runs"}
+_HOMES = {
+    "Classifier": "fsljax.classifier",
+    "Layout": "fsljax.data.layout",
+    "Learner": "fsljax.learners",
+    "Needs": "fsljax.learners",
+    "Transform": "fsljax.learners",
+    "Views": "fsljax.features.views",
+    "load_backbone": "fsljax.runs",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,13 +6,14 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import optimize, special
 
-from fsljax.classifier.fitting import Scorer, fit
-from fsljax.classifier.photos import Photos, unit
+from fsljax.classifier.photos import Photos
 from fsljax.core.errors import UserError
-from fsljax.evaluation.method import Method
+from fsljax.learners.driver import Fitted
+from fsljax.methods.sphere import unit
 
 FOLDS = 5
 _REJECTED = 0.05  # The share of photos from the classes themselves that an automatic threshold gives up.
+LEAST_PHOTOS = round(1 / _REJECTED) - 1
 _PRIOR_LOGITS = 14.0  # By which a support photo's class leads the average other, before any is held out.
 _PRIOR_SPREAD = 0.5  # Of the scale's logarithm.
 _SAMPLE = 2048  # Photos that are plenty for fitting one number.
@@ -25,18 +26,18 @@ class HeldOut(NamedTuple):
     scores: Float[np.ndarray, "held way"]
 
 
-def cross_validate(method: Method, photos: Photos, bank: Float[np.ndarray, "base dim"]) -> HeldOut:
+def cross_validate(fitted: Fitted, photos: Photos) -> HeldOut:
     """Each fold takes every fifth photo of each class. The only photo of a class is never held out."""
     rank, distinct = _ranks(photos)
     folds = np.where(distinct > 1, rank % FOLDS, -1)
     scores = np.zeros((len(photos), len(photos.classes)), np.float32)
     for fold in np.unique(folds[folds >= 0]):
         held = folds == fold
-        scores[held] = fit(method, photos.features, photos.labels, bank, ~held)(photos.features[held]).scores
+        scores[held] = fitted.without(held)(photos.rows[held]).scores
     return HeldOut(np.flatnonzero(folds >= 0), scores[folds >= 0])
 
 
-def softmax_scale(score: Scorer, photos: Photos, held: HeldOut) -> float:
+def softmax_scale(fitted: Fitted, photos: Photos, held: HeldOut) -> float:
     """Temperature scaling (Guo et al. 2017) with a prior, which decides alone when no photo can be held out.
 
     The prior also keeps the scale finite when every held-out photo is right. Methods and backbones score on
@@ -45,7 +46,7 @@ def softmax_scale(score: Scorer, photos: Photos, held: HeldOut) -> float:
     if (way := len(photos.classes)) == 1:
         return 1.0
     rows = _sample(len(photos))
-    lead = -_behind(score(photos.features[rows]).scores, photos.labels[rows]).mean() * way / (way - 1)
+    lead = -_behind(fitted(photos.rows[rows]).scores, photos.labels[rows]).mean() * way / (way - 1)
     prior = np.log(_PRIOR_LOGITS / max(lead, 1e-6))
     rows = _sample(len(held.rows))
     behind = _behind(held.scores[rows], photos.labels[held.rows[rows]])
@@ -67,9 +68,10 @@ def least_similarity(photos: Photos) -> float:
     _, rows, copies = np.unique(photos.labels * len(photos) + rank, return_index=True, return_counts=True)
     rows, copies = rows[distinct[rows] > 1], copies[distinct[rows] > 1]
     if not (place := int(_REJECTED * (len(rows) + 1))):
+        other = "add another class" if len(photos.classes) == 1 else "give a number between 0 and 1"
         raise UserError(
-            f"An automatic threshold needs {round(1 / _REJECTED) - 1} different photos in classes of two or "
-            f"more, and there are {len(rows)}. Add photos, or give a number between 0 and 1."
+            f"An automatic threshold needs {LEAST_PHOTOS} different photos in classes of two or more, and "
+            f"there are {len(rows)}. Add photos, or {other}."
         )
     x, labels = photos.units[rows], photos.labels[rows]
     cosines = x @ unit(photos.class_sums).T.astype(np.float32)

@@ -1,52 +1,46 @@
 """A classifier's arguments, checked and put into the form that it works with."""
 
+import logging
 import os
 from typing import Any
 
 import numpy as np
-from etils import epath
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
 from fsljax.classifier import inputs
+from fsljax.classifier.calibration import LEAST_PHOTOS
+from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos
 from fsljax.core import settings, storage
 from fsljax.core.errors import UserError
 from fsljax.data.images import read
 from fsljax.data.sources.naming import some
 from fsljax.data.survey import digest
-from fsljax.evaluation.compare import bank_features
-from fsljax.evaluation.datasets import Opener
-from fsljax.evaluation.method import Method, parse_method, pool_views
-from fsljax.evaluation.runner import check_bank, no_bank
-from fsljax.features import Features
-from fsljax.models import Backbone
-from fsljax.weights import fingerprint
+from fsljax.evaluation.method import Method, parse_method
+from fsljax.features.bank import no_bank
+
+logger = logging.getLogger(__name__)
 
 
-def inductive(text: str, has_bank: bool) -> Method:
-    method = parse_method(text)
-    if method.transform.part.transductive:
+def method(text: str, has_bank: bool, transductive: bool) -> Method:
+    parsed = parse_method(text)
+    if parsed.needs.queries and not transductive:
         raise UserError(
             f"The method {text} is transductive: an image's answer would depend on the other queries. "
-            "Use tcpr-support, or tcpr with --base."
+            "Pass --transductive if that suits you, or choose another method."
         )
-    if method.transform.name == "auto":
+    if parsed.needs.validation:
         raise UserError(
             f"The method {text} tunes on validation classes, which a classifier does not have. "
             "Run it with `fsljax evaluate`, and give the method that it chooses."
         )
-    if method.views.name == "box":
+    if parsed.views.true_boxes:
         raise UserError(f"The method {text} needs true boxes, which queries lack. Use center or crops.")
-    if method.transform.part.needs_bank and not has_bank:
-        raise no_bank(method)
-    if has_bank and not method.transform.part.needs_bank:
+    if parsed.needs.bank and not has_bank:
+        raise no_bank(text)
+    if has_bank and not parsed.needs.bank:
         raise UserError(f"The method {text} uses no base classes. Leave out --base, or use tcpr.")
-    return method
-
-
-def view_size(method: Method, backbone: Backbone) -> None:
-    if 0 < (size := method.views["size"]) < backbone.min_size:
-        raise UserError(f"This backbone needs a size of {backbone.min_size} px, not {size}.")
+    return parsed
 
 
 def threshold(value: float | str | None) -> float | str | None:
@@ -58,15 +52,23 @@ def threshold(value: float | str | None) -> float | str | None:
         raise UserError(f"The threshold must be a number from 0 to 1, auto or off, not {value!r}.") from None
 
 
-def bank(backbone: Backbone, base: epath.PathLike | None) -> Float[np.ndarray, "base dim"]:
-    """From a feature file, a data set's train split, or all of an unsplit set."""
-    if base is None:
-        return np.zeros((0, backbone.dim), np.float32)
-    source = Opener(backbone, None, {}).source(os.fspath(base), "train")
-    origin = {"backbone": backbone.config.name, "weights": fingerprint(backbone)}
-    ours = Features(np.zeros((1, 1, backbone.dim)), np.zeros(1), [], name="the support", origin=origin)
-    check_bank(ours, source)
-    return np.asarray(pool_views(bank_features(source).vectors))  # type: ignore[arg-type]
+def can_answer(fit: Fit, threshold: float | str | None) -> None:
+    if threshold == "auto":
+        fit.least_similarity  # noqa: B018  (It raises now, before any query is embedded.)
+    elif len(fit.photos.classes) < 2:
+        raise UserError(
+            f"{fit.photos.classes[0]} is the only class. Add another. Or, to tell it from everything else, "
+            f"give {LEAST_PHOTOS} photos of it or more (there are {len(fit.photos)}) and --threshold auto."
+        )
+
+
+def warn_of_two_labels(photos: Photos) -> None:
+    order = np.argsort(photos.digests, kind="stable")
+    a, b = order[:-1], order[1:]
+    twins = np.flatnonzero((photos.digests[a] == photos.digests[b]) & (photos.labels[a] != photos.labels[b]))
+    if len(twins):
+        pairs = [f"{photos.names[a[i]]} = {photos.names[b[i]]}" for i in twins]
+        logger.warning("The same photo is in two classes, and both labels are learnt: %s.", some(pairs))
 
 
 def chosen(known: Photos, classes: Any, photos: Any) -> Bool[np.ndarray, " photo"]:

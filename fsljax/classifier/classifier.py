@@ -1,46 +1,41 @@
 """Fit, predict, change and keep a classifier."""
 
-import dataclasses
-import functools
 import itertools
 import logging
 import os
+import threading
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from etils import epath
 from flax import nnx
-from scipy import special
 
 from fsljax import runs, weights
-from fsljax.classifier import calibration, checks, fitting, inputs
-from fsljax.classifier.photos import Photos, Viewer, embed_photos, unit
-from fsljax.classifier.review import Review, review
+from fsljax.classifier import checks, inputs, stored
+from fsljax.classifier.fit import Fit
+from fsljax.classifier.photos import Photos, embed_photos, embed_rows
+from fsljax.classifier.review import review
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.core.progress import progress
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
+from fsljax.data.layout import Layout
+from fsljax.evaluation.datasets import Opener
 from fsljax.evaluation.method import Method
+from fsljax.features import Features
+from fsljax.features.bank import bank_features, check_bank, given_for
+from fsljax.features.embed import Embedder
 from fsljax.models import Backbone
+from fsljax.report.findings import Prediction, Review, Support
 from fsljax.report.predictions import write_report
 
 logger = logging.getLogger(__name__)
 
 _CHUNK = 256  # Queries in memory at once.
 _CHUNK_BYTES = 64 * 2**20  # Larger ones are decoded again when they are embedded.
-
-
-@dataclasses.dataclass(frozen=True)
-class Prediction:
-    path: str  # As given; "#3" for the fourth image if that is no file.
-    label: str | None  # None unless the status is "ok".
-    score: float  # The estimated probability of the best class, given that the image is of some class.
-    status: Literal["ok", "unknown", "unreadable"]
-    ranking: tuple[tuple[str, float], ...] = ()  # The five best classes, with their scores.
-    nearest: str | None = None  # The name of the most similar support photo.
-    crop: tuple[float, ...] | None = None  # The view that counted most: x0, y0, x1, y1, from 0 to 1.
+_CHANGING = threading.Lock()  # Predicting needs none: it keeps to the `Fit` that it began with.
 
 
 class Classifier:
@@ -48,24 +43,27 @@ class Classifier:
 
     `threshold` turns on the answer "unknown": below that score or, with "auto", for an image that is further
     from every class than 95% of the support photos are. `base` is the bank of a method that needs one.
+    `transductive` allows a method whose answer depends on the other queries.
     """
 
-    _fit: "_Fit | None" = None
+    _fit: Fit | None = None
 
     def __init__(
         self,
         backbone: Backbone | epath.PathLike = "facebook/dinov2-small",
-        method: str = "proto",
+        method: str = "whole",
         *,
         image_size: int | None = None,
         threshold: float | str | None = None,
         base: epath.PathLike | None = None,
+        transductive: bool = False,
     ):
-        self.threshold = threshold
-        self._method = checks.inductive(method, base is not None)
+        self.threshold, parsed = threshold, checks.method(method, base is not None, transductive)
         self._open(backbone, image_size)
-        self._bank = checks.bank(self.backbone, base)
-        self._method = self._method.with_bank(len(self._bank))
+        if bank := base and Opener(self.backbone, None, {}, base=os.fspath(base)).bank():
+            origin = {"backbone": self.backbone.config.name, "weights": weights.fingerprint(self.backbone)}
+            check_bank("the support", self.backbone.dim, origin, bank)
+        self._bind(parsed, bank_features(bank) if bank else None)
 
     @property
     def threshold(self) -> float | str | None:
@@ -77,28 +75,49 @@ class Classifier:
 
     @property
     def classes(self) -> list[str]:
-        return list(self._photos.classes)
+        return list(self._fitted.photos.classes)
 
     @property
     def photos(self) -> list[tuple[str, str]]:
         """The name and class of each support photo."""
-        return list(zip(self._photos.names, self._photos.class_names, strict=True))
+        photos = self._fitted.photos
+        return list(zip(photos.names, photos.class_names, strict=True))
 
-    def fit(self, images: Any, labels: Any = None, *, skip_unreadable: bool = False) -> Self:
-        """Learns afresh from class folders, or from paths, arrays or PIL images with their labels."""
-        return self._learn(inputs.labelled(images, labels), None, skip_unreadable)
+    def fit(
+        self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
+    ) -> Self:
+        """Learns afresh from class folders, or from paths, arrays, bytes or PIL images with their labels."""
+        return self.learn(inputs.labelled(images, labels, layout), skip_unreadable, afresh=True)
 
-    def add(self, images: Any, labels: Any = None, *, skip_unreadable: bool = False) -> Self:
+    def add(
+        self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
+    ) -> Self:
         """As `fit`, but keeps what is known. Only photos that their class does not yet have are embedded."""
-        known = self._fit.photos if self._fit else None
-        return self._learn(inputs.labelled(images, labels), known, skip_unreadable)
+        return self.learn(inputs.labelled(images, labels, layout), skip_unreadable)
+
+    def learn(self, images: ImageSet, skip_unreadable: bool = False, afresh: bool = False) -> Self:
+        """`add` or `fit`, for a split of a data set."""
+        with _CHANGING:
+            known = self._fit.photos if self._fit and not afresh else None
+            scale = known.pixel_scale if known else None
+            images = survey.survey(images, skip_unreadable=skip_unreadable, scale=scale)
+            if known:
+                had = set(zip(known.class_names, known.digests, strict=True))
+                keys = zip(np.array(images.classes)[images.labels], np.asarray(images.digests), strict=True)
+                if not len(images := images.take(np.flatnonzero([key not in had for key in keys]))):
+                    return self
+            with progress("Embedding the support", len(images), "photos") as advance:
+                photos = embed_photos(Embedder(self.backbone, advance), self._method, images)
+            checks.warn_of_two_labels(self._keep(known.joined(photos) if known else photos).photos)
+        return self
 
     def remove(self, classes: Any = (), *, photos: Any = ()) -> Self:
         """Forgets classes, and photos given by their names in `self.photos` or as the images themselves."""
-        kept = np.flatnonzero(~checks.chosen(self._photos, classes, photos))
-        if not len(kept):
-            raise UserError("That would remove every photo. Use fit to start again.")
-        self._fit = _Fit(self._method, self._bank, self._photos.take(kept))
+        with _CHANGING:
+            known = self._fitted.photos
+            if not len(kept := np.flatnonzero(~checks.chosen(known, classes, photos))):
+                raise UserError("That would remove every photo. Use fit to start again.")
+            self._keep(known.take(kept))
         return self
 
     def predict(self, images: Any) -> list[Prediction]:
@@ -106,20 +125,16 @@ class Classifier:
         return list(self.stream(images))
 
     def stream(self, images: Any) -> Iterator[Prediction]:
-        """As `predict`, in constant memory however many images there are."""
-        if len(self.classes) < 2 and self.threshold != "auto":
-            raise UserError(
-                f"{self.classes[0]} is the only class. Add another, or set the threshold to auto."
-            )
-        least = self._fitted.least_similarity if self.threshold == "auto" else -np.inf
-        sources, start = inputs.each_image(images), 0
-        while chunk := list(itertools.islice(sources, _CHUNK)):
-            yield from self._answer(inputs.Sources(chunk, start), least)
+        """As `predict`, in constant memory however many images there are, unless it is transductive."""
+        fit, threshold, sources, start = self._fitted, self.threshold, inputs.each_image(images), 0
+        checks.can_answer(fit, threshold)
+        while chunk := list(itertools.islice(sources, None if fit.learner.needs.queries else _CHUNK)):
+            yield from self._answer(fit, inputs.Sources(chunk, start), threshold)
             start += len(chunk)
 
     def review(self) -> Review:
         """Cross-validated accuracy, confused classes, duplicates and photos that look mislabelled."""
-        return review(self._photos, self._fitted.held_out, self._fitted.scale)
+        return review(self._fitted)
 
     def report(
         self, path: epath.PathLike, images: Any = (), predictions: Iterable[Prediction] | None = None
@@ -127,37 +142,39 @@ class Classifier:
         """Writes `review` and the `predictions` for `images`, made now if not given, as one HTML page."""
         settings = {
             "Backbone": os.path.basename(self._source or self.backbone.config.name),
-            "Input size": f"{self._method.views['size'] or self.backbone.config.image_size} px",
+            "Input size": f"{self._method.views.size or self.backbone.config.image_size} px",
             "Method": self._method.text,
             "Threshold": "off" if self.threshold is None else self.threshold,
         }
-        sources = inputs.Sources(list(inputs.each_image(images)))
+        sources, photos = inputs.Sources(list(inputs.each_image(images))), (fit := self._fitted).photos
         answers = self.stream(sources.items) if predictions is None else predictions
-        write_report(path, settings, self._photos, self.review(), sources, answers if len(sources) else ())
+        support = Support(photos.names, photos.class_names, photos.thumbnails)
+        queries = sources, photos.pixel_scale, answers if len(sources) else ()
+        write_report(path, settings, support, review(fit), *queries)
 
     def save(self, path: epath.PathLike) -> None:
         """Stores features and thumbnails, and where the backbone's weights are, but not the weights."""
         storage.check_replaceable(path, "classifier")
-        header, arrays = self._photos.stored()
+        fit = self._fitted
+        header, arrays = stored.pack(self._method, self._bank, fit.photos, fit.fitted.state())
         header |= {
             "backbone": self._source,
             "weights": weights.fingerprint(self.backbone),
             "image_size": self.backbone.config.image_size,
-            "method": self._method.text,
             "threshold": self.threshold,
-            "scale": self._fitted.scale,
+            "scale": fit.scale,
         }
-        storage.write_arrays(path, "classifier", header, bank=self._bank, **arrays)
+        storage.write_arrays(path, "classifier", header, **arrays)
 
     @classmethod
     def load(cls, path: epath.PathLike, backbone: Backbone | epath.PathLike | None = None) -> Self:
         """`backbone` says where the same weights are now, if they have moved."""
         header, arrays = storage.read_arrays(path, "classifier")
-        self = cls.__new__(cls)
-        self.threshold, self._bank = header["threshold"], arrays["bank"]
-        self._method = checks.inductive(header["method"], len(self._bank) > 0).with_bank(len(self._bank))
+        method, bank, photos, state = stored.unpack(header, arrays)
         if (source := header["backbone"] if backbone is None else backbone) is None:
             raise UserError(f"{path} was fitted with a backbone in memory. Pass that backbone again.")
+        self = cls.__new__(cls)
+        self.threshold = header["threshold"]
         try:
             self._open(source, header["image_size"])
         except UserError as error:
@@ -169,8 +186,13 @@ class Classifier:
                 f"The weights of {self._source or 'this backbone'} are not those that {path} was fitted "
                 "with. Give the original ones with --backbone, or fit again."
             )
-        self._fit = _Fit(self._method, self._bank, Photos.restore(header, arrays))
-        self._fit.scale = header["scale"]
+        self._bind(method, bank)
+        fit = self._keep(photos)
+        if header["code"] == method.code:
+            fit.scale = header["scale"]
+            fit.fitted.restore(state)
+        else:
+            logger.warning("The code of %s has changed since %s was saved. Fitting again.", method.text, path)
         return self
 
     def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> None:
@@ -179,91 +201,35 @@ class Classifier:
             self.backbone = runs.resized(nnx.clone(backbone), image_size)
         else:
             self.backbone, file = runs.load_backbone(backbone, image_size), storage.locate(backbone)
-            self._source = os.fspath(file if file.exists() else backbone)
-        checks.view_size(self._method, self.backbone)
-        self._viewer = Viewer(self.backbone)
+            self._source = os.fspath(file if storage.exists(file) else backbone)
+        self._embed = Embedder(self.backbone)
+
+    def _bind(self, method: Method, bank: Features | None) -> None:
+        self.backbone.check_size(method.views.size)
+        self._method, self._bank = method.bind(given_for(method.needs, bank, self.backbone)), bank
+
+    def _keep(self, photos: Photos) -> Fit:
+        self._fit = Fit(self._method.learner, photos)
+        return self._fit
 
     @property
-    def _fitted(self) -> "_Fit":
+    def _fitted(self) -> Fit:
         if self._fit is None:
             raise UserError("This classifier has no photos yet. Call fit first.")
         return self._fit
 
-    @property
-    def _photos(self) -> Photos:
-        return self._fitted.photos
-
-    def _learn(self, images: ImageSet, known: Photos | None, skip_unreadable: bool) -> Self:
-        images = survey.survey(images, skip_unreadable=skip_unreadable)
-        if known:
-            had = set(zip(known.class_names, known.digests, strict=True))
-            keys = zip(np.array(images.classes)[images.labels], np.asarray(images.digests), strict=True)
-            if not len(images := images.take(np.flatnonzero([key not in had for key in keys]))):
-                return self
-        with progress("Embedding the support", len(images), "photos") as advance:
-            photos = embed_photos(Viewer(self.backbone, advance), self._method.views, images)
-        self._fit = _Fit(
-            self._method, self._bank, known.joined(photos) if known else photos.take(np.arange(len(photos)))
-        )
-        return self
-
-    def _answer(self, sources: inputs.Sources, least_similarity: float) -> list[Prediction]:
+    def _answer(self, fit: Fit, sources: inputs.Sources, threshold: float | str | None) -> list[Prediction]:
         names = [sources.name(index) for index in range(len(sources))]
         # With a class for each query, the classes that are left say which could be read.
-        places = [str(index) for index in range(len(names))]
-        images, faults = survey.read_all(
-            ImageSet(names, np.arange(len(names)), places, sources), memory=_CHUNK_BYTES
-        )
+        given = ImageSet(names, np.arange(len(names)), [str(place) for place in range(len(names))], sources)
+        images, faults = survey.read_all(given, memory=_CHUNK_BYTES, scale=fit.photos.pixel_scale, apart=True)
         for fault in faults:
             logger.warning("%s", fault)
         answers = [Prediction(name, None, 0.0, "unreadable") for name in names]
-        if not len(images):
-            return answers
-
-        photos, (features, boxes) = self._photos, self._viewer.view(self._method.views, images)
-        scores, crops = self._fitted.score(features)
-        scores = special.softmax(self._fitted.scale * scores.astype(np.float64), axis=1)
-        pooled, means = unit(unit(features).sum(1)), unit(photos.class_sums)
-        nearest, similarity = (pooled @ photos.units.T).argmax(1), (pooled @ means.T).max(1)
-        least_score = self.threshold if isinstance(self.threshold, float) else 0
-        for row, place in enumerate(map(int, images.classes)):
-            order = np.argsort(-scores[row], kind="stable")[:5]
-            ranking = tuple((photos.classes[label], float(scores[row, label])) for label in order)
-            crop = (unit(features[row]) @ means[order[0]]).argmax() if crops is None else crops[row, order[0]]
-            box = np.sort(boxes[row, crop].reshape(2, 2), axis=0).ravel()  # A mirrored view has x0 > x1.
-            known = ranking[0][1] >= least_score and similarity[row] >= least_similarity
-            answers[place] = Prediction(
-                names[place],
-                ranking[0][0] if known else None,
-                ranking[0][1],
-                "ok" if known else "unknown",
-                ranking,
-                photos.names[nearest[row]],
-                None if np.isnan(box).any() else tuple(box.tolist()),
-            )
+        for place in map(int, images.classes):  # What stays so is blank.
+            answers[place] = Prediction(names[place], None, 0.0, "unknown")
+        if len(images) and len(images := images.take(np.flatnonzero(~np.asarray(images.blank)))):
+            found = fit.answers(images.names, embed_rows(self._embed, self._method, images), threshold)
+            for place, answer in zip(map(int, images.classes), found, strict=True):
+                answers[place] = answer
         return answers
-
-
-@dataclasses.dataclass(eq=False)
-class _Fit:
-    """All that follows from one set of photos. Each part is computed once, when it is first needed."""
-
-    method: Method
-    bank: np.ndarray
-    photos: Photos
-
-    @functools.cached_property
-    def score(self) -> fitting.Scorer:
-        return fitting.fit(self.method, self.photos.features, self.photos.labels, self.bank)
-
-    @functools.cached_property
-    def held_out(self) -> calibration.HeldOut:
-        return calibration.cross_validate(self.method, self.photos, self.bank)
-
-    @functools.cached_property
-    def scale(self) -> float:
-        return calibration.softmax_scale(self.score, self.photos, self.held_out)
-
-    @functools.cached_property
-    def least_similarity(self) -> float:
-        return calibration.least_similarity(self.photos)

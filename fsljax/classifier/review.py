@@ -1,6 +1,5 @@
 """What may be wrong with the support: confused classes, copies, and photos that look mislabelled."""
 
-import dataclasses
 import io
 from collections import Counter
 
@@ -8,7 +7,8 @@ import numpy as np
 from PIL import Image
 from scipy import special
 
-from fsljax.classifier.calibration import HeldOut
+from fsljax.classifier.fit import Fit
+from fsljax.report.findings import Review
 from fsljax.classifier.photos import Photos
 
 _OWN, _OTHER = (
@@ -18,23 +18,8 @@ _OWN, _OTHER = (
 _COPY = 0.15  # How far the pixels of copies may differ, as a share of their contrast.
 
 
-@dataclasses.dataclass(frozen=True)
-class Review:
-    """Photos are given by their place in `Classifier.photos`."""
-
-    tested: dict[str, tuple[int, int]]  # For each class, the held-out photos that were right, and all.
-    confused: list[tuple[str, str, int]]  # A class, the one it was taken for, and how often; commonest first.
-    suspects: list[tuple[int, str, float]]  # A photo, the class that it looks like, and that class's score.
-    duplicates: list[tuple[int, int]]
-
-    @property
-    def accuracy(self) -> float | None:
-        """Cross-validated, in percent. None if no class has two different photos."""
-        right, count = map(sum, zip(*self.tested.values(), strict=True))
-        return 100 * right / count if count else None
-
-
-def review(photos: Photos, held: HeldOut, scale: float) -> Review:
+def review(fit: Fit) -> Review:
+    photos, held, scale = fit.photos, fit.held_out, fit.scale
     classes, labels, answers = photos.classes, photos.labels[held.rows], held.scores.argmax(1)
     right, count = (
         np.bincount(x, minlength=len(classes)).tolist() for x in (labels[labels == answers], labels)

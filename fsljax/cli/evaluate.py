@@ -6,6 +6,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from fsljax.cli import process
+from fsljax.cli.layout import add_layout_flags, layout_of
 from fsljax.core.errors import UserError
 
 if TYPE_CHECKING:
@@ -67,20 +68,26 @@ def _shared_flags(
     parser.add_argument("--split", help="train, val or test (the default); an unsplit set is taken whole")
     parser.add_argument("--seed", default=0, help="of the episodes and crops")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
+    add_layout_flags(parser)
     process.add_host_flags(parser)
     return parser
 
 
-def _opener(args: argparse.Namespace) -> "Opener":
+def _opener(args: argparse.Namespace, data: list[str], **choices: Any) -> "Opener":
+    from fsljax.config import DataConfig
     from fsljax.core import settings
     from fsljax.evaluation.datasets import Opener
-    from fsljax.runs import load_backbone, training_splits
+    from fsljax.runs import Run, load_backbone, training_splits
 
+    def reading(path: str) -> DataConfig:
+        layout = layout_of(args).settings() if path in data else {}
+        return DataConfig(path, skip_unreadable=args.skip_unreadable, **layout)
+
+    if not args.backbone:
+        return Opener(None, None, {}, reading, **choices)
     size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
-    backbone = args.backbone and load_backbone(args.backbone, size)
-    return Opener(
-        backbone, args.backbone, training_splits(args.backbone) if backbone else {}, args.skip_unreadable
-    )
+    backbone, trained_on = load_backbone(args.backbone, size), training_splits(args.backbone)
+    return Opener(backbone, args.backbone, trained_on, reading, stored_bank=Run(args.backbone).bank, **choices)
 
 
 def _warn_if_unsplit(args: argparse.Namespace, *targets: "Target") -> None:
@@ -95,7 +102,6 @@ def _evaluate(args: argparse.Namespace) -> None:
     from fsljax.core import settings, sharding, storage
     from fsljax.evaluation import parse_method, results
     from fsljax.evaluation.datasets import evaluate_targets
-    from fsljax.runs import Run
 
     shots = settings.convert("--shot", args.shot, tuple[settings.Count, ...])
     flags = {
@@ -104,23 +110,15 @@ def _evaluate(args: argparse.Namespace) -> None:
     protocol = settings.from_dict(
         EvalConfig, {"methods": args.method, "shots": shots, "split": args.split or "test", **flags}, "--"
     )
-    methods = [parse_method(text) for text in protocol.methods]
+    for text in protocol.methods:
+        parse_method(text)
     if args.save_episodes and len(args.data) > 1:
         raise UserError("--save-episodes takes one data set at a time.")
     storage.check_replaceable(args.json, "results")
     storage.check_replaceable(args.save_episodes, "episodes")
 
-    opener = _opener(args)
-    base = args.base and opener.source(args.base, "train")
-    if not base and opener.backbone and any(method.uses_bank for method in methods):
-        base = Run(args.backbone).bank(opener.backbone)
-    validation = args.val and opener.source(args.val, "val", any(m.views.name == "box" for m in methods))
-    if not any(method.uses_bank for method in methods):
-        base = None
-    targets = [opener.target(data, protocol, own_base=not base) for data in args.data]
-    targets = [
-        dataclasses.replace(t, base=base or t.base, validation=validation or t.validation) for t in targets
-    ]
+    opener = _opener(args, args.data, base=args.base, val=args.val)
+    targets = [opener.target(data, protocol) for data in args.data]
     _warn_if_unsplit(args, *targets)
     content, outcomes = evaluate_targets(targets, protocol)
     if sharding.is_leader():
@@ -140,21 +138,18 @@ def _features(args: argparse.Namespace) -> None:
     from fsljax.features.extract import Extractor
 
     protocol = settings.from_dict(EvalConfig, {"split": args.split or "test", "seed": args.seed}, "--")
-    views = parse_method(args.views).views
+    method = parse_method(args.views)
     if not args.output.lower().endswith(".npz"):
         raise UserError(f"A feature file's name must end in .npz, unlike {args.output}.")
-    if storage.locate(args.output).exists():
-        raise UserError(f"{args.output} exists. Choose another name, or remove it.")
+    storage.check_replaceable(args.output)
     if not args.backbone:
         raise UserError("Give the --backbone that is to make the features.")
-    target = _opener(args).target(
-        args.data, dataclasses.replace(protocol, methods=(args.views,)), own_base=False
-    )
+    target = _opener(args, [args.data]).target(args.data, dataclasses.replace(protocol, methods=(args.views,)))
     if not isinstance(target.source, Extractor):
         raise UserError(f"{args.data} already holds features.")
     _warn_if_unsplit(args, target)
-    target.source.check_views(views)
-    features = target.source.extract(views, seed=(protocol.seed, 0))
+    target.source.check_views(method.views)
+    features = target.source.extract(method.views, None, (protocol.seed, 0), method.needs._replace(pixels=False))
     if sharding.is_leader():
         save_features(
             dataclasses.replace(features, origin={**features.origin, **target.columns}), args.output

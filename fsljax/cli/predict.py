@@ -6,15 +6,14 @@ import contextlib
 import csv
 import io
 import logging
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import IO, TYPE_CHECKING
 
 from fsljax.cli import process
 from fsljax.cli.evaluate import HelpWithMethods
+from fsljax.cli.layout import add_layout_flags, layout_of
 from fsljax.core.errors import UserError
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         metavar="B",
         help="a run, weights or a Hugging Face name (default: facebook/dinov2-small)",
     )
-    add("--method", metavar="M", help="default: proto")
+    add("--method", metavar="M", help="default: whole, which is proto on all of the picture")
     add("--image-size", metavar="PX", help="default: the backbone's own")
     add("--base", metavar="DATA", help="images or features for the bank of a method that needs one")
     add("--threshold", metavar="T", help="answer `unknown` below this score; or auto, or off (the default)")
@@ -48,6 +47,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--report", metavar="FILE.html", help="write a page that reviews the support and explains each answer"
     )
     add("--skip-unreadable", action="store_true", help="leave out support photos that cannot be read")
+    add("--transductive", action="store_true", help="allow a method whose answers depend on each other")
+    add_layout_flags(parser)
     parser.set_defaults(handler=_predict)
 
 
@@ -99,65 +100,44 @@ def _check(args: argparse.Namespace) -> None:
             raise UserError(
                 f"A saved classifier has its own --{flag.replace('_', '-')}. Fit again to change it."
             )
-    if args.support is not None and not storage.locate(args.support).is_dir():
+    if args.support is not None and not (args.support and storage.is_dir(args.support)):
         raise UserError(f"There is no folder {args.support}. --support needs a folder for each class.")
     outputs = [storage.locate(path) for path in (args.output, args.save, args.report) if path]
     if len(set(outputs)) < len(outputs):
         raise UserError("--output, --save and --report need different files.")
-    for file in outputs:
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"Cannot write {file}: {error.strerror or error}.") from error
     storage.check_replaceable(args.save, "classifier")
     if args.report:
         page.check_replaceable(args.report)
-    if args.output and (local := Path(args.output).expanduser()).exists():
-        with local.open("rb") if local.is_file() else io.BytesIO(b"no file") as stored:
-            first = stored.readline(100).decode("utf-8-sig", "replace")
-        if first and first.strip() != _HEADER:
-            raise UserError(f"{args.output} exists and is not a CSV of predictions. Choose another name.")
+    storage.check_replaceable(args.output, "predictions", start=_HEADER + "\n")
 
 
 def _classifier(args: argparse.Namespace) -> "Classifier":
     from fsljax.classifier import Classifier
+    from fsljax.classifier.inputs import labelled
     from fsljax.core import settings
 
+    support = args.support and labelled(args.support, None, layout_of(args), args.queries)
     if args.classifier is not None:
         classifier = Classifier.load(args.classifier, args.backbone)
         if args.threshold is not None:
             classifier.threshold = args.threshold
     else:
-        given = {name: getattr(args, name) for name in ("backbone", "method", "threshold", "base")}
+        given = {name: getattr(args, name) for name in ("backbone", "method", "threshold", "base", "transductive")}
         size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
         classifier = Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size)
-    if args.support is not None:
-        classifier.add(args.support, skip_unreadable=args.skip_unreadable)
+    if support:
+        classifier.learn(support, args.skip_unreadable)
     logger.info("%d classes, from %d photos.", len(classifier.classes), len(classifier.photos))
     return classifier
 
 
-@contextlib.contextmanager
-def _output(path: str | None) -> Iterator[TextIO]:
-    """A file appears whole or not at all."""
-    if not path:
-        try:
-            yield sys.stdout
-            sys.stdout.flush()
-        except BrokenPipeError:  # As after `| head`. Python would try to flush again on leaving.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return
-    target = Path(path).expanduser()
-    partial = target.with_name(f".{target.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+def _output(path: str | None) -> contextlib.AbstractContextManager[IO[str]]:
+    from fsljax.core import storage
+
+    return storage.writing(path, text=True) if path else contextlib.nullcontext(sys.stdout)
 
 
-def _written(answers: Iterable["Prediction"], file: TextIO) -> Iterator["Prediction"]:
+def _written(answers: Iterable["Prediction"], file: IO[str]) -> Iterator["Prediction"]:
     for index, answer in enumerate(answers):
         if not index:  # Not sooner, so that a refusal prints no table.
             file.write(_HEADER + "\n")
@@ -169,6 +149,5 @@ def _written(answers: Iterable["Prediction"], file: TextIO) -> Iterator["Predict
 
 
 def _text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a name as a formula. Names may be invalid Unicode."""
-    cell = cell.encode(errors="backslashreplace").decode()
+    """An apostrophe keeps a spreadsheet from running a name as a formula."""
     return "'" + cell if re.match(r"\s*[=+@-]|[\t\r]", cell) and not re.fullmatch(r"-\d+", cell) else cell

@@ -1,11 +1,11 @@
 """`fsljax evaluate`, as a function: data sets or feature files in, results out."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from etils import epath
 
 from fsljax.config import DataConfig, EvalConfig
@@ -13,18 +13,13 @@ from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark, marks, seen_classes
 from fsljax.data.dataset import SPLITS, WHOLE
+from fsljax.data.survey import warn_if_shrunk
 from fsljax.evaluation import results
-from fsljax.evaluation.compare import (
-    Outcome,
-    Source,
-    bank_features,
-    check_protocol,
-    compare,
-    warn_about_resolution,
-)
+from fsljax.evaluation.compare import Outcome, check_protocol, compare
 from fsljax.evaluation.method import parse_method
-from fsljax.features.extract import Extractor
-from fsljax.features.files import is_feature_file, load_features
+from fsljax.features.bank import bank_features, holds_images_of
+from fsljax.features.extract import Extractor, Source
+from fsljax.features.files import Features, is_feature_file, load_features
 from fsljax.models import Backbone
 
 logger = logging.getLogger(__name__)
@@ -32,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Classes to evaluate on, with the validation and base classes of the same set if it has them."""
+    """Classes to evaluate on, with the validation and base classes that its methods need."""
 
     source: Source
     columns: dict[str, Any]  # For its rows of the results.
@@ -52,15 +47,18 @@ class Opener:
     backbone: Backbone | None
     backbone_name: str | None
     trained_on: dict[str, Any]  # From `fsljax.runs.training_splits`.
-    skip_unreadable: bool = False
+    reading: Callable[[str], DataConfig] = DataConfig  # How each path is to be read.
     cache: epath.Path | None = None
+    base: str | None = None  # The user's choices of a bank and of validation classes.
+    val: str | None = None
+    stored_bank: Callable[[Backbone], Features | None] = lambda backbone: None  # That of the backbone's run.
 
     def benchmark(self, path: str) -> Benchmark:
         if self.backbone is None:
             raise UserError(
                 f"{path} needs a --backbone, unless it is a feature file: .npz, .plk, .pkl or .hdf5."
             )
-        data = Benchmark(DataConfig(path, skip_unreadable=self.skip_unreadable))
+        data = Benchmark(self.reading(path))
         if data.unsplit and "train" in self.trained_on:
             stored = {name: self.trained_on[name]["classes"] for name in SPLITS if name in self.trained_on}
             named_alike = set().union(*stored.values()) <= set(data[WHOLE].classes)
@@ -83,33 +81,38 @@ class Opener:
         data = self.benchmark(path)
         return self.extractor(data, WHOLE if data.unsplit else split, boxes)
 
-    def target(self, data: str | Benchmark, protocol: EvalConfig, own_base: bool = True) -> Target:
-        if isinstance(data, str) and is_feature_file(data):
-            features = load_features(data)
-            known = {"split": WHOLE, "backbone": self.backbone_name or "unknown"} | dict(features.origin)
-            kept: dict[str, Any] = {
-                name: known[name]
-                for name in ("backbone", "split", "synthetic", "seen_in_training")
-                if name in known
-            }
-            return Target(features, {"data": storage.locate(data).name, **kept})
+    def bank(self, data: Benchmark | None = None) -> Source | None:
+        """The user's choice, or else the run's stored bank, or else the train split of `data`."""
+        return self._shared_bank or (self.extractor(data, "train") if data and "train" in data else None)
 
-        data = self.benchmark(data) if isinstance(data, str) else data
+    @functools.cached_property
+    def _shared_bank(self) -> Source | None:
+        if self.base:
+            return self.source(self.base, "train")
+        return self.stored_bank(self.backbone) if self.backbone else None
+
+    def target(self, data: str | Benchmark, protocol: EvalConfig) -> Target:
         methods = [parse_method(text) for text in protocol.methods]
-        split = WHOLE if data.unsplit else protocol.split
-        boxes = any(method.views.name == "box" for method in methods)
-        tunes = any(method.transform.name == "auto" for method in methods)
-        banks = own_base and any(method.uses_bank for method in methods)
-        source = self.extractor(data, split, boxes)
-        trained = [self.trained_on[name] for name in ("train", "earlier") if name in self.trained_on]
-        seen = sorted({name for split in trained for name in seen_classes(source.images, split)})
-        columns = {"data": data.name, "backbone": self.backbone_name, "split": split}
-        return Target(
-            source,
-            columns | {"synthetic": data.dataset.synthetic, "seen_in_training": len(seen)},
-            self.extractor(data, "train") if banks and "train" in data else None,
-            self.extractor(data, "val", boxes) if tunes and "val" in data else None,
-        )
+        boxes, opened = any(method.views.true_boxes for method in methods), None
+        source: Source
+        if isinstance(data, str) and is_feature_file(data):
+            source = load_features(data)
+            known = {"split": WHOLE, "backbone": self.backbone_name or "unknown"} | dict(source.origin)
+            kept = ("backbone", "split", "synthetic", "seen_in_training")
+            columns = {"data": storage.locate(data).name} | {k: known[k] for k in kept if k in known}
+        else:
+            opened = self.benchmark(data) if isinstance(data, str) else data
+            lone, *others = opened.dataset.splits
+            source = self.extractor(opened, split := protocol.split if others else lone, boxes)
+            trained = [self.trained_on[name] for name in ("train", "earlier") if name in self.trained_on]
+            seen = {name for split in trained for name in seen_classes(source.images, split)}
+            columns = {"data": opened.name, "backbone": self.backbone_name, "split": split}
+            columns |= {"synthetic": opened.dataset.synthetic, "seen_in_training": len(seen)}
+        validation = None
+        if any(method.needs.validation for method in methods):
+            own = self.extractor(opened, "val", boxes) if not self.val and opened and "val" in opened else None
+            validation = self.source(self.val, "val", boxes) if self.val else own
+        return Target(source, columns, self.bank(opened) if any(m.uses_bank for m in methods) else None, validation)
 
 
 def evaluate_targets(
@@ -117,48 +120,33 @@ def evaluate_targets(
 ) -> tuple[dict[str, Any], list[list[Outcome]]]:
     """The content of `results.json`, and each target's outcomes."""
     for target in targets:
-        check_protocol(target.source, protocol, target.base, target.validation)
+        methods = check_protocol(target.source, protocol, target.base, target.validation)
     rows, protocols, outcomes = [], [], []
-    banks: dict[int, Source] = {}  # Targets that share a base embed it once.
+    embedded = functools.cache(bank_features)  # Targets that share a base embed it once.
     for target in targets:
         target.warn_if_seen()
-        warn_about_resolution(target.source, protocol.methods)
-        if target.base and id(target.base) not in banks:
-            banks[id(target.base)] = bank_features(target.base)
-        outcomes.append(compare(target.source, protocol, banks.get(id(target.base)), target.validation))
+        if isinstance(source := target.source, Extractor) and any(method.needs.views for method in methods):
+            warn_if_shrunk(source.images, source.backbone.config.image_size)
+        outcomes.append(compare(source, protocol, target.base and embedded(target.base), target.validation))
         name = target.columns["data"]
         if twins := sum(other.columns["data"] == name for other in targets[: len(outcomes) - 1]):
             name += f" ({twins + 1})"
         rows += _with_leaks(
             results.rows(outcomes[-1], protocol, **target.columns | {"data": name}), target, outcomes[-1]
         )
-        protocols.append({"data": name} | results.describe_protocol(target.source, protocol, target.base))
+        protocols.append({"data": name} | results.describe_protocol(source, protocol, target.base))
     further = {"further_data": protocols[1:]} if len(protocols) > 1 else {}
     return {"protocol": protocols[0] | further, "results": rows}, outcomes
 
 
 def _with_leaks(rows: list[results.Row], target: Target, outcomes: Sequence[Outcome]) -> list[results.Row]:
     """A method whose bank or tuning holds the images that it is scored on is not inductive."""
-    in_bank, in_tuning = (_overlap(target.source, other) for other in (target.base, target.validation))
+    others = target.base, target.validation
+    in_bank, in_tuning = (other and holds_images_of(other, target.source) for other in others)
     for row, outcome in zip(rows, outcomes, strict=True):
-        if (in_bank and outcome.method.transform.part.needs_bank) or (in_tuning and outcome.trials):
+        if (in_bank and outcome.method.needs.bank) or (in_tuning and outcome.trials):
             row["transductive"] = True
-            logger.warning(
-                "%s at %d-shot: its %s holds images of %s itself, so the row is marked transductive.",
-                *(
-                    row["method"],
-                    row["shot"],
-                    "validation set" if outcome.trials else "bank",
-                    target.source.name,
-                ),
-            )
+            what = "validation set" if in_tuning and outcome.trials else "bank"
+            message = "%s at %s-shot: its %s holds images of %s itself, so the row is marked transductive."
+            logger.warning(message, row["method"], row["shot"], what, target.source.name)
     return rows
-
-
-def _overlap(source: Source, other: Source | None) -> bool:
-    if isinstance(source, Extractor) and isinstance(other, Extractor):
-        # Published benchmarks have a few duplicates across their splits.
-        return bool(
-            np.isin(np.asarray(source.images.digests), np.asarray(other.images.digests)).mean() > 0.01
-        )
-    return other is not None and results.data_fingerprint(source) == results.data_fingerprint(other)

@@ -10,10 +10,9 @@ from etils import epath
 import fsljax
 from fsljax.config import EvalConfig
 from fsljax.core import sharding, storage
-from fsljax.evaluation.compare import Outcome, Source
-from fsljax.evaluation.method import parse_method
+from fsljax.evaluation.compare import Outcome
+from fsljax.features.extract import Source
 from fsljax.evaluation.statistics import mean_and_interval
-from fsljax.features.files import Features
 
 Row = dict[str, Any]
 
@@ -22,25 +21,27 @@ def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> l
     """Every method but the first also gets its paired difference from the first."""
     result, first = [], dict[int, Outcome]()
     for outcome in outcomes:
-        shot, (episodes, way, queries) = outcome.episodes.shot, outcome.predictions.shape
+        shot, way, (episodes, queries) = outcome.episodes.shot, outcome.episodes.way, outcome.predictions.shape
         accuracy, ci95 = mean_and_interval(outcome.accuracies)
         row = {
             "method": outcome.method.text,
-            "params": outcome.method.describe(),
+            "params": outcome.method.describe() | ({"views": outcome.views} if outcome.views else {}),
             **columns,
             "way": way,
             "shot": shot,
-            "queries": queries,
+            "queries": queries // way,
             "episodes": episodes,
             "repeats": protocol.repeats,
             "disjoint": protocol.disjoint,
-            "transductive": outcome.method.transform.part.transductive,
+            "transductive": outcome.method.needs.queries,
             "accuracy": accuracy,
             "ci95": ci95,
         }
         if (baseline := first.setdefault(shot, outcome)) is not outcome:
             difference, ci95 = mean_and_interval(outcome.accuracies - baseline.accuracies)
             row["paired"] = {"against": baseline.method.text, "difference": difference, "ci95": ci95}
+        if outcome.views and outcome.views.get("count", 1) > outcome.method.views.count == 1:
+            row["note"] = f"took the mean of the file's {outcome.views['count']} views"
         if outcome.trials:
             row["validation_trials"] = list(outcome.trials)
         result.append(row)
@@ -71,12 +72,11 @@ def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Sou
     for row, outcome in enumerate(outcomes):
         arrays[f"episodes_{outcome.episodes.shot}"] = outcome.episodes.indices
         arrays[f"accuracies_{row}"] = outcome.accuracies
-        arrays[f"predictions_{row}"] = outcome.predictions.astype(np.int16)
-    names = source.names if isinstance(source, Features) else source.images.names
+        arrays[f"predictions_{row}"] = outcome.predictions.reshape(*outcome.episodes.indices.shape[:2], -1).astype(np.int16)
     header = {
         "rows": [{"method": outcome.method.text, "shot": outcome.episodes.shot} for outcome in outcomes],
         "classes": list(source.classes),
-        "images": list(names),
+        "images": list(source.names),
     }
     storage.write_arrays(path, "episodes", header, **arrays)
 
@@ -94,10 +94,8 @@ def table(results: Sequence[Row]) -> str:
         cells.append(f"{row['accuracy']:.2f} ± {row['ci95']:.2f}")
         if against:
             cells.append("{difference:+z.2f} ± {ci95:.2f}".format(**row["paired"]) if "paired" in row else "")
-        if (views := row["params"]["views"]).get("count", 1) > 1 and parse_method(
-            row["method"]
-        ).views.name == "center":
-            notes.append(f"{row['method']} took the mean of the file's {views['count']} views.")
+        if "note" in row:
+            notes.append(f"{row['method']} {row['note']}.")
         if "validation_trials" in row:
             notes.append(f"{row['method']} at {row['shot']}-shot chose {_spelled(row['params'])}.")
     header = ["data"] * several + ["method"]
@@ -130,6 +128,7 @@ def _caption(results: Sequence[Row]) -> str:
 
 def _spelled(params: dict[str, Any]) -> str:
     def spell(name: str, **settings: Any) -> str:
-        return ":".join([name, *(f"{k}={v}" for k, v in settings.items() if k in ("k", "alpha", "beta"))])
+        numbers = {k: v for k, v in settings.items() if type(v) in (int, float)}
+        return ":".join([name, *(f"{k}={v}" for k, v in numbers.items())])
 
     return f"{spell(**params['transform'])}+{spell(**params['classifier'])}"

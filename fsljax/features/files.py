@@ -63,6 +63,14 @@ class Features:
     def rows(self) -> Rows:
         return Rows.from_arrays({**self.more, "vectors": self.vectors})
 
+    @functools.cached_property
+    def copies(self) -> np.ndarray:
+        """Equal for copies of one image. Where the images are not recorded, their features tell."""
+        if self.digests is not None:
+            return self.digests
+        bits = np.ascontiguousarray(self.vectors[:, 0], np.float32).view(np.uint32)
+        return np.einsum("id,d->i", bits, np.random.default_rng(0).integers(2**63, size=self.dim, dtype=np.uint64))
+
     @property
     def views(self) -> dict[str, Any]:
         return dict(self.origin.get("views", {"name": "stored", "count": self.vectors.shape[1]}))

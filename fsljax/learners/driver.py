@@ -1,5 +1,6 @@
 """Runs any learner: pads its input to a few shapes, so that little is compiled, and masks its output."""
 
+import copy
 import dataclasses
 import functools
 import threading
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from fsljax.learners.contract import Learner, Scores
 from fsljax.learners.task import UNDECLARED, Rows, Task
@@ -73,19 +74,12 @@ _fit_once, _score_block = jax.jit(_fit), jax.jit(_score)
 class Fitted:
     """A learner and one support, for queries that come later. Rows labelled -1 are left out."""
 
-    def __init__(
-        self,
-        learner: Learner,
-        support: Rows,
-        labels: Int[np.ndarray, " row"],
-        key: PRNGKeyArray | None = None,
-        shape: Shape | None = None,
-    ):
-        self.learner, self.way = jax.device_put(learner), int(labels.max()) + 1
-        self.shape = shape or Shape.of(labels[None], padded(self.way))._replace(even=False)
-        rows, key = padded(len(labels)), jax.random.key(0) if key is None else key
+    def __init__(self, learner: Learner, support: Rows, labels: Int[np.ndarray, " row"]):
+        self.learner, self.way, rows = jax.device_put(learner), int(labels.max()) + 1, padded(len(labels))
+        shape = Shape.of(labels[None], padded(self.way))._replace(even=False)
         labels = np.pad(labels.astype(np.int32), (0, rows - len(labels)), constant_values=-1)
-        self._task = Task(_padded_rows(support, rows), jnp.asarray(labels), key, UNDECLARED, *self.shape)
+        support = _padded_rows(support, rows)
+        self._task = Task(support, jnp.asarray(labels), jax.random.key(0), UNDECLARED, *shape)
 
     @functools.cached_property
     def _state(self) -> tuple[Any, Array]:
@@ -105,6 +99,15 @@ class Fitted:
             with _ALONE:
                 results.append(jax.device_get(_score_block(self.learner, *state, block)))
         return Answers(*jax.tree.map(lambda *x: np.concatenate(x)[: len(query), : self.way], *results))
+
+    def without(self, rows: Bool[np.ndarray, " row"]) -> "Fitted":
+        """Those rows become padding, so all folds of a cross-validation share their compilations."""
+        labels = np.array(self._task.labels)
+        labels[np.flatnonzero(rows)] = -1
+        other = copy.copy(self)
+        other._task = dataclasses.replace(self._task, labels=jnp.asarray(labels))
+        vars(other).pop("_state", None)
+        return other
 
     def state(self) -> dict[str, np.ndarray]:
         """By key path. A transductive learner has none until it meets its queries."""

@@ -3,18 +3,22 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from fsljax import weights
 from fsljax.config import Config, EvalConfig
 from fsljax.core import settings, sharding, storage
 from fsljax.data.benchmark import Benchmark
-from fsljax.evaluation import results
-from fsljax.evaluation.compare import bank_features, compare
+from fsljax.evaluation import parse_method, results
+from fsljax.evaluation.compare import Outcome, compare
 from fsljax.evaluation.datasets import Opener, evaluate_targets
 from fsljax.features import Features, save_features
+from fsljax.features.bank import bank_features
 from fsljax.features.extract import Extractor
+from fsljax.learners.driver import Fitted
 from fsljax.models import Backbone
 from fsljax.report import sheets
 from fsljax.runs import Run, resized, training_splits
@@ -29,25 +33,33 @@ def evaluation_stage(
     backbone, own = resized(backbone, config.eval.image_size), folder.config().eval
     asked = json.loads(json.dumps(settings.to_dict(config.eval)))
     made_from = {"weights": weights.fingerprint(backbone), "eval": asked}
+    if code := "".join(parse_method(text).code for text in config.eval.methods):
+        made_from["code"] = code
     files = folder.results_files()
     if not finished or config.eval != own:
         next(files)  # `results.json` is for the finished run under its own settings.
-    file = next(f for f in files if not f.exists() or storage.read_json(f).get("made_from") == made_from)
-    stored = sharding.agree(file.exists())
+    file = next(f for f in files if not storage.exists(f) or _made_from(storage.read_json(f)) == made_from)
+    stored = sharding.agree(storage.exists(file))
     if stored and resuming:
         logger.info("eval: already done, in %s.", file)
         return storage.read_json(file)
 
-    cache = folder.cache if resuming else None
-    opener = Opener(backbone, str(folder.folder), training_splits(folder.folder), cache=cache)
+    def stored_bank(backbone: Backbone) -> Features | None:
+        return folder.bank(backbone) if sharding.agree(storage.exists(folder.bank_file)) else None
+
+    cache, lineage = folder.cache if resuming else None, training_splits(folder.folder)
+    opener = Opener(backbone, str(folder.folder), lineage, cache=cache, stored_bank=stored_bank)
     target = opener.target(data, config.eval)
-    if isinstance(target.base, Extractor):
-        bank = _bank(folder, target.base, keep=finished and config.eval.image_size == own.image_size)
-        target = dataclasses.replace(target, base=bank)
+    if target.base:
+        target = dataclasses.replace(target, base=(bank := bank_features(target.base)))
+        # The finished run stores its bank, for evaluation on other data.
+        keep = finished and config.eval.image_size == own.image_size
+        if keep and sharding.is_leader() and not storage.exists(folder.bank_file):
+            save_features(bank, folder.bank_file)
     content, (outcomes,) = evaluate_targets([target], config.eval)
     content["made_from"], content["protocol"]["training_seed"] = made_from, config.seed
     assert isinstance(target.source, Extractor)
-    sheet = sheets.soc_sheet(target.source, outcomes, config.eval.seed)  # Every host takes part in embedding.
+    sheet = _matches(target.source, outcomes, config.eval.seed)  # Every host takes part in embedding.
     if sharding.is_leader() and not stored:
         if sheet:
             storage.write_bytes(file.with_name(f"{file.stem}-soc.png"), sheet)
@@ -57,15 +69,27 @@ def evaluation_stage(
     return {"format": storage.FORMAT, **content}
 
 
-def _bank(folder: Run, base: Extractor, keep: bool) -> Features:
-    """The finished run stores its bank, for evaluation on other data."""
-    stored = folder.bank(base.backbone) if sharding.agree(folder.bank_file.exists()) else None
-    if stored and stored.origin["data_fingerprint"] == base.fingerprint:
-        return stored
-    bank = bank_features(base)
-    if keep and sharding.is_leader() and not folder.bank_file.exists():
-        save_features(bank, folder.bank_file)
-    return bank
+def _made_from(content: dict[str, Any]) -> dict[str, Any]:
+    """With today's defaults for the settings that an older file lacks."""
+    made_from = dict(content.get("made_from", {}))
+    defaults = json.loads(json.dumps(settings.to_dict(EvalConfig())))
+    return made_from | {"eval": defaults | made_from.get("eval", {})}
+
+
+def _matches(source: Extractor, outcomes: Sequence[Outcome], seed: int) -> bytes | None:
+    """Of the first episode, under a method that compares views: each image's best view for its own class."""
+    if not (outcomes := [o for o in outcomes if o.method.needs.views and not o.method.needs.pixels]):
+        return None
+    outcome = max(outcomes, key=lambda outcome: outcome.episodes.shot)
+    shot, method = outcome.episodes.shot, outcome.method
+    indices = outcome.episodes.indices[0, :8, : shot + 3]
+    rows = source.extract(method.views, indices.ravel(), (seed, 0), method.needs).rows
+    labels, places = np.divmod(np.arange(len(rows)), indices.shape[1])
+    support = places < shot
+    if (views := Fitted(method.learner, rows[support], labels[support])(rows).views) is None:
+        return None
+    boxes = np.asarray(rows.boxes)[np.arange(len(rows)), views[np.arange(len(rows)), labels]]
+    return sheets.matches_sheet(source.images, indices, boxes.reshape(*indices.shape, 4), shot)
 
 
 def validator(protocol: EvalConfig, data: Benchmark) -> Callable[[Backbone], float]:

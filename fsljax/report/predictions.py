@@ -1,11 +1,9 @@
 """The page that `fsljax predict --report` writes."""
 
-from __future__ import annotations
-
 import io
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from etils import epath
 from PIL import Image, ImageDraw
@@ -13,11 +11,9 @@ from PIL import Image, ImageDraw
 from fsljax.data.dataset import Records
 from fsljax.data.images import UnreadableImage, decode
 from fsljax.report.page import Html, check_replaceable, image, join, table, tag, write_page
+from fsljax.report.findings import Prediction, Review, Support
 
-if TYPE_CHECKING:
-    from fsljax.classifier import Prediction
-    from fsljax.classifier.photos import Photos
-    from fsljax.classifier.review import Review
+Opener = Callable[[int, str], Image.Image]
 
 THUMBNAIL = 128  # Pixels on the longer side.
 _PICTURED = 1000  # Later predictions have names only, so that a browser can still open the page.
@@ -27,13 +23,14 @@ _LISTED = 200  # Of each kind of finding.
 def write_report(
     path: epath.PathLike,
     settings: Mapping[str, object],
-    photos: Photos,
+    photos: Support,
     review: Review,
     queries: Records,
+    pixel_scale: Mapping[str, Any],
     predictions: Iterable[Prediction],
 ) -> None:
     check_replaceable(path)
-    facts = {**settings, "Classes": f"{len(photos.classes):,}", "Support photos": f"{len(photos):,}"}
+    facts = {**settings, "Classes": f"{len(review.tested):,}", "Support photos": f"{len(photos.names):,}"}
     suspects = [
         (_photo(photos, row), photos.class_names[row], other, f"{score:.2f}")
         for row, other, score in review.suspects[:_LISTED]
@@ -54,7 +51,7 @@ def write_report(
             "Likely mislabelled", ("Photo", "Label", "Looks like", "Score"), suspects, review.suspects
         ),
         *_findings("Duplicates", ("Photo", "Copy", "In"), duplicates, review.duplicates),
-        *_predictions(photos, queries, predictions),
+        *_predictions(photos, lambda i, name: decode(queries[i], name, 1, pixel_scale), predictions),
     )
 
 
@@ -65,7 +62,7 @@ def thumbnail(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def _accuracy(photos: Photos, review: Review) -> Iterator[Html]:
+def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
     yield tag("h2", "Cross-validated accuracy")
     if review.accuracy is None:
         yield tag("p", "Not measured: no class has two different photos.")
@@ -92,14 +89,14 @@ def _findings(title: str, header: Sequence[str], rows: Sequence[Any], found: Seq
     yield table(header, rows) if rows else tag("p", "None found.")
 
 
-def _predictions(photos: Photos, queries: Records, predictions: Iterable[Prediction]) -> Iterator[Html]:
+def _predictions(photos: Support, queries: Opener, predictions: Iterable[Prediction]) -> Iterator[Html]:
     row_of = {name: row for row, name in enumerate(photos.names)}
     statuses: Counter[str] = Counter()
 
     def cells(index: int, answer: Prediction) -> tuple[object, ...]:
         statuses[answer.status] += 1
         if answer.nearest is None:
-            return answer.path, tag("em", "unreadable"), "", "", ""
+            return answer.path, tag("em", "blank" if answer.status == "unknown" else "unreadable"), "", "", ""
         row, pictured = row_of[answer.nearest], index < _PICTURED
         (best, _), *others = answer.ranking
         return (
@@ -118,14 +115,14 @@ def _predictions(photos: Photos, queries: Records, predictions: Iterable[Predict
         yield join([tag("h2", "Predictions"), tag("p", f"{counts}.{more}"), listing])
 
 
-def _photo(photos: Photos, row: int) -> Html:
+def _photo(photos: Support, row: int) -> Html:
     picture = image(photos.thumbnails[row], photos.class_names[row], "image/jpeg")
     return tag("figure", picture, tag("figcaption", photos.names[row]))
 
 
-def _query(queries: Records, index: int, answer: Prediction) -> Html:
+def _query(queries: Opener, index: int, answer: Prediction) -> Html:
     try:
-        picture = Image.open(io.BytesIO(thumbnail(decode(queries[index], answer.path))))
+        picture = Image.open(io.BytesIO(thumbnail(queries(index, answer.path))))
     except UnreadableImage:  # It has gone since it was answered.
         return join([answer.path])
     if answer.crop:

@@ -5,18 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from PIL import Image, ImageDraw
 
 from fsljax.core import storage
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
-from fsljax.evaluation.compare import Outcome
-from fsljax.features.embed import Embedder
-from fsljax.features.extract import Extractor
-from fsljax.features.views import random_boxes
 from fsljax.foreground.boxes import ForegroundBoxes
-from fsljax.methods.soc import match_crops, shared_features, soc_weights
 
 _TILE, _GAP, _CAPTION = 112, 4, 16
 Tile = tuple[Image.Image, str]
@@ -38,34 +33,17 @@ def cos_sheet(images: ImageSet, found: ForegroundBoxes, path: epath.PathLike, cl
     storage.write_bytes(path, _png(rows))
 
 
-def soc_sheet(source: Extractor, outcomes: Sequence[Outcome], seed: int) -> bytes | None:
-    """Of the first episode: what each class's support shares, and the crop of a query that matches it first.
-
-    SOC is shown on untransformed features.
-    """
-    socs = [outcome for outcome in outcomes if outcome.method.classifier.name == "soc"]
-    if not (socs := [outcome for outcome in socs if outcome.method.views.name == "crops"]):
-        return None
-    outcome = max(socs, key=lambda outcome: outcome.episodes.shot)
-    shot, views, soc = outcome.episodes.shot, outcome.method.views, outcome.method.classifier
-    embed, rows = Embedder(source.backbone), []
-    for indices in outcome.episodes.indices[0, :8, : shot + 3]:
-        images = source.images.take(indices)
-        seeds = np.column_stack([np.broadcast_to((seed, 0), (len(indices), 2)), indices])
-        boxes = random_boxes(images, seeds, views["count"], views["flip"], views["min_area"])
-        features = embed(images, boxes, views["size"])
-        omega, picks = shared_features(features[:shot], search=soc["search"], reference=soc["reference"])
-        weights = soc_weights(np.array([shot]), views["count"], alpha=soc["alpha"], beta=soc["beta"])
-        matches = match_crops(omega[None], weights, features[shot:], beta=soc["beta"])
-        chosen = [*np.asarray(picks)[0], *np.asarray(matches.query_crop)[:, 0]]
-        shown = [i for i in range(len(indices)) if i < 5 or i >= shot]
-        rows.append(
-            [
-                (_outlined(images.open(i), boxes[i, chosen[i]]), "support" if i < shot else "query")
-                for i in shown
-            ]
-        )
-    return _png(rows)
+def matches_sheet(
+    images: ImageSet, indices: Int[np.ndarray, "way image"], boxes: Float[np.ndarray, "way image 4"], shot: int
+) -> bytes:
+    """A line for each class: up to five of its support, then some queries, each with the box that matched."""
+    shown = [place for place in range(indices.shape[1]) if place < 5 or place >= shot]
+    return _png(
+        [
+            [(_outlined(images.open(row[i]), own[i]), "support" if i < shot else "query") for i in shown]
+            for row, own in zip(indices.tolist(), boxes, strict=True)
+        ]
+    )
 
 
 def _cut(image: Image.Image, box: Float[np.ndarray, "4"]) -> Image.Image:

@@ -1,0 +1,61 @@
+"""All that follows from one method and one set of photos. It never changes, so threads can share it."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy import special
+
+from fsljax.classifier import calibration
+from fsljax.classifier.photos import Photos
+from fsljax.learners import Learner, Rows
+from fsljax.learners.driver import Fitted
+from fsljax.methods.sphere import unit
+from fsljax.report.findings import Prediction
+
+
+@dataclasses.dataclass(eq=False)
+class Fit:
+    """Each part is computed once, when it is first needed."""
+
+    learner: Learner
+    photos: Photos
+
+    @functools.cached_property
+    def fitted(self) -> Fitted:
+        return Fitted(self.learner, self.photos.rows, self.photos.labels)
+
+    @functools.cached_property
+    def held_out(self) -> calibration.HeldOut:
+        return calibration.cross_validate(self.fitted, self.photos)
+
+    @functools.cached_property
+    def scale(self) -> float:
+        return calibration.softmax_scale(self.fitted, self.photos, self.held_out)
+
+    @functools.cached_property
+    def least_similarity(self) -> float:
+        return calibration.least_similarity(self.photos)
+
+    def answers(self, names: Sequence[str], query: Rows, threshold: float | str | None) -> Iterator[Prediction]:
+        photos, (scores, deciding) = self.photos, self.fitted(query)
+        scores = special.softmax(self.scale * scores.astype(np.float64), axis=1)
+        pooled, means = unit(np.asarray(query.features)), unit(photos.class_sums)
+        nearest = (pooled @ photos.units.T).argmax(1)
+        if isinstance(threshold, str):
+            known = (pooled @ means.T).max(1) >= self.least_similarity
+        else:
+            known = scores.max(1) >= (threshold or 0)
+        for row, name in enumerate(names):
+            order = np.argsort(-scores[row], kind="stable")[:5]
+            ranking = tuple((photos.classes[label], float(scores[row, label])) for label in order)
+            views = unit(np.asarray(query.views[row]))
+            view = (views @ means[order[0]]).argmax() if deciding is None else deciding[row, order[0]]
+            box = np.sort(query.boxes[row, view].reshape(2, 2), axis=0).ravel()  # A mirrored one has x0 > x1.
+            label, score = ranking[0]
+            details = ranking, photos.names[nearest[row]], tuple(box.tolist())
+            if known[row]:
+                yield Prediction(name, label, score, "ok", *details)
+            else:
+                yield Prediction(name, None, score, "unknown", *details)

@@ -1,0 +1,46 @@
+"""A classifier's file: its resolved method, its support's rows, and its fitted state by key path."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fsljax.classifier.photos import Photos
+from fsljax.data.scale import FULL_RANGE
+from fsljax.evaluation.method import Method, parse_method
+from fsljax.features import Features
+from fsljax.learners import Rows
+
+Header = dict[str, Any]
+Arrays = dict[str, np.ndarray]
+_STATE = "state."
+
+
+def pack(method: Method, bank: Features | None, photos: Photos, state: Arrays) -> tuple[Header, Arrays]:
+    header: Header = {"method": method.text, "params": method.describe(), "code": method.code}
+    header |= {"names": photos.names, "class_names": photos.class_names, "pixel_scale": photos.pixel_scale}
+    arrays = photos.rows.arrays() | {_STATE + path: array for path, array in state.items()}
+    arrays |= {"bank": bank.rows.features, "bank_labels": bank.labels} if bank else {}
+    return header, arrays | {
+        "digests": photos.digests,
+        "thumbnails": np.frombuffer(b"".join(photos.thumbnails), np.uint8),
+        "thumbnail_ends": np.cumsum([len(file) for file in photos.thumbnails]),
+    }
+
+
+def unpack(header: Header, arrays: Arrays) -> tuple[Method, Features | None, Photos, Mapping[str, np.ndarray]]:
+    if header["format"] == 1:
+        _migrate(header, arrays)
+    method, bank = Method.described(header["params"], header["method"]), None
+    if method.needs.bank:
+        bank = Features(arrays["bank"][:, None], arrays["bank_labels"], [])
+    files = [part.tobytes() for part in np.split(arrays["thumbnails"], arrays["thumbnail_ends"][:-1])]
+    columns = header["names"], header["class_names"], arrays["digests"], Rows.from_arrays(arrays), files
+    state = {name.removeprefix(_STATE): array for name, array in arrays.items() if name.startswith(_STATE)}
+    return method, bank, Photos(*columns, dict(header["pixel_scale"])), state
+
+
+def _migrate(header: Header, arrays: Arrays) -> None:
+    """Format 1 has the method as typed, and no state. tests/release fails if a default that it used changes."""
+    header |= {"params": parse_method(header["method"]).describe(), "code": "", "pixel_scale": FULL_RANGE}
+    arrays |= {"vectors": arrays["features"], "bank_labels": np.zeros(len(arrays["bank"]), int)}

@@ -1,0 +1,48 @@
+"""The contract's checks, for a learner or a transform of your own."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fsljax.learners import Chain, Given, Learner, Rows, Task, Transform
+from fsljax.learners.driver import Fitted, Shape, answer
+from fsljax.learners.prototypes import Prototypes
+
+_SHOTS = (3, 1, 2, 4, 3)  # Thirteen rows of five classes, which a driver pads to sixteen of six.
+_QUERIES, _VIEWS, _DIM = 10, 3, 24
+
+
+def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
+    """Raises AssertionError unless, on synthetic features, padding changes nothing, `vmap` equals a loop, a
+    stored state gives the same scores, and an inductive learner ignores the other queries."""
+    rng, labels = np.random.default_rng(0), np.repeat(np.arange(len(_SHOTS)), _SHOTS)
+    centres = rng.normal(size=(12, 1, _DIM))
+
+    def rows(classes: np.ndarray) -> Rows:
+        views = np.abs(1 + centres[classes] + rng.normal(size=(len(classes), _VIEWS, _DIM))).astype(np.float32)
+        boxes = np.tile(np.float32([0, 0, 1, 1]), (len(classes), _VIEWS, 1))
+        return Rows.of(views, boxes, [views[:, 0, :8], views.mean(1)] * part.needs.readouts)
+
+    def close(found: object, expected: object, fault: str) -> None:
+        # A constant for each query changes no answer.
+        a, b = (x - x[..., :1] for x in (np.asarray(found), np.asarray(expected)))
+        assert np.isfinite(a).all(), f"{fault}: some scores are not finite."
+        np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max(), err_msg=fault)
+
+    assert not part.needs.pixels, "These checks have features, but no backbone."
+    base = np.arange(60) % 6
+    given = Given(jnp.asarray(rows(base + 6).features), jnp.asarray(base), bank_way=6)
+    learner = (Chain(part, Prototypes()) if isinstance(part, Transform) else part).bind(given)
+    shape, query = Shape.of(labels[None], len(_SHOTS)), rows(np.arange(_QUERIES) % len(_SHOTS))
+    tasks = [Task(rows(labels), jnp.asarray(labels), jax.random.key(0), query, *shape) for _ in range(2)]
+    alone = [jax.jit(answer)(learner, task) for task in tasks]
+    stacked = jax.tree.map(lambda *columns: jnp.stack(columns), *tasks)
+    close(jax.jit(jax.vmap(answer, (None, 0)))(learner, stacked), alone, "vmap differs from a loop")
+
+    fitted = Fitted(learner, tasks[0].support, labels)
+    close(fitted(query).scores, alone[0], "Padding changes the scores")
+    if not learner.needs.queries:
+        close(fitted(query[-3:]).scores, alone[0][-3:], "A score depends on the other queries")
+        other = Fitted(learner, tasks[1].support, labels)
+        other.restore(fitted.state())
+        close(other(query).scores, alone[0], "A stored state gives other scores")

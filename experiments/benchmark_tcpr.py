@@ -109,8 +109,8 @@ def ours(
     """Seconds an episode, sampling included and compilation not, and each episode's accuracy."""
     evaluate(parse_method(method), novel, draw(novel, count, shot), bank)
     start = time.perf_counter()
-    predictions = evaluate(parse_method(method), novel, draw(novel, count, shot), bank)
-    return (time.perf_counter() - start) / count, (predictions == np.arange(WAY)[:, None]).mean(axis=(1, 2))
+    predictions = evaluate(parse_method(method), novel, episodes := draw(novel, count, shot), bank)
+    return (time.perf_counter() - start) / count, (predictions == episodes.query_labels).mean(axis=1)
 
 
 def against_pytorch(novel: Features, count: int, loop_count: int) -> None:

@@ -53,7 +53,7 @@ def main(argv: Argv = None) -> None:
         distances.append(np.linalg.norm(unit[indices[-1][..., 0]] - centroid, axis=-1).mean(1))
     episodes, distance = Episodes(np.concatenate(indices), 1), np.stack(distances)
     before, after = (
-        accuracies(evaluate(parse_method(method), novel, episodes, bank)).reshape(pairs, each)
+        accuracies(evaluate(parse_method(method), novel, episodes, bank), episodes).reshape(pairs, each)
         for method in ("proto", "tcpr+proto")
     )
     groups = {

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from scipy import special
 
-from fsljax.classifier import calibration, fitting
+from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos
 from fsljax.cli.process import keep_freed_memory
 from fsljax.data.dataset import ImageSet
@@ -47,7 +47,7 @@ def embedded(images: ImageSet, source: str, size: int, method: str, cache: Path)
         embed = Embedder(load_backbone(source, size))
         views(embed, images.take(np.arange(1)), None)
         start = time.process_time()
-        vectors = views(embed, images, None)
+        vectors = views(embed, images, None).views
         cost = {"milliseconds": 1000 * (time.process_time() - start) / len(images)}
         save_features(Features(vectors, images.labels, images.classes, origin=cost), file)
     return load_features(file)
@@ -57,11 +57,8 @@ def confidence(features: Features, indices: np.ndarray, shot: int) -> tuple[floa
     """The mean `score` that `predict` gives in one episode, and the share of its answers that are right."""
     support, query = indices[:, :shot].ravel(), indices[:, shot:].ravel()
     names = [f"{label:04}" for label in range(len(indices)) for _ in range(shot)]
-    photos = Photos(names, names, support, features.vectors[support], [])
-    method, bank = parse_method("proto"), np.zeros((0, features.dim), np.float32)
-    score = fitting.fit(method, photos.features, photos.labels, bank)
-    scale = calibration.softmax_scale(score, photos, calibration.cross_validate(method, photos, bank))
-    scores = special.softmax(scale * score(features.vectors[query]).scores, axis=1)
+    fit = Fit(parse_method("proto").learner, Photos(names, names, support, features.rows[support], []))
+    scores = special.softmax(fit.scale * fit.fitted(features.rows[query]).scores, axis=1)
     return scores.max(1).mean(), (
         scores.argmax(1) == np.arange(len(query)) // (indices.shape[1] - shot)
     ).mean()
@@ -95,7 +92,7 @@ def main() -> None:
     for source, size, methods in CANDIDATES[: args.candidates]:
         features = embedded(images, source, size, methods[0], args.cache / args.data.name)
         for method in methods:
-            results = (accuracies(evaluate(parse_method(method), features, each)) for each in episodes)
+            results = (accuracies(evaluate(parse_method(method), features, each), each) for each in episodes)
             cells = " | ".join("{:.1f} ± {:.1f}".format(*mean_and_interval(result)) for result in results)
             print(
                 f"| {source} | {size} | {method} | {features.origin['milliseconds']:.0f} | {cells} |",

@@ -7,7 +7,7 @@ import numpy as np
 from experiments.figures import panels, table
 from experiments.study import Argv, Study, flags, launch
 from fsljax.data.episodes import Sampler
-from fsljax.evaluation.transforms import default_k
+from fsljax.learners.tcpr import default_k
 from fsljax.methods import remove_projection, task_centroid
 
 

@@ -16,7 +16,9 @@ from fsljax.features.extract import Extractor
 
 
 def class_accuracies(outcome: Outcome, labels: np.ndarray) -> Float[np.ndarray, " classes"]:
-    right = outcome.predictions == np.arange(outcome.predictions.shape[1])[:, None]
+    right = (outcome.predictions == outcome.episodes.query_labels).reshape(
+        *outcome.episodes.indices.shape[:2], -1
+    )
     classes, total = labels[outcome.episodes.indices[..., 0]].ravel(), labels.max() + 1
     with np.errstate(invalid="ignore"):  # A class that no episode drew is NaN.
         return 100 * np.bincount(classes, right.mean(-1).ravel(), total) / np.bincount(classes, None, total)

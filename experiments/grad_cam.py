@@ -12,10 +12,10 @@ from experiments.study import Argv, Study, count, flags, launch
 from fsljax.core.errors import UserError
 from fsljax.data import crops
 from fsljax.data.episodes import Sampler
-from fsljax.evaluation.transforms import default_k
 from fsljax.features.extract import Extractor
 from fsljax.features.files import is_feature_file
 from fsljax.features.gradcam import grad_cam
+from fsljax.learners.tcpr import default_k
 from fsljax.methods import mean_centroid, remove_projection, task_centroid
 from fsljax.models import Backbone
 

@@ -23,16 +23,17 @@ from experiments.study import Argv, count, launch
 from fsljax import load_backbone
 from fsljax.core import storage
 from fsljax.core.errors import UserError, check_choice
-from fsljax.core.parts import Choice, Part
 from fsljax.data.dataset import WHOLE, ImageSet
 from fsljax.data.episodes import Episodes, sample_episodes
 from fsljax.data.sources import open_dataset
 from fsljax.evaluation import evaluate, parse_method
 from fsljax.evaluation.runner import accuracies
-from fsljax.features.embed import Embedder, Readout
+from fsljax.features.embed import Embedder
 from fsljax.features.extract import Extractor
 from fsljax.features.flops import largest_size, pass_flops, view_flops
 from fsljax.features.guided import look_feature
+from fsljax.features.views import FEATURES_ONLY, Seeds, Views
+from fsljax.learners import Needs, Rows
 
 BACKBONES = ["timm/resnet18.a1_in1k@128", "facebook/dinov2-small@112"]
 BUDGET, FEW = 7, 3
@@ -54,20 +55,18 @@ class Row(NamedTuple):
     accuracies: Float[np.ndarray, "shot episode"]
 
 
-class WeightedEmbedder(Embedder):
-    def __call__(
-        self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout = look_feature
-    ) -> np.ndarray:
-        return super().__call__(images, boxes, size, readout)
-
-
-def weighted(views: Choice) -> Choice:
+class Weighted(Views):
     """The same boxes, pooled as guided pools its looks."""
 
-    def view(embed: Embedder, *arguments: Any, **settings: Any) -> np.ndarray:
-        return views.part.function(WeightedEmbedder(embed.backbone, embed.advance), *arguments, **settings)
+    views: Views
+    name = "weighted"
 
-    return Choice(f"weighted {views.name}", Part(view), views.settings)
+    def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
+        boxes = self.views.boxes(embed, images, seeds)
+        return Rows.of(embed(images, boxes, self.views.size, look_feature), boxes)
+
+    def describe(self) -> dict[str, Any]:
+        return self.views.describe() | {"name": f"weighted {self.views.name}"}
 
 
 def measure(source: Extractor, episodes: Sequence[Episodes]) -> Iterator[tuple[str, Row]]:
@@ -87,14 +86,15 @@ def measure(source: Extractor, episodes: Sequence[Episodes]) -> Iterator[tuple[s
     for name, curve, text in methods:
         method = parse_method(text)
         views = method.views
+        # Fewer crops are the first of the same draw.
+        drawn = views.replace(count=BUDGET) if views.count > 1 and not views.size else views
         # Other poolings are the same in guided, so their weighted rows repeat the plain ones.
-        drawn = weighted(views) if name in WEIGHTED and backbone.config.pooling == "mean" else views
-        if views.name == "crops" and not views["size"]:  # Fewer crops are the first of the same draw.
-            features = source.extract(drawn.replace(count=BUDGET))
-            features = dataclasses.replace(features, vectors=features.vectors[:, : views["count"]])
-        else:
-            features = source.extract(drawn)
-        scores = np.stack([accuracies(evaluate(method, features, each)) for each in episodes])
+        features = source.extract(
+            Weighted(drawn) if name in WEIGHTED and backbone.config.pooling == "mean" else drawn
+        )
+        if drawn != views:
+            features = dataclasses.replace(features, vectors=features.vectors[:, : views.count], more={})
+        scores = np.stack([accuracies(evaluate(method, features, each), each) for each in episodes])
         passes = view_flops(backbone, views, source.images) / one_pass
         yield name, Row(curve, "" if name in WEIGHTED else text, passes, scores)
 

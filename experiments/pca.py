@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from experiments.figures import interval, panels, table
 from experiments.study import Argv, Study, flags, launch
 from fsljax.data.episodes import sample_episodes
-from fsljax.evaluation.transforms import default_k
+from fsljax.learners.tcpr import default_k
 from fsljax.methods import mean_centroid, remove_projection, task_centroid
 
 

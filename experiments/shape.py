@@ -13,7 +13,7 @@ from experiments.variants import exemplar, trained_on
 from fsljax.core.errors import UserError
 from fsljax.data.dataset import ImageSet
 from fsljax.data.sources import scenes
-from fsljax.evaluation.compare import bank_features
+from fsljax.features.bank import bank_features
 from fsljax.features.extract import Extractor
 
 

@@ -18,17 +18,18 @@ from matplotlib.figure import Figure
 
 from fsljax import load_backbone
 from fsljax.cli import process
-from fsljax.config import Config
+from fsljax.config import Config, DataConfig
 from fsljax.config_files import load_config
 from fsljax.core import settings, sharding, storage
 from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.boxes import BOXES_FILE
 from fsljax.evaluation import compare
-from fsljax.evaluation.compare import Outcome, Source, bank_features
+from fsljax.evaluation.compare import Outcome
 from fsljax.evaluation.datasets import Opener, Target
 from fsljax.features import Features
-from fsljax.features.extract import Extractor
+from fsljax.features.bank import bank_features
+from fsljax.features.extract import Extractor, Source
 from fsljax.features.files import is_feature_file
 from fsljax.pipeline import run
 from fsljax.runs import Run, training_splits
@@ -147,16 +148,10 @@ class Study:
     def target(self, backbone: str | Path, methods: Sequence[str] = ("proto",), data: str = "") -> Target:
         """The classes to evaluate on, as `backbone` sees them, with a bank if a method needs one."""
         model = self._load(str(backbone)) if backbone else None
-        opener = Opener(model, str(backbone), training_splits(backbone) if backbone else {})
+        trained_on, stored = training_splits(backbone) if backbone else {}, Run(backbone).bank
+        opener = Opener(model, str(backbone), trained_on, base=self.args.base, stored_bank=stored)
         data, protocol = data or self.data, dataclasses.replace(self.protocol, methods=tuple(methods))
-        banks = any("tcpr" in method for method in methods)
-        base: Source | None = None
-        if banks and self.args.base:
-            base = opener.source(self.args.base, "train")
-        elif banks and model:
-            base = Run(backbone).bank(model)
-        opened = data if is_feature_file(data) else self._open(opener, data)
-        target = opener.target(opened, protocol, own_base=base is None)
+        target = opener.target(data if is_feature_file(data) else self._open(opener, data), protocol)
         source = target.source
         if self.args.images and isinstance(source, Extractor):
             place = np.arange(len(source.labels)) - np.searchsorted(source.labels, source.labels)
@@ -168,7 +163,7 @@ class Study:
             notes.append(f"{seen} OF THEM SEEN IN TRAINING")
         self._described[f"{source.name} ({', '.join(notes)})"] = None
         self._used[str(backbone).removeprefix(f"{self.runs}/") or "stored features"] = None
-        return dataclasses.replace(target, source=source, base=base or target.base)
+        return dataclasses.replace(target, source=source)
 
     def features(self, *further: str) -> tuple[list[Features], Features]:
         """The centre views of `--data` and of further sets, and the bank. They are cached between studies."""
@@ -217,7 +212,8 @@ class Study:
     def _open(self, opener: Opener, data: str) -> Benchmark:
         key = data, json.dumps({name: split["classes"] for name, split in opener.trained_on.items()})
         if key not in self._opened:
-            self._opened[key] = dataclasses.replace(opener, skip_unreadable=self._skip).benchmark(data)
+            reading = functools.partial(DataConfig, skip_unreadable=self._skip)
+            self._opened[key] = dataclasses.replace(opener, reading=reading).benchmark(data)
         return self._opened[key]
 
 

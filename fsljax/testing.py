@@ -19,7 +19,9 @@ def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
     centres = rng.normal(size=(12, 1, _DIM))
 
     def rows(classes: np.ndarray) -> Rows:
-        views = np.abs(1 + centres[classes] + rng.normal(size=(len(classes), _VIEWS, _DIM))).astype(np.float32)
+        views = np.abs(1 + centres[classes] + rng.normal(size=(len(classes), _VIEWS, _DIM))).astype(
+            np.float32
+        )
         boxes = np.tile(np.float32([0, 0, 1, 1]), (len(classes), _VIEWS, 1))
         return Rows.of(views, boxes, [views[:, 0, :8], views.mean(1)] * part.needs.readouts)
 

@@ -205,7 +205,7 @@ class Classifier:
         self._embed = Embedder(self.backbone)
 
     def _bind(self, method: Method, bank: Features | None) -> None:
-        self.backbone.check_size(method.views.size)
+        self.backbone.check_size(method.views.size or self.backbone.config.image_size)
         self._method, self._bank = method.bind(given_for(method.needs, bank, self.backbone)), bank
 
     def _keep(self, photos: Photos) -> Fit:

@@ -38,7 +38,9 @@ class Fit:
     def least_similarity(self) -> float:
         return calibration.least_similarity(self.photos)
 
-    def answers(self, names: Sequence[str], query: Rows, threshold: float | str | None) -> Iterator[Prediction]:
+    def answers(
+        self, names: Sequence[str], query: Rows, threshold: float | str | None
+    ) -> Iterator[Prediction]:
         photos, (scores, deciding) = self.photos, self.fitted(query)
         scores = special.softmax(self.scale * scores.astype(np.float64), axis=1)
         pooled, means = unit(np.asarray(query.features)), unit(photos.class_sums)

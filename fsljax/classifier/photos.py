@@ -80,5 +80,7 @@ def embed_photos(embed: Embedder, method: Method, images: ImageSet) -> Photos:
         for name, class_name, digest in zip(images.names, class_names, digests.tolist(), strict=True)
     ]
     small = [thumbnail(images.open(i, max(int(size.max()) // THUMBNAIL, 1))) for i, size in enumerate(sizes)]
-    photos = Photos(names, class_names, digests, embed_rows(embed, method, images), small, dict(images.scale or {}))
+    photos = Photos(
+        names, class_names, digests, embed_rows(embed, method, images), small, dict(images.scale or {})
+    )
     return photos.take(np.arange(len(photos)))

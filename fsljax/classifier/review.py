@@ -8,8 +8,8 @@ from PIL import Image
 from scipy import special
 
 from fsljax.classifier.fit import Fit
-from fsljax.report.findings import Review
 from fsljax.classifier.photos import Photos
+from fsljax.report.findings import Review
 
 _OWN, _OTHER = (
     0.1,

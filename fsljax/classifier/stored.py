@@ -28,7 +28,9 @@ def pack(method: Method, bank: Features | None, photos: Photos, state: Arrays) -
     }
 
 
-def unpack(header: Header, arrays: Arrays) -> tuple[Method, Features | None, Photos, Mapping[str, np.ndarray]]:
+def unpack(
+    header: Header, arrays: Arrays
+) -> tuple[Method, Features | None, Photos, Mapping[str, np.ndarray]]:
     if header["format"] == 1:
         _migrate(header, arrays)
     method, bank = Method.described(header["params"], header["method"]), None

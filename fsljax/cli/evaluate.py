@@ -87,7 +87,9 @@ def _opener(args: argparse.Namespace, data: list[str], **choices: Any) -> "Opene
         return Opener(None, None, {}, reading, **choices)
     size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
     backbone, trained_on = load_backbone(args.backbone, size), training_splits(args.backbone)
-    return Opener(backbone, args.backbone, trained_on, reading, stored_bank=Run(args.backbone).bank, **choices)
+    return Opener(
+        backbone, args.backbone, trained_on, reading, stored_bank=Run(args.backbone).bank, **choices
+    )
 
 
 def _warn_if_unsplit(args: argparse.Namespace, *targets: "Target") -> None:
@@ -144,12 +146,16 @@ def _features(args: argparse.Namespace) -> None:
     storage.check_replaceable(args.output)
     if not args.backbone:
         raise UserError("Give the --backbone that is to make the features.")
-    target = _opener(args, [args.data]).target(args.data, dataclasses.replace(protocol, methods=(args.views,)))
+    target = _opener(args, [args.data]).target(
+        args.data, dataclasses.replace(protocol, methods=(args.views,))
+    )
     if not isinstance(target.source, Extractor):
         raise UserError(f"{args.data} already holds features.")
     _warn_if_unsplit(args, target)
     target.source.check_views(method.views)
-    features = target.source.extract(method.views, None, (protocol.seed, 0), method.needs._replace(pixels=False))
+    features = target.source.extract(
+        method.views, None, (protocol.seed, 0), method.needs._replace(pixels=False)
+    )
     if sharding.is_leader():
         save_features(
             dataclasses.replace(features, origin={**features.origin, **target.columns}), args.output

@@ -122,7 +122,9 @@ def _classifier(args: argparse.Namespace) -> "Classifier":
         if args.threshold is not None:
             classifier.threshold = args.threshold
     else:
-        given = {name: getattr(args, name) for name in ("backbone", "method", "threshold", "base", "transductive")}
+        given = {
+            name: getattr(args, name) for name in ("backbone", "method", "threshold", "base", "transductive")
+        }
         size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
         classifier = Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size)
     if support:

@@ -53,7 +53,9 @@ def compare(
         count = min(protocol.episodes, _TUNING_EPISODES)
         drawn = _draw(validation, dataclasses.replace(protocol, episodes=count, disjoint=False))
         for method, features, episodes in _jobs(validation, tunable, drawn, protocol.seed, 0):
-            chosen[method.text, episodes.shot] = tune(method, features, episodes, bank, protocol.seed, backbone)
+            chosen[method.text, episodes.shot] = tune(
+                method, features, episodes, bank, protocol.seed, backbone
+            )
 
     repeats = [_draw(source, protocol, repeat) for repeat in range(protocol.repeats)]
     predictions: dict[tuple[str, int], list[np.ndarray]] = {key: [] for key in chosen}
@@ -84,7 +86,9 @@ def check_protocol(
         raise UserError("Repeats would reuse the images of disjoint episodes. Ask for one or the other.")
     each = protocol.way * (max(protocol.shots) + protocol.queries)
     if (rows := protocol.episodes * protocol.repeats * each) > _MOST_ROWS:
-        raise UserError(f"These episodes hold {rows:,} images, and the limit is {_MOST_ROWS:,}. Ask for fewer.")
+        raise UserError(
+            f"These episodes hold {rows:,} images, and the limit is {_MOST_ROWS:,}. Ask for fewer."
+        )
     methods = list({method.text: method for method in map(parse_method, protocol.methods)}.values())
     _draw(source, dataclasses.replace(protocol, episodes=2, shots=(max(protocol.shots),)))
     for method in methods:

@@ -110,9 +110,13 @@ class Opener:
             columns |= {"synthetic": opened.dataset.synthetic, "seen_in_training": len(seen)}
         validation = None
         if any(method.needs.validation for method in methods):
-            own = self.extractor(opened, "val", boxes) if not self.val and opened and "val" in opened else None
+            own = (
+                self.extractor(opened, "val", boxes) if not self.val and opened and "val" in opened else None
+            )
             validation = self.source(self.val, "val", boxes) if self.val else own
-        return Target(source, columns, self.bank(opened) if any(m.uses_bank for m in methods) else None, validation)
+        return Target(
+            source, columns, self.bank(opened) if any(m.uses_bank for m in methods) else None, validation
+        )
 
 
 def evaluate_targets(

@@ -31,7 +31,9 @@ class Method:
     def described(cls, params: Mapping[str, Mapping[str, Any]], text: str) -> Self:
         """The inverse of `describe`."""
         parts = {
-            role: base.kinds.find(params[role]["name"]).of({k: v for k, v in params[role].items() if k != "name"})
+            role: base.kinds.find(params[role]["name"]).of(
+                {k: v for k, v in params[role].items() if k != "name"}
+            )
             for role, base in ROLES.items()
         }
         return cls(**parts, text=text)
@@ -74,7 +76,9 @@ def parse_method(text: str) -> Method:
         name, *items = re.sub(r"(?i)^(crops|multicrop)(?=\d)", r"\1:", token).split(":")
         role, part = _find(name)
         if role in typed:
-            raise UserError(f"The method {text!r} has both {typed[role]['name']} and {part.name} as its {role}.")
+            raise UserError(
+                f"The method {text!r} has both {typed[role]['name']} and {part.name} as its {role}."
+            )
         typed[role] = {"name": part.name, **_settings(part, items)}
         names |= {**part.implies, **(part.authors_imply if at else {})}
 

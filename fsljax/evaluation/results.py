@@ -11,8 +11,8 @@ import fsljax
 from fsljax.config import EvalConfig
 from fsljax.core import sharding, storage
 from fsljax.evaluation.compare import Outcome
-from fsljax.features.extract import Source
 from fsljax.evaluation.statistics import mean_and_interval
+from fsljax.features.extract import Source
 
 Row = dict[str, Any]
 
@@ -21,7 +21,11 @@ def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> l
     """Every method but the first also gets its paired difference from the first."""
     result, first = [], dict[int, Outcome]()
     for outcome in outcomes:
-        shot, way, (episodes, queries) = outcome.episodes.shot, outcome.episodes.way, outcome.predictions.shape
+        shot, way, (episodes, queries) = (
+            outcome.episodes.shot,
+            outcome.episodes.way,
+            outcome.predictions.shape,
+        )
         accuracy, ci95 = mean_and_interval(outcome.accuracies)
         row = {
             "method": outcome.method.text,
@@ -72,7 +76,9 @@ def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Sou
     for row, outcome in enumerate(outcomes):
         arrays[f"episodes_{outcome.episodes.shot}"] = outcome.episodes.indices
         arrays[f"accuracies_{row}"] = outcome.accuracies
-        arrays[f"predictions_{row}"] = outcome.predictions.reshape(*outcome.episodes.indices.shape[:2], -1).astype(np.int16)
+        arrays[f"predictions_{row}"] = outcome.predictions.reshape(
+            *outcome.episodes.indices.shape[:2], -1
+        ).astype(np.int16)
     header = {
         "rows": [{"method": outcome.method.text, "shot": outcome.episodes.shot} for outcome in outcomes],
         "classes": list(source.classes),

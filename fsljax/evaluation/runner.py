@@ -38,7 +38,9 @@ def evaluate(
     copies = _copies.setdefault(features, {})  # Methods that are compared share this copy.
     if (devices := sharding.replicated()) not in copies:
         copies[devices] = sharding.replicate(features.rows)
-    chunk, block = _chunk_sizes(method.needs, episodes, features.rows, 0 if given.bank is None else len(given.bank))
+    chunk, block = _chunk_sizes(
+        method.needs, episodes, features.rows, 0 if given.bank is None else len(given.bank)
+    )
     # The last chunk wraps round to the first episodes, so that all have one shape.
     numbers = np.arange(len(episodes) + -len(episodes) % chunk, dtype=np.int32).reshape(-1, chunk)
     numbers = numbers[:, sharding.host_rows(chunk)] % len(episodes)

@@ -29,6 +29,8 @@ def tune(
                 float(accuracies(evaluate(each, features, episodes, bank, seed, backbone), episodes).mean())
                 for each in candidates
             ]
-            trials += [{"params": c.describe(), "accuracy": s} for c, s in zip(candidates, scores, strict=True)]
+            trials += [
+                {"params": c.describe(), "accuracy": s} for c, s in zip(candidates, scores, strict=True)
+            ]
             method = candidates[scores.index(max(scores))]
     return method, trials

@@ -61,12 +61,18 @@ def holds_images_of(other: Source, source: Source) -> bool:
     if source.digests is not None and other.digests is not None:
         return bool(np.isin(source.digests, other.digests).mean() > 0.01)
     if len(source.names) and len(other.names):
-        ours, theirs = ({(s.classes[c], n) for c, n in zip(s.labels, s.names, strict=True)} for s in (source, other))
+        ours, theirs = (
+            {(s.classes[c], n) for c, n in zip(s.labels, s.names, strict=True)} for s in (source, other)
+        )
         if len(ours & theirs) > 0.01 * len(ours):
             return True
     sample, stored = (other, source) if isinstance(other, Extractor) else (source, other)
     rows = np.unique(np.linspace(0, len(sample.labels) - 1, _SAMPLE).astype(int))
-    x = sample.extract(Center(), rows).rows.features if isinstance(sample, Extractor) else sample.rows.features[rows]
+    x = (
+        sample.extract(Center(), rows).rows.features
+        if isinstance(sample, Extractor)
+        else sample.rows.features[rows]
+    )
     return bool(_found(np.asarray(x), np.asarray(bank_features(stored).rows.features)).mean() > 0.02)
 
 

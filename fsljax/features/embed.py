@@ -81,7 +81,13 @@ def _batch_size(size: int) -> int:
 
 
 def _load(
-    images: ImageSet, boxes: np.ndarray, slots: np.ndarray, size: int, interpolation: str, batch: int, start: int
+    images: ImageSet,
+    boxes: np.ndarray,
+    slots: np.ndarray,
+    size: int,
+    interpolation: str,
+    batch: int,
+    start: int,
 ) -> UInt8[np.ndarray, "row size size 3"]:
     rows = np.arange(start, start + batch)[sharding.host_rows(batch)]
     pixels = np.zeros((len(rows), size, size, 3), np.uint8)

@@ -14,14 +14,14 @@ from jaxtyping import Int
 from fsljax import weights
 from fsljax.core import preemption, sharding, storage
 from fsljax.core.errors import UserError
-from fsljax.core.registry import code_fingerprint
-from fsljax.features.views import FEATURES_ONLY, Views
-from fsljax.learners import Needs
 from fsljax.core.progress import progress
+from fsljax.core.registry import code_fingerprint
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder
 from fsljax.features.files import Features
+from fsljax.features.views import FEATURES_ONLY, Views
+from fsljax.learners import Needs
 from fsljax.models import Backbone
 
 _SHARD = 32_768  # Views embedded between two chances to stop.
@@ -76,7 +76,7 @@ class Extractor:
     def check_views(self, views: Views) -> None:
         if views.true_boxes and self.images.boxes is None:
             raise UserError(f"The view `{views.name}` needs true boxes, but {self.name} has no boxes.csv.")
-        self.backbone.check_size(views.size)
+        self.backbone.check_size(views.size or self.backbone.config.image_size)
 
     def extract(
         self,
@@ -107,7 +107,9 @@ class Extractor:
             return views(embed, self.images.take(rows), seeds, needs).arrays()
         boxes = None if self.images.boxes is None else self.images.boxes[rows].tolist()
         looks = views.describe(), code_fingerprint(views), needs.readouts, needs.pixels
-        made_from = json.dumps([self.origin, self.backbone.trained_size, self.images.scale, looks, seeds.tolist(), boxes])
+        made_from = json.dumps(
+            [self.origin, self.backbone.trained_size, self.images.scale, looks, seeds.tolist(), boxes]
+        )
         file = self.cache / f"{hashlib.sha256(made_from.encode()).hexdigest()[:24]}.npz"
         if sharding.agree(storage.exists(file)):
             embed.advance(len(rows))

@@ -12,8 +12,8 @@ from jaxtyping import Float, Int
 
 from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.learners import Rows
 from fsljax.data.pickles import load_pickle
+from fsljax.learners import Rows
 
 _HDF5, _PICKLE = (".h5", ".hdf5"), (".plk", ".pkl", ".pickle")
 _KEYS = {
@@ -69,7 +69,9 @@ class Features:
         if self.digests is not None:
             return self.digests
         bits = np.ascontiguousarray(self.vectors[:, 0], np.float32).view(np.uint32)
-        return np.einsum("id,d->i", bits, np.random.default_rng(0).integers(2**63, size=self.dim, dtype=np.uint64))
+        return np.einsum(
+            "id,d->i", bits, np.random.default_rng(0).integers(2**63, size=self.dim, dtype=np.uint64)
+        )
 
     @property
     def views(self) -> dict[str, Any]:
@@ -97,7 +99,12 @@ class Features:
 
 def save_features(features: Features, path: epath.PathLike) -> None:
     header = {"classes": list(features.classes), "names": list(features.names), "origin": features.origin}
-    arrays = {"vectors": features.vectors, "labels": features.labels, "digests": features.digests, **features.more}
+    arrays = {
+        "vectors": features.vectors,
+        "labels": features.labels,
+        "digests": features.digests,
+        **features.more,
+    }
     storage.write_arrays(path, "features", header, **{k: v for k, v in arrays.items() if v is not None})
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from flax import nnx
 from jax.extend import core
 
-from fsljax.features.views import Views
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder, Readout
+from fsljax.features.views import Views
 from fsljax.models import Backbone
 
 _LEAST_STEP = 4  # Pixels between the sizes that are tried.

@@ -7,17 +7,17 @@ from typing import Annotated, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from fsljax.core.errors import UserError
 from fsljax.core.registry import register
 from fsljax.core.settings import Between
-from fsljax.features.views import FEATURES_ONLY, Seeds, Size, Views, rows_at
-from fsljax.learners import Needs, Rows
 from fsljax.data.crops import WHOLE_IMAGE, Boxes
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder
 from fsljax.features.flops import largest_size, pass_flops
+from fsljax.features.views import FEATURES_ONLY, Seeds, Size, Views, rows_at
+from fsljax.learners import Needs, Rows
 from fsljax.models.backbone import Backbone, Pixels
 from fsljax.models.dinov2 import DinoV2
 

@@ -30,7 +30,8 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, labels: Int[np.ndarray, "task row"], way: int) -> "Shape":
         """One that serves all of these tasks."""
-        shots = np.stack([np.bincount(row[row >= 0], minlength=way) for row in labels])
+        cells = (labels + way * np.arange(len(labels))[:, None])[labels >= 0]
+        shots = np.bincount(cells, minlength=way * len(labels)).reshape(-1, way)
         sizes, buckets, done = np.sort(shots).max(0)[::-1].tolist(), [], 0
         while done < way:
             # Five shots are the most that SOC searches exactly, so they are not padded to eight.

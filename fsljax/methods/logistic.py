@@ -41,7 +41,9 @@ class Affine(NamedTuple):
         return jnp.matmul(x - self.mean, self.weights, precision=HIGHEST) + self.intercept
 
 
-def fit_logistic(x: Float[Array, "n dim"], labels: Int[Array, " n"], way: int, c: Real[ArrayLike, ""]) -> Affine:
+def fit_logistic(
+    x: Float[Array, "n dim"], labels: Int[Array, " n"], way: int, c: Real[ArrayLike, ""]
+) -> Affine:
     """The logits. Rows of padding are zero, and labelled -1."""
     real, targets = labels[:, None] >= 0, jax.nn.one_hot(labels, way)
     # The intercept absorbs any shift, and centring removes the steep direction that all features share.

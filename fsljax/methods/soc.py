@@ -1,8 +1,7 @@
 """The Shared Object Concentrator (Luo et al. 2021, section 4.2): classifies by matching crops."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp

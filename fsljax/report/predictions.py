@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw
 
 from fsljax.data.dataset import Records
 from fsljax.data.images import UnreadableImage, decode
-from fsljax.report.page import Html, check_replaceable, image, join, table, tag, write_page
 from fsljax.report.findings import Prediction, Review, Support
+from fsljax.report.page import Html, check_replaceable, image, join, table, tag, write_page
 
 Opener = Callable[[int, str], Image.Image]
 

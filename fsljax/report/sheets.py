@@ -34,7 +34,10 @@ def cos_sheet(images: ImageSet, found: ForegroundBoxes, path: epath.PathLike, cl
 
 
 def matches_sheet(
-    images: ImageSet, indices: Int[np.ndarray, "way image"], boxes: Float[np.ndarray, "way image 4"], shot: int
+    images: ImageSet,
+    indices: Int[np.ndarray, "way image"],
+    boxes: Float[np.ndarray, "way image 4"],
+    shot: int,
 ) -> bytes:
     """A line for each class: up to five of its support, then some queries, each with the box that matched."""
     shown = [place for place in range(indices.shape[1]) if place < 5 or place >= shot]

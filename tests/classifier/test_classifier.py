@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ from PIL import Image
 import fsljax
 from fsljax import Classifier
 from fsljax.classifier import classifier as module
-from fsljax.classifier import fitting
 from fsljax.core.errors import UserError
-from fsljax.core.parts import Part
 from fsljax.features import views
+from fsljax.learners import driver
+from fsljax.learners.logistic import Logistic
 
 QUERIES = [f"queries/{colour}.png" for colour in ("blue", "green", "red")]
 
@@ -59,7 +60,7 @@ def test_a_pil_image_is_read_as_its_file_is(tiny, folders, photo):
 def test_an_answer_is_the_same_alone_and_the_fit_is_made_once(tiny, folders, monkeypatch, method):
     monkeypatch.setattr(module, "_CHUNK", 2)
     classifier = Classifier(tiny, method).fit(QUERIES, ["a", "b", "c"])
-    fits, together = spy(monkeypatch, fitting, "fit"), classifier.predict("support/green")
+    fits, together = spy(monkeypatch, driver, "_fit_once"), classifier.predict("support/green")
     for answer in together:
         (alone,) = classifier.predict(answer.path)
         assert (alone.label, alone.nearest, alone.crop) == ("b", QUERIES[1], answer.crop)
@@ -141,14 +142,16 @@ def test_the_review_finds_what_was_planted(tiny, folders, photo):
 
 
 @pytest.mark.parametrize("classifier", ["proto", "soc"])
-def test_the_deciding_crop_of_a_view_that_looks_first(tiny, folders, photo, monkeypatch, classifier):
+def test_the_deciding_crop_is_the_views_own_box(tiny, folders, photo, monkeypatch, classifier):
     halves = np.array([[0, 0, 0.5, 1], [1, 0, 0.5, 1]], np.float32)  # The right one is mirrored.
 
-    def looking(embed, images, seeds, *, size: int = 0):
-        views.center(embed, images, seeds)
-        return embed(images, np.broadcast_to(halves, (len(images), 2, 4)))
+    class Halves(views.Views):
+        name = "looking"
 
-    monkeypatch.setitem(views.VIEWS, "looking", Part(looking))
+        def boxes(self, embed, images, seeds):
+            return np.broadcast_to(halves, (len(images), 2, 4))
+
+    monkeypatch.setitem(views.Views.kinds, "looking", Halves)
     query = np.concatenate([photo("white", 0), photo("red", 0)], axis=1)
     fitted = Classifier(tiny, f"looking+{classifier}").fit(QUERIES, ["blue", "green", "red"])
     left, right = fitted.predict([query[:, ::-1], query])
@@ -187,3 +190,55 @@ def test_mistaken_images_are_explained(tiny, folders):
         classifier.predict(QUERIES)
     with pytest.raises(UserError, match="only class"):
         classifier.fit(QUERIES, "a").predict(QUERIES)
+
+
+@pytest.mark.parametrize("upright", [False, True])
+def test_the_default_sees_the_ends_of_a_long_picture(tiny, folders, photo, upright):
+    def strip(colour, seed, parts):
+        ground = [photo("white", seed + n) for n in range(parts)]
+        pixels = np.concatenate([*ground, photo(colour, seed)][:: 1 if seed % 2 else -1], axis=1)
+        return pixels.swapaxes(0, 1) if upright else pixels
+
+    colours = ["blue", "green", "red"] * 2
+    support, queries = ([strip(c, seed + i // 3, 3) for i, c in enumerate(colours)] for seed in (0, 10))
+    answers = Classifier(tiny).fit(support, colours).predict(queries)
+    assert [(answer.label, answer.crop) for answer in answers] == [(c, (0, 0, 1, 1)) for c in colours]
+    assert [a.label for a in Classifier(tiny, "proto").fit(support, colours).predict(queries)] != colours
+    assert rankings(Classifier(tiny, "whole").fit("support")) == rankings(
+        Classifier(tiny, "proto").fit("support")
+    )
+
+
+def test_a_blank_query_is_never_ok_and_two_labels_are_named(tiny, folders, caplog):
+    shutil.copy("support/red/0.png", "support/blue/red.png")
+    blank, other = Classifier(tiny).fit("support").predict([np.full((9, 9, 3), 7, np.uint8), QUERIES[1]])
+    assert (blank.status, blank.label, blank.score, other.label) == ("unknown", None, 0, "green")
+    assert "support/blue/red.png = support/red/0.png" in caplog.text
+
+
+def test_threads_lose_no_class_and_no_crop(tiny, folders, photo):
+    classifier = Classifier(tiny).fit(QUERIES, ["a", "b", "c"])
+
+    def work(number):
+        classifier.add([photo("white", number)], f"new{number}")
+        return classifier.predict(QUERIES)
+
+    with ThreadPoolExecutor(5) as pool:
+        answers = [answer for batch in pool.map(work, range(5)) for answer in batch]
+    assert len(classifier.classes) == 8
+    assert [answer.label for answer in answers] == ["a", "b", "c"] * 5 and all(a.crop for a in answers)
+
+
+def test_a_saved_classifier_keeps_its_settings_and_needs_no_refit(tiny, folders, monkeypatch):
+    classifier = Classifier(tiny, "logistic").fit("support")
+    classifier.save("saved.npz")
+    monkeypatch.setattr(Logistic, "c", 50.0)
+    fits, loaded = spy(monkeypatch, driver, "_fit_once"), Classifier.load("saved.npz")
+    assert rankings(loaded) == rankings(classifier) and not fits
+    assert rankings(loaded.remove("red")) == rankings(classifier.remove("red"))
+
+
+def test_a_transductive_method_answers_only_when_allowed(tiny, folders):
+    classifier = Classifier(tiny, "tcpr-transductive+proto", transductive=True).fit("support")
+    assert [answer.label for answer in classifier.predict(QUERIES)] == ["blue", "green", "red"]
+    assert rankings(classifier, QUERIES[:1])[0] != rankings(classifier)[0]

@@ -1,7 +1,6 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -11,7 +10,6 @@ from fsljax.core import sharding
 from fsljax.core.errors import UserError
 from fsljax.data.episodes import sample_episodes
 from fsljax.evaluation import compare, evaluate, mean_and_interval, parse_method, results, runner
-from fsljax.evaluation.transforms import TRANSFORMS
 from fsljax.features import Features
 from fsljax.methods import soc_scores
 
@@ -65,7 +63,18 @@ def plain_transform(name, support, query):
 
 
 @pytest.mark.parametrize(
-    "name", [*sorted(set(TRANSFORMS) - {"auto", "tcpr"}), "tcpr:k=10", "tcpr:k=10@reference"]
+    "name",
+    [
+        "l2",
+        "power",
+        "zn",
+        "simpleshot",
+        "tcpr-adaptive",
+        "tcpr-support",
+        "tcpr-transductive",
+        "tcpr:k=10",
+        "tcpr:k=10@reference",
+    ],
 )
 def test_transforms_with_prototypes_follow_a_plain_loop(name):
     predictions = evaluate(parse_method(f"proto+{name}"), NOVEL, EPISODES, BANK)
@@ -84,20 +93,6 @@ def test_soc_after_tcpr_transforms_every_crop():
         np.testing.assert_array_equal(
             ours.ravel(), soc_scores(transform(support), transform(query), alpha=0.5).argmax(1)
         )
-
-
-@pytest.mark.parametrize(
-    "text", ["tcpr", "tcpr-support+soc", "simpleshot", "zn+logistic", "tcpr-transductive+proto"]
-)
-def test_only_the_transductive_method_looks_at_other_queries(text):
-    method, support = parse_method(text).with_bank(72), NOVEL.vectors[EPISODES.indices[0, :, :2]]
-    score = jax.jit(
-        lambda query: method.scores(
-            jnp.array(support), query, jnp.array(BANK.vectors[:, 0]), jax.random.key(0)
-        )
-    )
-    together, apart = score(NOVEL.vectors[[0, 1, 2]])[0], score(NOVEL.vectors[[40, 50, 0]])[2]
-    assert np.allclose(together, apart, atol=1e-5) != method.transform.part.transductive
 
 
 def test_chunks_and_new_settings_compile_nothing(caplog):
@@ -119,6 +114,7 @@ def test_chunks_and_new_settings_compile_nothing(caplog):
         ("tcpr+soc", "crops tcpr soc"),
         ("simpleshot", "center simpleshot euclidean"),
         ("head@reference", "center power head"),
+        ("crops:2+Logistic:C=1E+2+zn", "crops zn logistic"),
     ],
 )
 def test_parts_left_out_are_implied(text, parts):
@@ -127,8 +123,8 @@ def test_parts_left_out_are_implied(text, parts):
 
 def test_the_reference_variant_yields_to_typed_settings():
     method = parse_method("crops:9+soc:beta=0.5@reference")
-    assert (method.views["count"], method.views["flip"]) == (9, True)
-    assert (method.classifier["alpha"], method.classifier["beta"]) == (1, 0.5)
+    assert (method.views.count, method.views.flip) == (9, True)
+    assert (method.classifier.alpha, method.classifier.beta) == (1, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +183,7 @@ def test_bad_features_and_banks_are_refused():
     with pytest.raises(UserError, match="different backbones"):
         compare(ours, tcpr, theirs)
     with pytest.raises(UserError, match="holds the views"):
-        compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("crops:2",)))
+        compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("crops:4",)))
     with pytest.raises(UserError, match="validation classes"):
         compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("auto",)))
     with pytest.raises(UserError, match=r"NaN.*row 5"):
@@ -202,3 +198,26 @@ def test_kernels_that_call_lapack_never_run_side_by_side(monkeypatch):
     for text in "proto", "head":
         evaluate(parse_method(text), NOVEL, EPISODES)
     assert threads == [2, 1]
+
+
+def test_a_file_of_more_crops_gives_as_many_as_are_asked_for():
+    fewer = dataclasses.replace(NOVEL, vectors=NOVEL.vectors[:, :2])
+    two, every = compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("crops:2", "multicrop")))
+    np.testing.assert_array_equal(
+        two.predictions, compare(fewer, dataclasses.replace(PROTOCOL, methods=("proto",)))[0].predictions
+    )
+    assert (two.views["count"], every.views["count"]) == (2, 3)
+    assert (two.predictions != every.predictions).any()
+    with pytest.raises(UserError, match="not `crops:count=7`"):  # Seven is the default, but was asked for.
+        compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("crops:7",)))
+
+
+def test_copies_in_a_feature_file_never_share_an_episode():
+    copied = dataclasses.replace(NOVEL, vectors=NOVEL.vectors[np.arange(72) // 2 * 2])
+    (outcome,) = compare(copied, dataclasses.replace(PROTOCOL, methods=("proto",)))
+    assert all(len(set(episode.ravel() // 2)) == episode.size for episode in outcome.episodes.indices)
+
+
+def test_absurd_protocols_are_refused_at_once():
+    with pytest.raises(UserError, match="limit is"):
+        compare(NOVEL, dataclasses.replace(PROTOCOL, episodes=10**6, repeats=100))

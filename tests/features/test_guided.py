@@ -12,7 +12,7 @@ from fsljax.data.survey import survey
 from fsljax.evaluation import parse_method
 from fsljax.features.embed import Embedder
 from fsljax.features.flops import pass_flops, view_flops
-from fsljax.features.guided import boxes_around, guided, look, plan_looks
+from fsljax.features.guided import Guided, boxes_around, look, plan_looks
 from fsljax.models import BackboneConfig, build_backbone
 from fsljax.weights import save_weights
 
@@ -40,6 +40,10 @@ def squares(count, seed=0):
 
 def as_set(photos):
     return survey(ImageSet.build([str(i) for i in range(len(photos))], ["x"] * len(photos), photos))
+
+
+def guided(embed, images, seeds):
+    return Guided()(embed, images, seeds).views
 
 
 class Recorder(Embedder):

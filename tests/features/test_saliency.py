@@ -163,10 +163,9 @@ def test_detectors_beat_the_whole_image_on_scenes():
 def test_the_view_embeds_the_detectors_box(detector):
     images = image_set(red_patch(40, 40))
     view = parse_method(f"{detector}:0.9:size=24+tcpr").views
-    boxes, size = view(lambda images, boxes, size: (boxes, size), images, None)
-    np.testing.assert_array_equal(boxes[:, 0], saliency_boxes(images, detector, 0.9))
-    assert size == 24
-    assert parse_method(detector).views["threshold"] == DETECTORS[detector].threshold
+    np.testing.assert_array_equal(view.boxes(None, images, None)[:, 0], saliency_boxes(images, detector, 0.9))
+    assert view.size == 24
+    assert parse_method(detector).views.threshold == DETECTORS[detector].threshold
 
 
 def test_mistakes_are_named():

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from fsljax.core.errors import UserError
-from fsljax.methods import soc
 from fsljax.methods.soc import match_crops, shared_features, soc_scores, soc_weights
 
 
@@ -180,7 +179,7 @@ def test_episodes_and_factors_can_be_mapped():
 
 
 def test_classes_taken_in_blocks_score_the_same(monkeypatch):
-    monkeypatch.setattr(soc, "_BLOCK_FLOATS", 200)
+    monkeypatch.setattr("fsljax.methods.blocks._BLOCK_FLOATS", 200)
     support, query = episode(7, way=5, shot=2)
     np.testing.assert_allclose(soc_scores(support, query), loop_scores(support, query), atol=1e-5)
 

@@ -1,0 +1,45 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from fsljax.core import storage
+from fsljax.data.sources import open_dataset
+from fsljax.features import Features
+from fsljax.features.bank import bank_features, holds_images_of
+from fsljax.features.extract import Extractor
+from fsljax.features.views import Center, Crops
+from fsljax.models import BackboneConfig, build_backbone
+
+CONFIG = BackboneConfig("conv4", widths=(16,), image_size=8)
+
+
+@pytest.fixture(scope="module")
+def splits(tiny_data):
+    backbone = build_backbone(CONFIG)
+    return {name: Extractor(backbone, images) for name, images in open_dataset(str(tiny_data)).splits.items()}
+
+
+@pytest.mark.parametrize("known", [("digests", "names"), ("names",), ()])
+def test_a_bank_that_holds_the_test_images_is_noticed_whatever_it_records(splits, known):
+    def stored(*names):
+        parts = [bank_features(splits[name]) for name in names]
+        classes = [part.classes[label] for part in parts for label in part.labels]
+        about = {key: np.concatenate([getattr(part, key) for part in parts]) for key in known}
+        return Features(
+            np.concatenate([part.vectors for part in parts]), np.arange(len(classes)), classes, **about
+        )
+
+    sources = [splits["test"], stored("test"), *[splits["test"].extract(Crops(2))] * bool(known)]
+    assert all(holds_images_of(stored("train", "test"), source) for source in sources)
+    assert not any(holds_images_of(stored("train", "val"), source) for source in sources)
+
+
+@pytest.mark.parametrize("change", [{"crop_fraction": 0.5}, {"squash": False}, {"interpolation": "bicubic"}])
+def test_the_cache_knows_how_an_image_was_cut(splits, tmp_path, change):
+    def features(config, cache):
+        return Extractor(build_backbone(config), splits["test"].images, cache=cache).extract(Center()).vectors
+
+    other, cache = dataclasses.replace(CONFIG, **change), storage.locate(tmp_path)
+    assert not np.allclose(features(CONFIG, cache), features(other, None))
+    np.testing.assert_array_equal(features(other, cache), features(other, None))

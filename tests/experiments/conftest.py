@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fsljax.evaluation import compare
 from fsljax.features import Features, save_features
 
 TINY = {
@@ -70,8 +71,20 @@ def arguments(boxed):
 
 
 @pytest.fixture
-def study(arguments, tmp_path):
-    """Runs a script. Returns its tables in order, each as {first cell: the other cells' leading numbers}."""
+def study(arguments, tmp_path, monkeypatch):
+    """Runs a script. Returns its tables in order, each as {first cell: the other cells' leading numbers}.
+
+    Whatever it compares on one set of classes must meet the same episodes, or its differences are not paired.
+    """
+    met = {}
+
+    def paired(source, protocol, *others):
+        for outcome in (outcomes := compare(source, protocol, *others)):
+            indices = outcome.episodes.indices
+            np.testing.assert_array_equal(met.setdefault((*source.labels, indices.shape), indices), indices)
+        return outcomes
+
+    monkeypatch.setattr("experiments.study.compare", paired)
 
     def run(name, *extra):
         stem = tmp_path / name

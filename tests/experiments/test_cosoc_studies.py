@@ -32,7 +32,7 @@ def stored_accuracy(run):
     return pytest.approx(json.loads((run / "results.json").read_text())["results"][0]["accuracy"], abs=0.006)
 
 
-def assert_paired(accuracies, differences):
+def assert_differences(accuracies, differences):
     assert differences
     for name, (difference,) in differences.items():
         a, b = name.split(" vs ")
@@ -41,7 +41,7 @@ def assert_paired(accuracies, differences):
 
 def test_foreground(study, plain):
     accuracies, differences, errors = study("foreground", "--recipes", "cosine")
-    assert_paired(accuracies, differences)
+    assert_differences(accuracies, differences)
     shares = {}
     for name in "original", "foreground", "fused":
         run = variants.trained_on(plain(), "cosine", name)
@@ -58,14 +58,14 @@ def test_foreground(study, plain):
 
 def test_exemplar(study, plain):
     accuracies, differences = study("exemplar")
-    assert_paired(accuracies, differences)
+    assert_differences(accuracies, differences)
     assert accuracies["cosine → original"][0] == stored_accuracy(plain().run("cosine"))
     assert accuracies["Exemplar → original"][0] < accuracies["Exemplar → foreground"][0] == 100
 
 
 def test_ablation(study, plain):
     accuracies, differences, _ = study("ablation")
-    assert_paired(accuracies, differences)
+    assert_differences(accuracies, differences)
     runs = {"CC": plain().run("cosine"), "CC+COS": variants.cos_from_scratch(plain())}
     runs |= {"CC+FT": variants.finetuned(plain(), cos=False), "CC+FT+COS": plain().run("cosoc")}
     for name, run in runs.items():
@@ -84,8 +84,8 @@ def test_training_from_scratch_starts_from_the_baselines_weights(plain):
 
 def test_saliency(study):
     trained, gains, viewed, differences, overlap = study("saliency", "--detectors", "ft")
-    assert_paired(trained, gains)
-    assert_paired(viewed, differences)
+    assert_differences(trained, gains)
+    assert_differences(viewed, differences)
     assert overlap["COS+FT"][0] > 0.8  # A bright square on a plain ground.
     assert viewed["COS"][0] < viewed["COS+FT"][0] <= viewed["COS+true box"][0] == 100
 
@@ -100,12 +100,12 @@ def test_cropped_records_hold_the_box_or_the_whole_image():
 
 def test_cosoc_main_multicrop_and_alpha_beta_agree(study, plain):
     main, differences = study("cosoc_main")
-    assert_paired(main, differences)
+    assert_differences(main, differences)
     cropped, differences = study("multicrop", "--recipes", "cosoc")
-    assert_paired(cropped, differences)
+    assert_differences(cropped, differences)
     assert cropped["cosoc"][0] == stored_accuracy(plain().run("cosoc"))
     betas, differences, alphas, _ = study("alpha_beta")
-    assert_paired(betas, differences)
+    assert_differences(betas, differences)
     assert main["COSOC"] == cropped["cosoc, SOC"] == betas["beta=0.8"] != betas["beta=0.2"]
     assert all(value == main["COSOC"] for value in alphas.values())  # α is not applied at 1-shot.
 
@@ -148,7 +148,7 @@ def test_silhouettes_of_scenes_match_their_images_in_a_subset(monkeypatch):
 
 def test_tcpr_main(study):
     accuracies, differences = study("tcpr_main", "--recipes", "cosine")
-    assert_paired(accuracies, differences)
+    assert_differences(accuracies, differences)
     assert list(differences) == [
         f"cosine{x} + TCPR vs cosine{x}" for x in ("", ", reference", ", nine crops")
     ]

@@ -166,7 +166,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     backbone: BackboneConfig = field(default_factory=BackboneConfig)
     # Weights to start from: a run, a file or a Hugging Face name. They bring their own architecture and
-    # preprocessing, and take only `image_size` from `backbone`.
+    # preprocessing, and take from `backbone` only `image_size` and a `pooling` that you set.
     init: str = ""
     precision: Precision = "auto"  # Of the backbone's training; "auto" is bfloat16 on an accelerator.
     pretrain: TrainConfig = field(default_factory=TrainConfig)

@@ -198,7 +198,7 @@ class Classifier:
     def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> None:
         self._source: str | None = None
         if isinstance(backbone, Backbone):
-            self.backbone = runs.resized(nnx.clone(backbone), image_size)
+            self.backbone = nnx.clone(backbone).adjust(image_size)
         else:
             self.backbone, file = runs.load_backbone(backbone, image_size), storage.locate(backbone)
             self._source = os.fspath(file if storage.exists(file) else backbone)

@@ -19,7 +19,7 @@ from fsljax.features.flops import largest_size, pass_flops
 from fsljax.features.views import FEATURES_ONLY, Seeds, Size, Views, rows_at
 from fsljax.learners import Needs, Rows
 from fsljax.models.backbone import Backbone, Pixels
-from fsljax.models.dinov2 import DinoV2
+from fsljax.models.vit import VisionTransformer
 
 Heat = Float[Array, "batch place"]
 
@@ -93,7 +93,7 @@ def look(backbone: Backbone, pixels: Pixels) -> tuple[Float[Array, "batch dim"],
     A class token says so by its attention. In a feature map it is a place's product with the map's mean.
     Mean pooling is then weighted by that heat, as attention has already weighted a class token.
     """
-    if isinstance(backbone, DinoV2) and backbone.config.pooling == "token":
+    if isinstance(backbone, VisionTransformer) and backbone.config.pooling == "token":
         return backbone.token_and_attention(pixels)
     grid = backbone.feature_map(pixels)
     places = grid.reshape(len(grid), -1, grid.shape[-1])

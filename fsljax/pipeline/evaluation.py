@@ -21,7 +21,7 @@ from fsljax.features.extract import Extractor
 from fsljax.learners.driver import Fitted
 from fsljax.models import Backbone
 from fsljax.report import sheets
-from fsljax.runs import Run, resized, training_splits
+from fsljax.runs import Run, training_splits
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def evaluation_stage(
     config: Config, folder: Run, data: Benchmark, backbone: Backbone, resuming: bool, finished: bool = True
 ) -> dict[str, Any]:
     """Only a run that is `resuming` reuses stored results, and keeps features until it ends."""
-    backbone, own = resized(backbone, config.eval.image_size), folder.config().eval
+    backbone, own = backbone.adjust(config.eval.image_size), folder.config().eval
     asked = json.loads(json.dumps(settings.to_dict(config.eval)))
     made_from = {"weights": weights.fingerprint(backbone), "eval": asked}
     if code := "".join(parse_method(text).code for text in config.eval.methods):

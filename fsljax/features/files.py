@@ -143,7 +143,8 @@ def _named_arrays(file: epath.Path, stored: Mapping[str, Any]) -> tuple[np.ndarr
         if len(keys) != 1:
             raise UserError(
                 f"{file} has the entries {', '.join(stored) or '(none)'}: its {kind} are "
-                f"{'ambiguous' if keys else 'missing'}. It needs `features` [image, dim] and `labels` [image]."
+                f"{'ambiguous' if keys else 'missing'}. "
+                "It needs `features` [image, dim] and `labels` [image]."
             )
     vectors, labels = (np.asarray(stored[key]) for (key,) in found.values())
     if vectors.dtype.kind not in "fiub" or labels.size != len(np.atleast_1d(vectors)):

@@ -114,7 +114,7 @@ class Crops(Views):
     size: Size = 0
     flip: bool = False
     min_area: Fraction = 0.08
-    authors = {"flip": True}
+    authors: ClassVar = {"flip": True}
 
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
         return random_boxes(images, seeds, self.count, self.flip, self.min_area)

@@ -1,6 +1,6 @@
 """The head that TCPR's authors train on each support."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from jaxtyping import Array, Float
 
@@ -18,7 +18,7 @@ class CosineHead(Learner):
     epochs: Annotated[int, Between(1, 10_000)] = 100
     scale: Positive = 5.0
     learning_rate: Positive = 0.01
-    authors_imply = {"transform": "power"}
+    authors_imply: ClassVar = {"transform": "power"}
 
     def fit(self, task: Task) -> Float[Array, "way dim"]:
         # The features are not normalised here: the transform has decided on their length.

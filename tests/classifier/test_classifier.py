@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -201,6 +202,8 @@ def test_the_default_sees_the_ends_of_a_long_picture(tiny, folders, photo, uprig
 
     colours = ["blue", "green", "red"] * 2
     support, queries = ([strip(c, seed + i // 3, 3) for i, c in enumerate(colours)] for seed in (0, 10))
+    tiny = fsljax.load_backbone(tiny)
+    tiny.config = dataclasses.replace(tiny.config, squash=False)  # As the pretrained ones are.
     answers = Classifier(tiny).fit(support, colours).predict(queries)
     assert [(answer.label, answer.crop) for answer in answers] == [(c, (0, 0, 1, 1)) for c in colours]
     assert [a.label for a in Classifier(tiny, "proto").fit(support, colours).predict(queries)] != colours

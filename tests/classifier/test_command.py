@@ -72,7 +72,7 @@ def test_other_files_are_not_overwritten(predict, flag):
     Path("mine.csv").write_text("path,label\n")
     for name in "mine.csv", "queries":
         status, _, err = predict(f"queries {flag} {name}")
-        assert (status, f"{name} exists and is not" in err) == (1, True)
+        assert (status, name in err and "another name" in err) == (1, True)
     assert Path("mine.csv").read_text() == "path,label\n"
 
 

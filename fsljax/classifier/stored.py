@@ -43,6 +43,6 @@ def unpack(
 
 
 def _migrate(header: Header, arrays: Arrays) -> None:
-    """Format 1 has the method as typed, and no state. tests/release fails if a default that it used changes."""
+    """Format 1 has the method as typed, and no state. tests/release guards the defaults that it used."""
     header |= {"params": parse_method(header["method"]).describe(), "code": "", "pixel_scale": FULL_RANGE}
     arrays |= {"vectors": arrays["features"], "bank_labels": np.zeros(len(arrays["bank"]), int)}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from fsljax.core import sharding
+from fsljax.core import resources, sharding
 from fsljax.core.progress import progress
 from fsljax.data.episodes import AnyEpisodes
 from fsljax.evaluation.method import Method
@@ -57,7 +57,7 @@ def evaluate(
     # one at a time: LAPACK's routines wait for XLA's threads, and two callers can hold them all.
     alone = sharding.on_accelerator() or len(sharding.devices()) > 1 or method.needs.solver
     with (
-        ThreadPoolExecutor(1 if alone else min(sharding.cores(), 8)) as pool,
+        ThreadPoolExecutor(1 if alone else min(resources.cores(), 8)) as pool,
         progress(method.text, len(numbers) * chunk, "episodes") as advance,
     ):
         results = [run(numbers[0])]  # Compiles, once.

@@ -9,7 +9,7 @@ _BLOCK_FLOATS = 2**23
 
 
 def map_in_blocks(function: Callable[..., Any], arguments: tuple[Any, ...], floats_each: int) -> Any:
-    """In blocks if all rows at once would take too much memory, so that it does not grow with their number."""
+    """In blocks, if all rows at once would take too much memory."""
     block = max(1, _BLOCK_FLOATS // max(1, floats_each))
     if block >= len(arguments[0]):
         return jax.vmap(function)(*arguments)

@@ -193,7 +193,7 @@ def test_bad_features_and_banks_are_refused():
 def test_kernels_that_call_lapack_never_run_side_by_side(monkeypatch):
     threads, pool = [], runner.ThreadPoolExecutor
     monkeypatch.setattr(sharding, "devices", lambda: (jax.devices()[0],))
-    monkeypatch.setattr(sharding, "cores", lambda: 2)
+    monkeypatch.setattr("fsljax.core.resources.cores", lambda: 2)
     monkeypatch.setattr(runner, "ThreadPoolExecutor", lambda count: threads.append(count) or pool(count))
     for text in "proto", "head":
         evaluate(parse_method(text), NOVEL, EPISODES)

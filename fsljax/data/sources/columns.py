@@ -45,10 +45,11 @@ def split_place(table: Table, image: int, layout: Layout) -> int | None:
     """A column of train, val and test, whatever its title."""
     if layout.split_column:
         return None if layout.split_column == NONE else table.place(layout.split_column)
-    if titled := [place for place in table.titled(["split"]) if any(table.column(place))]:
+    titled = [place for place in table.titled(["split"]) if any(table.column(place))]
+    if titled and not layout.settled:
         return titled[0]
     others = [place for place in range(len(table.titles)) if place not in (image, *table.titled(CLASS))]
-    for place in others if len(table.titles) > 2 else ():
+    for place in titled or (others if len(table.titles) > 2 else ()):
         values = {cell.casefold() for cell in table.column(place)} - {""}
         if values and len(values) == len(set(map(split_in, values)) - {None}):
             return place
@@ -56,7 +57,8 @@ def split_place(table: Table, image: int, layout: Layout) -> int | None:
 
 
 def splits(table: Table, place: int) -> list[str]:
-    cells, meant = [cell.casefold() for cell in table.column(place)], {}
+    cells = [cell.casefold() for cell in table.column(place)]
+    meant: dict[str, str] = {}
     for index, cell in enumerate(cells):
         if cell not in meant:
             if not (split := split_in(cell)) or split in meant.values():

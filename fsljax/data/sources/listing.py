@@ -42,8 +42,8 @@ def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -
     image = columns.image_place(table, finder, layout)
     if (place := _class_place(table, image, finder)) is not None:
         targets = table.column(place)
-        labels = table.column(1) if table.titles == jsonlists.CLASS_ROOTS else targets
-        pairs = enumerate(zip(targets, labels, strict=True))
+        names = table.column(1) if table.titles == jsonlists.CLASS_ROOTS else targets
+        pairs = enumerate(zip(targets, names, strict=True))
         return Listing(
             path, "classes", [Entry(*pair, table.where(index), split) for index, pair in pairs], []
         )

@@ -120,8 +120,8 @@ def _against_folders(name: str, listing: Listing, finder: Finder, layout: Layout
     except UserError:  # Each class folder has its own 1.jpg.
         pairs = []
     labels = [label for label, _ in pairs]
-    levels = [["".join(folders[at : at + 1]) for _, folders in pairs] for at in range(4)]
-    agree = grouping(labels) in map(grouping, (*levels, [tuple(folders) for _, folders in pairs]))
+    levels = [slice(None), *(slice(at, at + 1) for at in range(4))]
+    agree = grouping(labels) in (grouping(tuple(folders[level]) for _, folders in pairs) for level in levels)
     if not agree and not layout.class_level and (listing.titled or unused.sounds_like_labels(name)):
         layout.ask(
             f"{listing.path} and the folders give different classes. Follow the table with --labels {name}, "

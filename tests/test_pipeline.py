@@ -1,5 +1,6 @@
 """The command line on a tiny run, in this process."""
 
+import dataclasses
 import hashlib
 import json
 import shutil
@@ -21,6 +22,7 @@ from fsljax.features.embed import Embedder
 from fsljax.features.views import random_boxes
 from fsljax.foreground import seek
 from fsljax.foreground.boxes import ForegroundBoxes
+from fsljax.pipeline import foreground
 from fsljax.runs import Run, load_backbone, lock
 from fsljax.training.logs import MetricsLog, read_metrics
 from fsljax.weights import checkpoint_items
@@ -218,6 +220,31 @@ def test_a_half_written_checkpoint_falls_back_to_the_one_before(command, copy, f
     assert "Going back" in capsys.readouterr().err
     assert weights.fingerprint(load_backbone(copy)) == weights.fingerprint(load_backbone(finished))
     assert [m.get("loss") for m in read_metrics(copy)] == [m.get("loss") for m in read_metrics(finished)]
+
+
+@pytest.mark.parametrize("item", ["backbone", "progress"])
+def test_evaluating_a_damaged_checkpoint_gives_one_line_that_names_it(copy, item, capsys):
+    folder = copy / "train" / str(Run(copy).backbone()[1].kept_step if item == "backbone" else 10)
+    for file in (folder / item).rglob("*"):
+        if file.is_file() and (content := bytearray(file.read_bytes())):
+            content[len(content) // 2] ^= 4
+            file.write_bytes(content)
+    assert cli.main(["run", "--workdir", str(copy), "--mode", "eval"]) == 1
+    (message,) = capsys.readouterr().err.partition(f"Folder:  {copy}\n")[2].splitlines()
+    assert str(folder) in message and "damaged" in message
+
+
+def test_other_rounding_resumes_but_other_boxes_do_not(command, copy, monkeypatch, capsys):
+    real = foreground.fusion_from
+    for changed, status in ("probabilities", 0), ("boxes", 1):
+
+        def nudged(*given, changed=changed):
+            fusion = real(*given)
+            return dataclasses.replace(fusion, **{changed: np.nextafter(getattr(fusion, changed), 0)})
+
+        monkeypatch.setattr(foreground, "fusion_from", nudged)
+        assert command(copy) == status
+    assert "trained from other COS boxes" in capsys.readouterr().err
 
 
 def test_sigterm_and_a_full_disk_lose_nothing(command, copy, finished, monkeypatch, capsys):

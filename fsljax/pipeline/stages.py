@@ -87,11 +87,15 @@ def training_stage(
     stage, seed = config.stages()[name], (2 * config.seed + (name == "train")) % 2**31
     if stage.from_scratch:
         backbone = build_backbone(backbone.config, config.seed)
-    made_from = {
-        "weights": weights.fingerprint(backbone),
-        "data": survey.fingerprint(images),
-        "boxes": fusion.fingerprint() if fusion else "",
-    }
+    # Random weights and COS's probabilities are left out. They follow from the rest, but another device or
+    # version of JAX rounds them differently.
+    made_from = {"data": survey.fingerprint(images)}
+    if (earlier or config.init) and not stage.from_scratch:
+        made_from["weights"] = weights.fingerprint(backbone)
+    if fusion and stage.foreground == "cos":
+        made_from["COS boxes"] = storage.checksum(fusion.boxes)
+    elif fusion:
+        made_from["boxes"] = fusion.fingerprint()
     rngs = nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**31 - 1))
     setup = Setup(backbone, len(images.classes), len(images), stage.augment, rngs, earlier)
     objective = stage.objective.build(setup)

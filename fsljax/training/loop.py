@@ -52,7 +52,7 @@ def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> 
     def resume(at: int) -> tuple[State, Progress]:
         progress = checkpoints.progress(at)
         if changed := [
-            name for name, value in stage.made_from.items() if progress.made_from.get(name) != value
+            name for name, value in stage.made_from.items() if progress.made_from.get(name, value) != value
         ]:
             raise UserError(
                 f"{checkpoints.folder} was trained from other {' and '.join(changed)} than this run now has. "

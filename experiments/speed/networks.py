@@ -1,5 +1,6 @@
 """Inference and training steps against PyTorch's, and the training loop against its bare step."""
 
+import contextlib
 import dataclasses
 import statistics
 import tempfile
@@ -15,7 +16,8 @@ from fsljax.config_files import load_config
 from fsljax.core import sharding
 from fsljax.data.batches import Batch
 from fsljax.models import BackboneConfig, build_backbone
-from fsljax.training.logs import read_metrics
+from fsljax.training.clock import Clock
+from fsljax.training.logs import MetricsLog, read_metrics
 from fsljax.training.loop import Stage, train
 from fsljax.training.objective import Objective, Setup
 from fsljax.training.step import make_step
@@ -87,7 +89,9 @@ def _loop(config: Config, stage: TrainConfig, bare: float) -> Row:
     runtime = dataclasses.replace(config.runtime, log_every=max(stage.steps // 6, 1))
     with tempfile.TemporaryDirectory() as folder:
         run = epath.Path(folder)
-        train(_objective(config, stage), Stage("train", run, stage, photos(64, 4), 0, {}, runtime=runtime))
+        inputs = Stage("train", run, stage, photos(64, 4), 0, {}, runtime=runtime)
+        with contextlib.closing(MetricsLog(run)) as log:
+            train(_objective(config, stage), inputs, log, Clock())
         laps = [line for line in read_metrics(run) if "input_wait" in line and line["step"] > stage.steps / 2]
     rate = statistics.harmonic_mean(lap["images_per_second"] for lap in laps)
     wait = statistics.mean(lap["input_wait"] for lap in laps)

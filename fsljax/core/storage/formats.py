@@ -3,7 +3,7 @@
 import json
 import zipfile
 import zlib
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from etils import epath
@@ -94,15 +94,22 @@ def read_npz(path: epath.PathLike, kind: str) -> dict[str, np.ndarray]:
     """The arrays of any npz file, ours or not, checked as far as the zip format allows."""
     with files.reading(path) as stream:
         try:
+            _check_zip(stream)
             with np.lib.npyio.NpzFile(stream) as stored:
-                # NumPy can stop reading short of the CRC, and a comment of the wrong length hides entries.
-                if stored.zip.testzip() or any(entry.comment for entry in stored.zip.infolist()):
-                    raise zipfile.BadZipFile
                 return Stored.of(path, dict(stored))
         except MemoryError:
             raise
         except Exception as error:  # zipfile has many, from OSError to NotImplementedError.
             raise DamagedFile(f"{path} is damaged, or is not an fsljax {kind} file.") from error
+
+
+def _check_zip(stream: IO[bytes]) -> None:
+    """NumPy can stop reading short of an entry's CRC, and a comment of the wrong length hides entries."""
+    with zipfile.ZipFile(stream) as archive:
+        entries = archive.infolist()
+        overlap = len({entry.header_offset for entry in entries}) < len(entries)
+        if overlap or any(entry.comment for entry in entries) or archive.testzip():
+            raise zipfile.BadZipFile
 
 
 def read_arrays(path: epath.PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

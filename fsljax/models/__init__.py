@@ -1,5 +1,6 @@
 """Backbones and heads in Flax NNX. Importing a backbone's file registers its name."""
 
+import jax
 from flax import nnx
 
 from fsljax.core import settings
@@ -12,7 +13,7 @@ __all__ = ["BACKBONES", "Backbone", "BackboneConfig", "build_backbone"]
 
 BACKBONES = Backbone.kinds
 
-MAX_DEPTH = 64
+MAX_DEPTH, MAX_WEIGHTS = 64, 2_000_000_000
 
 
 def build_backbone(config: BackboneConfig, seed: int = 0, *, abstract: bool = False) -> Backbone:
@@ -27,6 +28,11 @@ def build_backbone(config: BackboneConfig, seed: int = 0, *, abstract: bool = Fa
     def build() -> Backbone:
         return at_rest(kind(config, rngs=nnx.Rngs(seed)))
 
+    # Counting takes a moment, and narrower networks cannot reach the limit.
+    if not abstract and max(*config.widths, config.hidden, 0) > 1024:
+        count = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(nnx.eval_shape(build))))
+        if count > MAX_WEIGHTS:
+            raise UserError(f"backbone.widths give {count:,} weights, and the limit is {MAX_WEIGHTS:,}.")
     backbone = nnx.eval_shape(build) if abstract else build()
     backbone.check_size(config.image_size)
     return backbone

@@ -1,7 +1,17 @@
 """A run's folder, its lock and its lineage; finding a backbone by name."""
 
-from fsljax.runs.backbones import first_backbone, import_weights, load_backbone, resized
+from fsljax.runs.backbones import first_backbone, import_weights, load_backbone, origin, resized
 from fsljax.runs.folder import Run, differences
 from fsljax.runs.lineage import lineage, training_splits
 
-__all__ = ["Run", "differences", "first_backbone", "import_weights", "lineage", "load_backbone", "resized", "training_splits"]
+__all__ = [
+    "Run",
+    "differences",
+    "first_backbone",
+    "import_weights",
+    "lineage",
+    "load_backbone",
+    "origin",
+    "resized",
+    "training_splits",
+]

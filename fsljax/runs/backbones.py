@@ -1,71 +1,84 @@
 """Finds a backbone by what the user calls it: a run, a stage, a file or a Hugging Face name."""
 
-import contextlib
 import dataclasses
-import itertools
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 from flax import nnx
 
-from fsljax.runs import lock
-from fsljax.core import settings
-from fsljax.core import sharding
-from fsljax.core import storage
 from fsljax import weights
-from fsljax.weights.checkpoint import Checkpoints, Progress, backbone_only
 from fsljax.config import Config
+from fsljax.core import sharding, storage
 from fsljax.core.errors import UserError
-from fsljax.features import Features, load_features
 from fsljax.models import Backbone, build_backbone
-from fsljax.weights.export import read_training_splits
-
 from fsljax.runs.folder import Run
+from fsljax.runs.lineage import find_run, training_splits
+from fsljax.weights import hub
+from fsljax.weights.checkpoint import Checkpoints, Progress, backbone_only
+
+logger = logging.getLogger(__name__)
 
 
 def load_backbone(source: epath.PathLike, image_size: int | None = None) -> Backbone:
     """From a run's folder or one of its stages, a weights file, or a Hugging Face name."""
-    path = storage.locate(source)
-    if Run(path).exists():
-        config = Run(path).config()
-        # A run that only evaluates has no checkpoint. Imported weights have one, and no data.
-        idle = config.data.path and not config.stages()
-        backbone = first_backbone(config) if idle else Run(path).backbone()[0]
-    elif Run(path.parent).exists() and path.name in ("pretrain", "train"):
-        backbone, _ = Run(path.parent).backbone(path.name)
-    else:
+    run, stage = find_run(source)
+    if run is None:
         return weights.load_weights(source, image_size=image_size)
-    return resized(backbone, image_size)
+    config = run.config()
+    # A run that only evaluates has no checkpoint. Imported weights have one, and no data.
+    if config.data.path and not config.stages() and not stage:
+        return first_backbone(config, run).adjust(image_size)
+    backbone, _ = run.backbone(stage)
+    backbone.trained_size = run.data().get("trained_size", backbone.trained_size)
+    return backbone.adjust(image_size)
 
 
-def first_backbone(config: Config) -> Backbone:
-    """What a run starts from."""
-    if config.init:
-        return load_backbone(config.init, config.backbone.image_size)
-    return build_backbone(config.backbone, config.seed)
-
-
-def resized(backbone: Backbone, image_size: int | None) -> Backbone:
-    if image_size and image_size < backbone.min_size:
-        raise UserError(
-            f"This backbone needs an image size of at least {backbone.min_size}, not {image_size}."
-        )
-    backbone.config = dataclasses.replace(
-        backbone.config, image_size=image_size or backbone.config.image_size
+def first_backbone(config: Config, run: Run | None = None) -> Backbone:
+    """What a run starts from. If `run` has begun, with the revision and the pooling that it began with."""
+    if not config.init:
+        return build_backbone(config.backbone, config.seed)
+    adjustments, revision = config.backbone.adjustments(), None
+    if run and run.exists():
+        began = run.data().get("init", {})  # Format 1 lacks it, and always kept the weights' own pooling.
+        adjustments["pooling"] = run.config().backbone.pooling if began else None
+        revision = began["revision"] if began.get("source") == config.init else None
+    backbone = (
+        weights.load_weights(config.init, revision=revision) if revision else load_backbone(config.init)
+    )
+    backbone.adjust(**adjustments)
+    about = backbone.config
+    logger.info(
+        "Start:   %s (%s, %s pooling, %d px)", config.init, about.name, about.pooling, about.image_size
     )
     return backbone
 
 
-def import_weights(source: str, workdir: epath.PathLike, dataset: str = "mini") -> None:
+def origin(config: Config, run: Run) -> dict[str, Any]:
+    """What `data.json` records of the weights that `first_backbone` gives."""
+    if not config.init:
+        return {"inherited": {}}
+    if run.exists():
+        return {"inherited": training_splits(config.init)}
+    revision = hub.download(config.init).name if hub.is_name(config.init) else ""
+    return {"inherited": training_splits(config.init), "init": {"source": config.init, "revision": revision}}
+
+
+def resized(backbone: Backbone, image_size: int | None) -> Backbone:
+    return backbone.adjust(image_size)
+
+
+def import_weights(
+    source: str, workdir: epath.PathLike, dataset: str = "mini", publisher: str | None = None
+) -> None:
     """Makes a run whose one checkpoint holds these weights."""
-    backbone, run = weights.load_weights(source, dataset=dataset), Run(workdir)
-    if run.folder.exists() and (not run.folder.is_dir() or any(run.folder.iterdir())):
+    backbone, run = weights.load_weights(source, dataset=dataset, publisher=publisher), Run(workdir)
+    if storage.exists(run.folder) and (not storage.is_dir(run.folder) or any(storage.entries(run.folder))):
         raise UserError(f"{run.folder} is not empty. Import into a new folder.")
     config = Config(name="imported", backbone=backbone.config, init=source)
     config.data.path = ""
-    with run.claimed(config, {"path": "", "splits": {}, "inherited": read_training_splits(source)}):
+    record = {"path": "", "splits": {}, "trained_size": backbone.trained_size}
+    with run.claimed(config, record | origin(config, run)):
         progress = Progress(
             dataclasses.asdict(backbone.config), {"weights": weights.fingerprint(backbone)}, 0
         )

@@ -1,35 +1,31 @@
 """Which classes a backbone has been trained on, over all the runs that led to it."""
 
-import contextlib
-import dataclasses
-import itertools
-import logging
-from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
-from flax import nnx
 
-from fsljax.runs import lock
-from fsljax.core import settings
-from fsljax.core import sharding
 from fsljax.core import storage
-from fsljax import weights
-from fsljax.weights.checkpoint import Checkpoints, Progress, backbone_only
-from fsljax.config import Config
-from fsljax.core.errors import UserError
-from fsljax.features import Features, load_features
-from fsljax.models import Backbone, build_backbone
+from fsljax.runs.folder import Run
+from fsljax.weights import hub
 from fsljax.weights.export import read_training_splits
 
-from fsljax.runs.folder import Run
+
+def find_run(source: epath.PathLike) -> tuple[Run | None, str | None]:
+    """The run that a backbone's name points to, if any, and the stage if it names one."""
+    path = storage.locate(source)
+    if hub.is_name(source):
+        return None, None
+    if (run := Run(path)).exists():
+        return run, None
+    if path.name in ("pretrain", "train") and (run := Run(path.parent)).exists():
+        return run, path.name
+    return None, None
 
 
 def training_splits(source: epath.PathLike) -> dict[str, Any]:
     """What the weights that `load_backbone` would read were trained on, where that is recorded."""
-    path = storage.locate(source)
-    runs = [Run(path), Run(path.parent)] if path.name in ("pretrain", "train") else [Run(path)]
-    return next((lineage(run.data()) for run in runs if run.exists()), None) or read_training_splits(source)
+    run, _ = find_run(source)
+    return lineage(run.data()) if run else read_training_splits(source)
 
 
 def lineage(record: dict[str, Any]) -> dict[str, Any]:
@@ -40,5 +36,3 @@ def lineage(record: dict[str, Any]) -> dict[str, Any]:
     trained = [inherited[name] for name in ("train", "earlier") if name in inherited]
     earlier = {key: [item for split in trained for item in split[key]] for key in ("classes", "marks")}
     return record["splits"] | {"earlier": earlier}
-
-

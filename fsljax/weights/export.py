@@ -1,15 +1,19 @@
-"""Our export: safetensors under our own names, with the version and config as JSON in the metadata."""
+"""Our export: safetensors under our own names, with the config and checksums as JSON in the metadata."""
 
+import contextlib
 import dataclasses
-import json
 import os
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-from fsljax.core import storage
-from fsljax.core.errors import UserError
+from etils import epath
+
+from fsljax.core import settings, storage
+from fsljax.core.errors import DamagedFile, UserError
 from fsljax.models import Backbone, BackboneConfig
 from fsljax.weights.tensors import Tensors, Weights, named_tensors
+
+SUFFIX = ".safetensors"
 
 
 def save_weights(
@@ -21,39 +25,63 @@ def save_weights(
     """
     import safetensors.numpy
 
-    if not os.fspath(path).lower().endswith(".safetensors"):
-        raise UserError(f"Cannot export to {path}: the name must end in .safetensors.")
-    header = json.dumps(
-        {"format": storage.FORMAT, "config": dataclasses.asdict(backbone.config), "splits": splits or {}}
-    )
-    storage.write_bytes(path, safetensors.numpy.save(named_tensors(backbone), {"fsljax": header}))
+    if not os.fspath(path).lower().endswith(SUFFIX):
+        raise UserError(f"Cannot export to {path}: the name must end in {SUFFIX}.")
+    tensors = named_tensors(backbone)
+    header = {
+        "config": dataclasses.asdict(backbone.config),
+        "trained_size": backbone.trained_size,
+        "splits": splits or {},
+        "checksums": _checksums(tensors),
+    }
+    storage.write_bytes(path, safetensors.numpy.save(tensors, {"fsljax": storage.sealed(header)}))
 
 
-def read_export(tensors: Tensors, metadata: dict[str, str], path: Path) -> Weights:
+def read_header(path: epath.PathLike) -> dict[str, Any] | None:
+    """None if the file is not an export of ours."""
+    with _opened(path) as file:
+        text = (file.metadata() or {}).get("fsljax")
+    return None if text is None else storage.unsealed(text, path)
+
+
+def read_export(path: epath.PathLike, header: dict[str, Any]) -> Weights:
+    tensors = read_safetensors(path)
+    if header["format"] > 1 and header["checksums"] != _checksums(tensors):
+        raise storage.damaged(path, "the checksums of its tensors do not match")
     try:
-        fields = storage.check_format(json.loads(metadata["fsljax"]), path)["config"]
-    except (KeyError, json.JSONDecodeError) as error:
-        raise UserError(f"The config in {path} is damaged. Export the backbone again.") from error
-    return Weights(BackboneConfig.from_dict(fields), tensors)
+        config = settings.convert("config", header["config"], BackboneConfig)
+    except DamagedFile:
+        raise
+    except UserError as error:
+        raise UserError(f"Cannot use {path}: {error}") from error
+    return Weights(config, tensors, trained_size=header.get("trained_size", 0))
 
 
-def read_training_splits(source: str | os.PathLike[str]) -> dict[str, Any]:
+def read_training_splits(source: epath.PathLike) -> dict[str, Any]:
     """Of a source that `load_weights` accepts. Only our exports record any."""
-    import safetensors
-
-    path = Path(source).expanduser()
-    if path.suffix.lower() != ".safetensors" or not path.is_file():
+    path = storage.locate(source)
+    if path.suffix.lower() != SUFFIX or not storage.exists(path) or storage.is_dir(path):
         return {}
-    with safetensors.safe_open(path, "np") as file:
-        return json.loads((file.metadata() or {}).get("fsljax", "{}")).get("splits", {})
+    return (read_header(path) or {}).get("splits", {})
 
 
-def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
+def read_safetensors(path: epath.PathLike, skip: str | tuple[str, ...] = ()) -> Tensors:
+    with _opened(path) as file:
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names if not name.startswith(skip)}
+
+
+def _checksums(tensors: Tensors) -> dict[str, str]:
+    return {name: storage.checksum(value) for name, value in tensors.items()}
+
+
+@contextlib.contextmanager
+def _opened(path: epath.PathLike) -> Iterator[Any]:
     import safetensors
 
+    local = storage.local_copy(path)
     try:
-        with safetensors.safe_open(path, "np") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot read {path} as safetensors ({error}). Is it a whole copy?") from error
+        with storage.translated("read", path), safetensors.safe_open(local, "np") as file:
+            yield file
+    except (safetensors.SafetensorError, AttributeError, TypeError) as error:  # Those two: an odd dtype.
+        raise DamagedFile(f"Cannot read {path} as safetensors ({error}). Is it a whole copy?") from error

@@ -27,17 +27,44 @@ TRUNK_RESNET18: list[Rule] = [
     ("conv", "C"),
     ("bn", "BN"),
 ]
-DINOV2: list[Rule] = [
+RESNET: list[Rule] = [
+    (r"^(conv|bn)\.", r"embedder.embedder.\1."),
+    (r"^groups\.(\d)", r"encoder.stages.\1.layers"),
+    (r"(conv|bn)(\d)", lambda m: f"layer.{int(m[2]) - 1}.{m[1]}"),
+    (r"shortcut\.", "shortcut.conv."),
+    ("shortcut_bn", "shortcut.bn"),
+    ("conv", "convolution"),
+    ("bn", "normalization"),
+]
+_TRANSFORMER: list[Rule] = [
     (r"^embedding\.token", "embeddings.cls_token"),
     (r"^embedding\.positions", "embeddings.position_embeddings"),
     (r"^embedding\.", "embeddings.patch_embeddings.projection."),
     ("^blocks", "encoder.layer"),
     ("query|key|value", r"attention.attention.\g<0>"),
     (r"\.out\.", ".attention.output.dense."),
-    (r"gain(\d)", r"layer_scale\1.lambda1"),
-    (r"fc\d", r"mlp.\g<0>"),
     ("^norm", "layernorm"),
 ]
+VIT: list[Rule] = [
+    *_TRANSFORMER,
+    ("norm1", "layernorm_before"),
+    ("norm2", "layernorm_after"),
+    ("fc1", "intermediate.dense"),
+    ("fc2", "output.dense"),
+]
+SIGLIP: list[Rule] = [
+    (r"^embedding\.positions", "embeddings.position_embedding.weight"),
+    (r"^embedding\.", "embeddings.patch_embedding."),
+    ("^blocks", "encoder.layers"),
+    ("query|key|value", lambda m: f"self_attn.{m[0][0]}_proj"),
+    (r"\.out\.", ".self_attn.out_proj."),
+    (r"fc\d", r"mlp.\g<0>"),
+    (r"^head\.self_attn", "head.attention"),
+    (r"^head\.norm2", "head.layernorm"),
+    (r"norm\d", r"layer_\g<0>"),
+    ("^norm", "post_layernorm"),
+]
+DINOV2: list[Rule] = [*_TRANSFORMER, (r"gain(\d)", r"layer_scale\1.lambda1"), (r"fc\d", r"mlp.\g<0>")]
 DINOV2_SWIGLU: list[Rule] = [*DINOV2, ("fc1", "weights_in"), ("fc2", "weights_out")]
 
 

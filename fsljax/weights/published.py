@@ -1,14 +1,15 @@
 """The checkpoints of published few-shot code, and the preprocessing that each was trained with."""
 
 import logging
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fsljax.core.errors import UserError
+from fsljax.core.errors import UserError, check_choice
 from fsljax.models import BackboneConfig
 from fsljax.weights import names
-from fsljax.weights.tensors import Weights
+from fsljax.weights.tensors import Tensors, Weights
 from fsljax.weights.torch_file import read_torch
 
 DATASETS = ("mini", "tiered", "cifar")
@@ -29,6 +30,8 @@ INV_EQU = _statistics(
     (120.39586422, 115.59361427, 104.54012653), (70.68188272, 68.27635443, 72.54505529), 255
 )
 DEEP_EMD = _statistics((125.3, 123.0, 113.9), (63.0, 62.1, 66.7), 255)
+DEEP_EMD_CIFAR = _statistics((0.5071, 0.4866, 0.4409), (0.2009, 0.1984, 0.2023))
+FEAT = INV_EQU | {"squash": False}
 LIGHTNING = {"mini": MINI, "tiered": TIERED, "cifar": CIFAR}
 
 
@@ -38,10 +41,10 @@ class Layout(NamedTuple):
     name: str
     rules: Sequence[names.Rule]
     widths: Sequence[str]  # For each stage, a tensor whose length is its width.
-    settings: dict[
-        str, Any
-    ]  # What differs from `BackboneConfig`'s defaults: ImageNet's statistics, 84 of 92.
+    # What differs from `BackboneConfig`'s defaults: ImageNet's statistics, 84 of 92.
+    settings: dict[str, Any]
     by_dataset: dict[str, dict[str, Any]]
+    sign: str = ""  # A module that only this publisher's files have, though not all of them.
 
 
 _FLAT = [f"layer{i}.conv3.weight" for i in (1, 2, 3, 4)]
@@ -50,10 +53,16 @@ _WRN = [f"block{i}.layer.0.conv2.weight" for i in (1, 2, 3)]
 _RESNET18 = [f"trunk.{i}.C2.weight" for i in (4, 6, 8, 10)]
 _CONV4 = [f"trunk.{i}.C.weight" for i in (0, 1, 2, 3)]
 
+_MAML = (
+    "has BatchNorm statistics that were never trained, as MAML's are. Such a network normalises by each "
+    "batch, so it has no fixed features. Use another model."
+)
+
 LAYOUTS = [
     Layout("LightningFSL", "state_dict", "resnet12", names.RESNET12, _FLAT, {"pooling": "unit"}, LIGHTNING),
     Layout("LightningFSL", "state_dict", "wrn28_10", names.WRN, _WRN, {"pooling": "unit"}, LIGHTNING),
     Layout("S2M2", "state", "wrn28_10", names.WRN, _WRN, _view(92, 80), {"cifar": _view(36, 32)}),
+    Layout("S2M2", "state", "resnet18", names.TRUNK_RESNET18, _RESNET18, _view(257, 224), {}),
     Layout("CloserLook", "state", "resnet18", names.TRUNK_RESNET18, _RESNET18, _view(257, 224), {}),
     Layout(
         "CloserLook", "state", "conv4", names.TRUNK_CONV4, _CONV4, _view(96, 84) | {"pooling": "flatten"}, {}
@@ -67,27 +76,66 @@ LAYOUTS = [
         INV_EQU | _view(84, 84),
         {"cifar": CIFAR},
     ),
-    Layout("DeepEMD", "params", "resnet12", names.RESNET12_NESTED, _NESTED, DEEP_EMD, {}),
+    Layout(
+        "DeepEMD", "params", "resnet12", names.RESNET12_NESTED, _NESTED, DEEP_EMD, {"cifar": DEEP_EMD_CIFAR}
+    ),
+    Layout(
+        "FEAT",
+        "params",
+        "resnet12",
+        names.RESNET12_NESTED,
+        _NESTED,
+        FEAT,
+        {"tiered": _view(84, 84)},
+        "slf_attn",
+    ),
 ]
 
 
-def read_checkpoint(path: Path, dataset: str) -> Weights:
+def read_checkpoint(path: Path, dataset: str, publisher: str | None = None) -> Weights:
+    layouts = LAYOUTS
+    if publisher:
+        check_choice("publisher", publisher.lower(), {layout.publisher.lower(): 0 for layout in LAYOUTS})
+        layouts = [layout for layout in LAYOUTS if layout.publisher.lower() == publisher.lower()]
     entries = read_torch(path)
-    for layout in LAYOUTS:
-        state, mark = entries.get(layout.entry, {}), layout.widths[0]
-        # Of `backbone.` and the key encoder's `backbone_m.`, the shorter is the one to take.
-        prefixes = [name.removesuffix(mark) for name in state if f".{name}".endswith(f".{mark}")]
-        prefix = min(prefixes, key=len, default="")
-        tensors = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
-        if all(name in tensors for name in layout.widths):
-            logging.getLogger(__name__).info(
-                "Reading %s as %s's %s, trained on %s.", path, layout.publisher, layout.name, dataset
-            )
-            widths = tuple(len(tensors[name]) for name in layout.widths)
-            settings = layout.settings | layout.by_dataset.get(dataset, {})
-            return Weights(BackboneConfig(layout.name, widths, **settings), tensors, layout.rules)
-    found = next(
-        (f"its first tensor is {name}" for state in entries.values() for name in state), "no tensors"
+    modules = {part for state in entries.values() for name in state for part in name.split(".")}
+    if "relation_module" in modules:
+        raise UserError(
+            f"{path} is a RelationNet, whose backbone pads and pools unlike ours. Use another model."
+        )
+    fitting = [layout for layout in layouts if _tensors(entries, layout)]
+    if not fitting:
+        first = (f"its first tensor is {name}" for state in entries.values() for name in state)
+        known = ", ".join(f"{layout.publisher}'s {layout.name}" for layout in layouts)
+        raise UserError(
+            f"{path} has no backbone in a known layout ({next(first, 'no tensors')}). fsljax reads {known}."
+        )
+    layout, *others = [layout for layout in fitting if layout.sign in modules] or fitting
+    if any(other.settings != layout.settings for other in others):
+        raise UserError(
+            f"{path} could be from {' or '.join(each.publisher for each in fitting)}, which treat pixels "
+            f"differently. Say which: fsljax import {shlex.quote(str(path))} --workdir RUN --publisher NAME"
+        )
+    logging.getLogger(__name__).info(
+        "Reading %s as %s's %s, trained on %s.", path, layout.publisher, layout.name, dataset
     )
-    known = ", ".join(f"{layout.publisher}'s {layout.name}" for layout in LAYOUTS)
-    raise UserError(f"{path} has no backbone in a known layout ({found}). fsljax reads {known}.")
+    tensors = _tensors(entries, layout)
+    widths = tuple(len(tensors[name]) for name in layout.widths)
+    config = BackboneConfig(layout.name, widths, **layout.settings | layout.by_dataset.get(dataset, {}))
+    return Weights(config, tensors, layout.rules, flaw=_MAML if _is_maml(tensors) else "")
+
+
+def _tensors(entries: dict[str, Tensors], layout: Layout) -> Tensors:
+    """The backbone's, or none if the file has another layout."""
+    state, mark = entries.get(layout.entry, {}), layout.widths[0]
+    # Of `backbone.` and the key encoder's `backbone_m.`, the shorter is the one to take.
+    prefixes = [name.removesuffix(mark) for name in state if f".{name}".endswith(f".{mark}")]
+    prefix = min(prefixes, key=len, default="")
+    tensors = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+    return tensors if all(name in tensors for name in layout.widths) else {}
+
+
+def _is_maml(tensors: Tensors) -> bool:
+    """CloserLook's MAML always normalises by the batch, so its running means never leave zero."""
+    means = [x for name, x in tensors.items() if name.startswith("trunk.") and name.endswith("running_mean")]
+    return bool(means) and not any(x.any() for x in means)

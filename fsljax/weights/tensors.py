@@ -4,20 +4,22 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
 from fsljax.core.errors import UserError
+from fsljax.core.registry import code_fingerprint
 from fsljax.models import Backbone, BackboneConfig, build_backbone
 from fsljax.weights.names import Rule, torch_name
 
 Tensors = dict[str, np.ndarray]
 
 # What PyTorch models keep inside a backbone, yet features do not depend on. The last is Conv-4's aliases.
-UNUSED = re.compile(r"num_batches_tracked$|mask_token$|^trunk\.\d\.trunk\.")
+UNUSED = re.compile(r"num_batches_tracked$|mask_token$|position_ids$|^trunk\.\d\.trunk\.")
 
 
 @dataclasses.dataclass
@@ -25,42 +27,56 @@ class Weights:
     config: BackboneConfig
     tensors: Tensors
     rules: Sequence[Rule] | None = None  # From our names to PyTorch's. None: names and axes are ours.
+    trained_size: int = 0  # If it is not the config's.
+    flaw: str = ""  # Why they cannot serve, even if they fit.
 
 
 def assemble(weights: Weights, source: str) -> Backbone:
     """Fills an abstract backbone, so no initialiser is compiled or run."""
     config, rules = weights.config, weights.rules
-    backbone = build_backbone(config, abstract=True)
+    try:
+        backbone = build_backbone(config, abstract=True)
+    except UserError as error:
+        raise UserError(f"Cannot use {source}: {error}") from error
+    backbone.trained_size = weights.trained_size or config.image_size
     misfit = f"{source} does not hold the {config.name} that it seems to"
     used = set()
-    for name, variable in _variables(backbone):
+
+    def fill(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        name = _name(path)
         stored = name if rules is None else torch_name(name, rules)
         if stored not in weights.tensors:
             raise UserError(f"{misfit}: it lacks {stored}.")
         value = weights.tensors[stored]
         if rules is not None and name.endswith("kernel"):
             value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
-        if value.shape != variable.shape:
+        if value.shape != (wanted.shape or (1,)):
             raise UserError(f"{misfit}: {stored} has the shape {weights.tensors[stored].shape}.")
         value = np.array(value, np.float32, order="C")
         if not np.isfinite(value).all():
             raise UserError(f"{stored} in {source} is not finite. Use a checkpoint from before it diverged.")
-        variable.set_value(jax.device_put(value))
         used.add(stored)
+        return jax.device_put(value.reshape(wanted.shape).astype(wanted.dtype, copy=False))
+
+    nnx.update(backbone, jax.tree.map_with_path(fill, nnx.state(backbone)))
     # Heads may be left over. More layers inside the backbone would mean silently wrong features.
     parts = {name.partition(".")[0] for name in used}
     for name in weights.tensors:
         if name not in used and name.partition(".")[0] in parts and not UNUSED.search(name):
             raise UserError(f"{misfit}: it also has {name}.")
+    if weights.flaw:
+        raise UserError(f"{source} {weights.flaw}")
     return backbone
 
 
 def named_tensors(backbone: Backbone) -> Tensors:
-    return {name: np.ascontiguousarray(v.get_value(), np.float32) for name, v in _variables(backbone)}
+    """A scalar becomes a vector of one."""
+    leaves = jax.tree.leaves_with_path(nnx.state(backbone))
+    return {_name(path): np.ascontiguousarray(value, np.float32) for path, value in leaves}
 
 
 def fingerprint(backbone: Backbone) -> str:
-    """Identifies the feature space: weights, architecture, pooling and pixel statistics.
+    """Identifies the feature space: weights, architecture, pooling, pixel statistics and a user's code.
 
     Input size, crop rule, dropout and the dtype of the computation do not enter.
     """
@@ -71,10 +87,14 @@ def fingerprint(backbone: Backbone) -> str:
     digest = hashlib.sha256(json.dumps(design, sort_keys=True).encode())
     for name in sorted(tensors):
         digest.update(tensors[name].data)
-    return digest.hexdigest()[:16]
+    code = code_fingerprint(backbone)
+    return digest.hexdigest()[:16] + (code and f"+{code}")
 
 
-def _variables(backbone: Backbone) -> Iterator[tuple[str, nnx.Variable]]:
-    for path, node in nnx.iter_graph(backbone):
-        if isinstance(node, nnx.Variable):
-            yield ".".join(map(str, path)), node
+def same_fingerprint(stored: str, current: str) -> bool:
+    """Format 1 did not record the code of a user's backbone, so there the weights alone decide."""
+    return stored in (current, current.partition("+")[0])
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr([key for key in path if hasattr(key, "key")], simple=True, separator=".")

@@ -52,7 +52,8 @@ def test_each_layout_gives_torchs_features(
     tmp_path, build, entry, prefix, legacy, pooling, statistics, resized, size
 ):
     model, x = reference.trained(build), reference.pixels(2, 37, 42)
-    backbone = load_weights(save(tmp_path / "best.tar", model, entry, prefix, legacy))
+    publisher = {"publisher": "DeepEMD"} if entry == "params" else {}
+    backbone = load_weights(save(tmp_path / "best.tar", model, entry, prefix, legacy), **publisher)
     expected = POOL[pooling](model(reference.standardize(x, statistics)))
     assert reference.error(reference.features(backbone, x), expected) < 1e-4
     config = backbone.config
@@ -70,6 +71,42 @@ def test_each_layout_gives_torchs_features(
 def test_the_data_set_picks_statistics_and_size(tmp_path, build, entry, dataset, statistics, size):
     config = read_checkpoint(save(tmp_path / "a.pth", build(), entry), dataset).config
     assert ((config.mean, config.std), config.image_size) == (statistics, size)
+
+
+def test_feat_and_deepemd_are_told_apart_or_asked_about(tmp_path):
+    def view(path, *arguments):
+        config = read_checkpoint(path, *arguments).config
+        return (*config.mean, *config.std, config.crop_fraction, config.squash)
+
+    pretrained = save(tmp_path / "a.pth", nested(), "params", "encoder.")
+    with pytest.raises(UserError, match=r"from DeepEMD or FEAT.*--publisher"):
+        load_weights(pretrained)
+    whole = save(
+        tmp_path / "b.pth", nested(), "params", "encoder.", others={"slf_attn.fc.bias": torch.ones(2)}
+    )
+    feat = pytest.approx((*INV_EQU[0], *INV_EQU[1], 84 / 92, False), abs=1e-5)
+    assert view(whole, "mini") == view(pretrained, "mini", "feat") == feat
+    assert view(whole, "tiered")[6] == 1
+    assert view(pretrained, "cifar", "deepemd") == (
+        0.5071,
+        0.4866,
+        0.4409,
+        0.2009,
+        0.1984,
+        0.2023,
+        84 / 92,
+        True,
+    )
+    with pytest.raises(UserError, match="Did you mean 'feat'"):
+        load_weights(pretrained, publisher="feet")
+
+
+def test_relation_net_and_maml_do_not_pass_for_conv4(tmp_path):
+    others = {"relation_module.fc1.bias": torch.ones(8)}
+    with pytest.raises(UserError, match="is a RelationNet"):
+        load_weights(save(tmp_path / "a.tar", reference.trained(reference.conv4), "state", others=others))
+    with pytest.raises(UserError, match="as MAML's are"):
+        load_weights(save(tmp_path / "a.tar", reference.conv4(), "state", "feature."))
 
 
 class Callback:

@@ -13,16 +13,20 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 
+from fsljax.config import Config
 from fsljax.core.errors import UserError
-from fsljax.models import BACKBONES, BackboneConfig
+from fsljax.models import BackboneConfig, build_backbone
+from fsljax.runs import Run, first_backbone, origin
 from fsljax.weights import fingerprint, hub, load_weights, names, save_weights
+from fsljax.weights.export import read_training_splits
 from fsljax.weights.tensors import named_tensors
+from tests.bucket import Bucket
 
 CONFIG = BackboneConfig("dinov2", (8,), "token", image_size=28, mean=(0.1, 0.2, 0.3), heads=2, grid=2)
 
 
 def random_backbone(config):
-    graph, state = nnx.split(nnx.eval_shape(lambda: BACKBONES[config.name](config, rngs=nnx.Rngs(0))))
+    graph, state = nnx.split(build_backbone(config, abstract=True))
     rng = np.random.default_rng(0)
     return nnx.merge(graph, jax.tree.map(lambda x: jax.device_put(rng.random(x.shape, "f")), state))
 
@@ -57,6 +61,47 @@ def test_the_fingerprint_follows_the_feature_space(tmp_path):
         variable[...] += 1e-3
         seen.append(fingerprint(copy))
     assert len(set(seen)) == 5
+
+
+def test_the_training_size_survives_a_resize_and_a_save(backbone, tmp_path):
+    save_weights(backbone, tmp_path / "a.safetensors")
+    save_weights(load_weights(tmp_path / "a.safetensors", image_size=56), tmp_path / "b.safetensors")
+    again = load_weights(tmp_path / "b.safetensors")
+    assert (again.config.image_size, again.trained_size) == (56, 28)
+
+
+def test_an_export_is_read_back_from_a_bucket(backbone, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    bucket = Bucket(tmp_path / "bucket", monkeypatch)
+    save_weights(backbone, path := bucket.root / "a.safetensors", {"train": {"classes": ["a"]}})
+    assert fingerprint(load_weights(path)) == fingerprint(backbone)
+    assert read_training_splits(path) == {"train": {"classes": ["a"]}}
+    assert len(list((tmp_path / "cache").rglob("a.safetensors"))) == 1
+
+
+def test_damage_anywhere_in_an_export_is_named_or_harmless(tmp_path):
+    backbone, path = random_backbone(BackboneConfig("conv4", widths=(2,))), tmp_path / "a.safetensors"
+    save_weights(backbone, path)
+    sound, rng = path.read_bytes(), np.random.default_rng(0)
+    for place in range(len(sound)):
+        content = bytearray(sound)
+        content[place] = content[place] ^ 1 << rng.integers(8) if place % 5 else 0
+        path.write_bytes(content)
+        if content == sound:
+            continue
+        try:
+            loaded = load_weights(path)
+        except UserError as error:
+            assert "a.safetensors" in str(error) and "\n" not in str(error)
+        else:
+            assert (loaded.config, fingerprint(loaded)) == (backbone.config, fingerprint(backbone))
+
+
+def test_a_format_1_export_opens_without_checksums(backbone, tmp_path):
+    config = {name: value for name, value in dataclasses.asdict(CONFIG).items() if name != "hidden"}
+    metadata = {"fsljax": json.dumps({"format": 1, "config": config, "splits": {}})}
+    safetensors.numpy.save_file(named_tensors(backbone), tmp_path / "a.safetensors", metadata)
+    assert fingerprint(load_weights(tmp_path / "a.safetensors")) == fingerprint(backbone)
 
 
 def test_bad_files_are_named(backbone, tmp_path):
@@ -104,7 +149,7 @@ def server(backbone, tmp_path, monkeypatch):
                 return
             body = files.get(self.path.rpartition("/")[2], b"") if self.path.startswith("/lab/tiny/") else b""
             self.send_response(200 if body else 404)
-            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("X-Repo-Commit", server.commit)
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -114,7 +159,7 @@ def server(backbone, tmp_path, monkeypatch):
         do_HEAD = do_GET
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.down = [], False
+        server.requests, server.down, server.commit = [], False, "a" * 40
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
@@ -141,6 +186,25 @@ def test_a_model_downloaded_once_needs_no_network(server, backbone):
     assert server.requests == []
 
 
+def test_a_listed_name_means_its_pinned_commit_in_any_folder(server, backbone, tmp_path, monkeypatch):
+    (tmp_path / "lab").mkdir()
+    assert hub.is_name("lab/tiny")
+    (tmp_path / "lab" / "tiny").mkdir()
+    monkeypatch.setitem(hub.REVISIONS, "lab/tiny", server.commit)
+    assert fingerprint(load_weights("lab/tiny")) == fingerprint(backbone)
+    assert {request.split("/")[4] for request in server.requests} == {server.commit}
+
+
+def test_a_run_resumes_on_a_new_machine_with_the_commit_that_it_began_with(server, tmp_path, monkeypatch):
+    config, run = Config(init="lab/tiny"), Run(tmp_path / "run")
+    config.backbone = first_backbone(config, run).config
+    with run.claimed(config, {"path": "", "splits": {}} | origin(config, run)):
+        server.requests = []
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    first_backbone(config, run)
+    assert {request.split("/")[4] for request in server.requests} == {server.commit}
+
+
 def test_with_no_network_one_try_ends_in_advice(server):
     server.down = True
     with pytest.raises(UserError, match="hf download lab/tiny --local-dir DIR"):
@@ -158,8 +222,7 @@ def test_an_unknown_name_may_be_either_mistake(server):
 @pytest.mark.parametrize(
     "source", ["runs/typo", "weights/best.tar", "./a/b", "a/b/c", "~/none", "resnet", ""]
 )
-def test_a_mistyped_path_never_reaches_the_hub(server, tmp_path, source):
-    (tmp_path / "runs").mkdir()
+def test_a_mistyped_path_never_reaches_the_hub(server, source):
     with pytest.raises(UserError, match=f"no file or folder '{source}'. Give the path"):
         load_weights(source)
     assert server.requests == []

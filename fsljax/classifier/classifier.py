@@ -181,10 +181,10 @@ class Classifier:
             raise UserError(
                 f"Cannot load the backbone of {path} (set it with --backbone). {error}"
             ) from error
-        if weights.fingerprint(self.backbone) != header["weights"]:
+        if not weights.same_fingerprint(header["weights"], weights.fingerprint(self.backbone)):
             raise UserError(
                 f"The weights of {self._source or 'this backbone'} are not those that {path} was fitted "
-                "with. Give the original ones with --backbone, or fit again."
+                "with, or its code has changed. Give the original with --backbone, or fit again."
             )
         self._bind(method, bank)
         fit = self._keep(photos)

@@ -1,7 +1,6 @@
 """DINOv2's vision transformer (Oquab et al. 2023)."""
 
 from fsljax.core.registry import register
-from fsljax.models.attention import Tokens  # noqa: F401
 from fsljax.models.vit import VisionTransformer
 
 

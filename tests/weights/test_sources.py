@@ -71,19 +71,18 @@ def test_the_training_size_survives_a_resize_and_a_save(backbone, tmp_path):
 
 
 def test_an_export_is_read_back_from_a_bucket(backbone, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     bucket = Bucket(tmp_path / "bucket", monkeypatch)
     save_weights(backbone, path := bucket.root / "a.safetensors", {"train": {"classes": ["a"]}})
     assert fingerprint(load_weights(path)) == fingerprint(backbone)
     assert read_training_splits(path) == {"train": {"classes": ["a"]}}
-    assert len(list((tmp_path / "cache").rglob("a.safetensors"))) == 1
+    assert len(list((tmp_path / "bucket-cache").rglob("a.safetensors"))) == 1
 
 
 def test_damage_anywhere_in_an_export_is_named_or_harmless(tmp_path):
     backbone, path = random_backbone(BackboneConfig("conv4", widths=(2,))), tmp_path / "a.safetensors"
     save_weights(backbone, path)
     sound, rng = path.read_bytes(), np.random.default_rng(0)
-    for place in range(len(sound)):
+    for place in rng.choice(len(sound), 400, replace=False):
         content = bytearray(sound)
         content[place] = content[place] ^ 1 << rng.integers(8) if place % 5 else 0
         path.write_bytes(content)

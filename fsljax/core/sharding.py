@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fsljax.core import cluster, resources
+from fsljax.core import cluster
 from fsljax.core.errors import UserError
 
 T = TypeVar("T")
@@ -65,10 +65,6 @@ def on_each_device(function: Callable[..., Any], shared: int, split: int) -> Cal
     return jax.shard_map(
         function, mesh=mesh, in_specs=inputs, out_specs=PartitionSpec("data"), check_vma=False
     )
-
-
-def cores() -> int:
-    return resources.cores()
 
 
 def on_accelerator() -> bool:

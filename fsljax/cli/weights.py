@@ -11,6 +11,9 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--dataset", default="mini", help="what it was trained on: mini (the default), tiered or cifar"
     )
+    parser.add_argument(
+        "--publisher", help="whose code saved it, if its tensors do not tell: deepemd or feat"
+    )
     parser.set_defaults(handler=_import)
 
     about = "write a backbone as safetensors"
@@ -23,7 +26,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def _import(args: argparse.Namespace) -> None:
     from fsljax.runs import import_weights
 
-    import_weights(args.source, args.workdir, args.dataset)
+    import_weights(args.source, args.workdir, args.dataset, args.publisher)
     print(f"Imported {args.source}. Use it with --backbone {args.workdir}.")
 
 

@@ -34,8 +34,6 @@ def check_config(config: Config) -> Config:
         except UserError as error:
             raise UserError(f"{name}: {error}") from error
         earlier = stage.objective
-    if len(config.backbone.mean) != 3 or len(config.backbone.std) != 3:
-        raise UserError("backbone.mean and backbone.std need three values each: red, green and blue.")
     if config.pretrain.foreground == "cos":
         raise UserError("COS runs after pretraining. Set train.foreground=cos, not pretrain.foreground.")
     if config.train.enabled and config.train.foreground == "cos":
@@ -50,8 +48,8 @@ def check_config(config: Config) -> Config:
 
 def check_data(config: Config, data: Benchmark, backbone: Backbone, record: dict[str, Any]) -> None:
     """`record` is what the run will store as `data.json`."""
-    if 0 < config.eval.image_size < backbone.min_size:
-        raise UserError(f"eval.image_size must be at least {backbone.min_size} for this backbone.")
+    if config.eval.image_size:
+        backbone.check_size(config.eval.image_size)
     protocols = [config.eval]
     for name, stage in config.stages().items():
         images = data.with_boxes("train") if stage.foreground == "boxes" else data["train"]

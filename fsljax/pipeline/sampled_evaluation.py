@@ -30,13 +30,12 @@ def project_evaluation(
     once, accuracies = dataclasses.replace(protocol, repeats=1, disjoint=False), []
 
     def part(whole: object, classes: int, rows: int, name: str) -> Extractor | None:
-        """The first images of the first classes."""
+        """The first images of the first classes, without copies, which cannot share an episode."""
         if not isinstance(whole, Extractor):
             return None
-        labels = whole.images.labels
-        chosen = np.flatnonzero(
-            (labels < classes) & (np.arange(len(labels)) - labels.searchsorted(labels) < rows)
-        )
+        distinct = np.sort(np.unique(np.asarray(whole.images.digests), return_index=True)[1])
+        labels = whole.images.labels[distinct]
+        chosen = distinct[(labels < classes) & (np.arange(len(labels)) - labels.searchsorted(labels) < rows)]
         return Extractor(backbone, whole.images.take(chosen), f"a sample of {whole.name}", cache / name)
 
     def sample(size: int) -> list[Extractor | None]:

@@ -12,6 +12,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from fsljax import weights
 from fsljax.config import Config
 from fsljax.core import sharding, storage
+from fsljax.core.registry import code_fingerprint
 from fsljax.data import survey
 from fsljax.data.batches import Fusion
 from fsljax.data.benchmark import Benchmark
@@ -89,7 +90,7 @@ def training_stage(
         backbone = build_backbone(backbone.config, config.seed)
     # Random weights and COS's probabilities are left out. They follow from the rest, but another device or
     # version of JAX rounds them differently.
-    made_from = {"data": survey.fingerprint(images)}
+    made_from = {"data": survey.fingerprint(images), "code": code_fingerprint(stage.objective)}
     if (earlier or config.init) and not stage.from_scratch:
         made_from["weights"] = weights.fingerprint(backbone)
     if fusion and stage.foreground == "cos":

@@ -19,9 +19,9 @@ from etils import epath
 from flax import nnx
 from jax.experimental import multihost_utils
 
-from fsljax.core import sharding, storage
+from fsljax.core import settings, sharding, storage
 from fsljax.core.errors import DamagedFile, StorageError, UserError
-from fsljax.models import BACKBONES, Backbone, BackboneConfig
+from fsljax.models import Backbone, BackboneConfig, build_backbone
 from fsljax.weights import checkpoint_items
 
 logger = logging.getLogger(__name__)
@@ -134,8 +134,8 @@ class Checkpoints:
         return None
 
     def load_backbone(self, step: int) -> Backbone:
-        config = BackboneConfig.from_dict(self.progress(step).backbone)
-        graph, state = nnx.split(nnx.eval_shape(lambda: BACKBONES[config.name](config, rngs=nnx.Rngs(0))))
+        config = settings.from_dict(BackboneConfig, self.progress(step).backbone, "backbone.")
+        graph, state = nnx.split(build_backbone(config, abstract=True))
         return nnx.merge(graph, self.restore(step, backbone_only(state))["params"]["backbone"])
 
     def _path(self, step: int) -> epath.Path:

@@ -35,9 +35,9 @@ def photos(classes: int, each: int) -> ImageSet:
         Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=92)
         files.append(buffer.getvalue())
     numbers = range(classes * each)
-    images = ImageSet.build(
-        [str(n) for n in numbers], [str(n // each) for n in numbers], [files[n % 16] for n in numbers]
-    )
+    # Decoders ignore the last bytes, which keep the files from counting as copies of each other.
+    records = [files[n % 16] + n.to_bytes(4) for n in numbers]
+    images = ImageSet.build([str(n) for n in numbers], [str(n // each) for n in numbers], records)
     return survey(images, keep=False)
 
 

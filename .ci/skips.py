@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-_EXCUSED = re.compile("needs real images|set FSLJAX_TEST_HUB")
+_EXCUSED = re.compile("needs real images|set FSLJAX_TEST_|only root can|root may write")
 
 
 def pytest_addoption(parser):

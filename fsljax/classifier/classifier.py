@@ -201,7 +201,7 @@ class Classifier:
             self.backbone = nnx.clone(backbone).adjust(image_size)
         else:
             self.backbone, file = runs.load_backbone(backbone, image_size), storage.locate(backbone)
-            self._source = os.fspath(file if storage.exists(file) else backbone)
+            self._source = os.fspath(backbone if weights.hub.is_name(backbone) else file)
         self._embed = Embedder(self.backbone)
 
     def _bind(self, method: Method, bank: Features | None) -> None:

@@ -13,6 +13,7 @@ from fsljax.features.files import Features
 from fsljax.features.views import Center
 from fsljax.learners import Given, Needs
 from fsljax.models import Backbone
+from fsljax.weights import same_fingerprint
 
 _SAMPLE = 256  # Images that are looked for in a bank that does not record its own.
 _copies: weakref.WeakKeyDictionary[Features, dict[Any, Given]] = weakref.WeakKeyDictionary()
@@ -49,7 +50,7 @@ def check_bank(name: str, dim: int, origin: Any, bank: Source) -> None:
             "Extract both with one backbone."
         )
     ours, theirs = origin.get("weights"), bank.origin.get("weights")
-    if ours and theirs and ours != theirs:
+    if ours and theirs and not same_fingerprint(*sorted([ours, theirs], key=len)):
         raise UserError(
             f"{name} and the bank {bank.name} come from different backbones "
             f"({origin['backbone']} {ours} and {bank.origin['backbone']} {theirs}). Extract both with one."

@@ -102,7 +102,9 @@ def test_changed_code_changes_a_backbones_fingerprint_but_changed_settings_do_no
 def test_a_config_imports_a_file_beside_it_and_a_mistake_gives_its_line(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "its_seed.py").write_text("SEED = 7")
-    text = "from fsljax.config import Config\nimport its_seed\ndef get_config():\n  return Config(seed=its_seed.%s)"
+    text = (
+        "import fsljax.config as c\nimport its_seed\ndef get_config():\n  return c.Config(seed=its_seed.%s)"
+    )
     (tmp_path / "recipe.py").write_text(text % "SEED")
     assert load_config(str(tmp_path / "recipe.py")).seed == 7
     (tmp_path / "recipe.py").write_text(text % "SEAD")

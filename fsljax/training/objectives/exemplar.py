@@ -35,9 +35,7 @@ class Exemplar(ObjectiveConfig, name="exemplar"):
         if self.queue < stage.batch_size:
             raise UserError(f"objective.queue ({self.queue}) must hold a batch ({stage.batch_size}).")
         if self.queue * self.dim > 2**30:
-            raise UserError(
-                f"objective.queue times dim ({self.queue * self.dim:,}) must be at most 2^30."
-            )
+            raise UserError(f"objective.queue times dim ({self.queue * self.dim:,}) must be at most 2^30.")
         if stage.batch_size % self.groups:
             raise UserError(f"objective.groups ({self.groups}) must divide batch_size ({stage.batch_size}).")
 

@@ -1,6 +1,8 @@
 """What every backbone shares: its description, and the way from pixels to a feature vector."""
 
+import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -48,6 +50,8 @@ class BackboneConfig:
     grid: Annotated[int, Between(1, 256)] = 37  # The side of the stored position embeddings, in patches.
     swiglu: bool = False  # The gated MLP of DINOv2's giant model.
     hidden: Annotated[int, Between(0, 32_768)] = 0  # The MLP's width. 0 means the usual one.
+    # Training sets this: the shapes of `Backbone.learner_weights`, as in "feat_query:640x640".
+    learner_weights: tuple[str, ...] = ()
 
     def adjustments(self) -> dict[str, Any]:
         """What applies to weights that bring their own architecture: the size, and a chosen pooling."""
@@ -66,12 +70,23 @@ class Backbone(nnx.Module):
     poolings: ClassVar[tuple[str, ...]] = ("mean", "unit", "flatten")
     channels: int
     min_size = 1  # The smallest input that leaves a feature map.
+    frozen_stages = 0  # This many of the first stages run as in inference, even in training.
 
     def __init__(self, config: BackboneConfig):
         self.config = config
         self.trained_size = config.image_size  # Stays when the backbone is given another size.
         self.dtype = "float32"  # Of the computation. Weights and features are always float32.
         check_choice(f"pooling for {config.name}", config.pooling, self.poolings)
+        self.carry({name: jnp.zeros(shape) for name, shape in map(_named_shape, config.learner_weights)})
+
+    def carry(self, weights: Mapping[str, Array]) -> None:
+        """Takes the weights of a learner that trains with this backbone, in place of any earlier ones.
+
+        They mean nothing without it, and in it they reach every checkpoint, export and classifier.
+        """
+        self.learner_weights = nnx.Dict({name: nnx.Param(value) for name, value in weights.items()})
+        shapes = tuple(f"{name}:{'x'.join(map(str, value.shape))}" for name, value in weights.items())
+        self.config = dataclasses.replace(self.config, learner_weights=shapes)
 
     def check_size(self, size: int) -> None:
         """Raises `UserError` unless images of this many pixels a side can be given."""
@@ -104,7 +119,9 @@ class Backbone(nnx.Module):
         with in_mode(self, train):
             maps = [mix(self.standardize(pixels), 0)]
             for site, stage in enumerate(stages, 1):
-                maps.append(mix(stage(maps[-1], train), site))
+                frozen = site <= self.frozen_stages
+                with in_mode(self, None) if frozen else contextlib.nullcontext():
+                    maps.append(mix(stage(maps[-1], None if frozen else train), site))
             return [*maps[1:], self.finish(maps[-1], train).astype(jnp.float32)]
 
     def feature_map(self, pixels: Pixels, train: Train | None = None) -> Map:
@@ -135,6 +152,12 @@ class Backbone(nnx.Module):
             return self.channels
         size = self.config.image_size
         return nnx.eval_shape(lambda model: model(jnp.zeros((1, size, size, 3))), self).shape[-1]
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    if not (match := re.fullmatch(r"(\w+):(\d{1,4}(x\d{1,4})?)", text)):
+        raise UserError(f"backbone.learner_weights needs entries such as name:64x64, not {text!r}.")
+    return match[1], tuple(map(int, match[2].split("x")))
 
 
 def evenly_spaced(items: Sequence[T], count: int = 4) -> list[T]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from fsljax.config import AugmentConfig
 from fsljax.data.augment import augment
 from fsljax.data.batches import Batch
-from fsljax.models import Backbone
+from fsljax.models import Backbone, build_backbone
 from fsljax.models.layers import Train
 
 Metrics = dict[str, Float[Array, ""]]
@@ -27,6 +28,12 @@ class Setup:
     rngs: nnx.Rngs
     earlier: "Objective | None" = None
 
+    def student(self, fresh: bool) -> Backbone:
+        """A second backbone, for the first to teach."""
+        if not fresh:
+            return nnx.clone(self.backbone)
+        return build_backbone(self.backbone.config, int(jax.random.randint(self.rngs.params(), (), 0, 2**30)))
+
 
 class Objective(nnx.Module):
     """A backbone with the heads and other state that one way of training needs."""
@@ -34,6 +41,7 @@ class Objective(nnx.Module):
     def __init__(self, setup: Setup):
         self.backbone, self.augmentation = setup.backbone, setup.augment
         self.backbone.trained_size = self.backbone.config.image_size
+        self.backbone.carry({})  # What an earlier stage's learner knew will not fit the new features.
 
     def __call__(self, batch: Batch, train: Train) -> Metrics:
         """`loss` and any other figures to log. State other than parameters is updated in place."""

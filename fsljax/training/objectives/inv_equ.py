@@ -16,7 +16,7 @@ from fsljax.core.settings import Between, Positive, Share, Weight
 from fsljax.data.augment import augment, quarter_turns
 from fsljax.data.batches import Batch
 from fsljax.methods.sphere import normalize
-from fsljax.models import Backbone, build_backbone
+from fsljax.models import Backbone
 from fsljax.models.backbone import Width
 from fsljax.models.heads import Mlp
 from fsljax.models.layers import Linear, Train, normal
@@ -34,6 +34,7 @@ class InvEqu(ObjectiveConfig, name="inv-equ"):
     temperature: Positive = 1.0
     memory_momentum: Share = 0.99
     distil_temperature: Positive = 4.0
+    fresh: bool = True  # The student starts from random weights. Otherwise, from its teacher's.
 
     def check(self, stage: TrainConfig, earlier: ObjectiveConfig) -> None:
         if self.distil and not (isinstance(earlier, InvEqu) and earlier.dim == self.dim):
@@ -73,8 +74,7 @@ class InvariantEquivariant(Objective):
         if config.distil:
             assert isinstance(setup.earlier, InvariantEquivariant)
             self.frozen = nnx.Dict(backbone=setup.backbone, heads=setup.earlier.heads)
-            seed = int(jax.random.randint(setup.rngs.params(), (), 0, 2**30))
-            self.backbone = build_backbone(setup.backbone.config, seed)
+            self.backbone = setup.student(config.fresh)
 
     def __call__(self, batch: Batch, train: Train) -> Metrics:
         pixels = sixteen_transforms(batch, train.next_key(), self.augmentation)

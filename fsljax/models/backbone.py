@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fsljax.core import settings
 from fsljax.core.errors import UserError, check_choice
 from fsljax.core.registry import Registry
 from fsljax.core.settings import Between, Count, Fraction, Natural, Positive, Suggested
@@ -57,10 +56,6 @@ class BackboneConfig:
         """What applies to weights that bring their own architecture: the size, and a chosen pooling."""
         chosen = {} if isinstance(self.pooling, Suggested) else {"pooling": self.pooling}
         return {"image_size": self.image_size, **chosen}
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
-        return settings.from_dict(cls, dict(fields), "backbone.")
 
 
 class Backbone(nnx.Module):

@@ -58,7 +58,7 @@ def evaluate_run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
             backbone, progress = folder.backbone()
             finished = progress.finished and bool(Checkpoints(folder.folder / names[-1]).steps())
         else:
-            backbone, finished = first_backbone(config), True
+            backbone, finished = first_backbone(config, folder), True
         data = stages.open_data(config, folder)
         folder.check_data(data.describe(config.eval.split))
         return evaluation_stage(config, folder, data, backbone, resuming=False, finished=finished)

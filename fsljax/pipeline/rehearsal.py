@@ -26,7 +26,7 @@ from fsljax.pipeline import foreground, stages
 from fsljax.pipeline.checks import check_config, validation_protocol
 from fsljax.pipeline.measure import Cost, Stopwatch, grown, timed
 from fsljax.pipeline.sampled_evaluation import project_evaluation, size_on_disk
-from fsljax.runs import Run, resized
+from fsljax.runs import Run
 from fsljax.training.logs import MetricsLog
 from fsljax.training.objective import Objective
 
@@ -70,7 +70,7 @@ def rehearse(config: Config, workdir: epath.PathLike) -> list[Projection]:
                 fusion = _foreground(config, stage, scratch, data, backbone, rows)
                 objective = _training(config, name, scratch, data, backbone, objective, fusion, rows)
                 backbone = objective.backbone
-            _evaluation(config.eval, scratch, data, resized(backbone, config.eval.image_size), rows)
+            _evaluation(config.eval, scratch, data, backbone.adjust(config.eval.image_size), rows)
             _warn_if_full(scratch.folder, sum(row.disk for row in rows))
     return rows
 

@@ -19,7 +19,7 @@ from fsljax.data.benchmark import Benchmark
 from fsljax.data.dataset import WHOLE, ImageSet
 from fsljax.models import Backbone, build_backbone
 from fsljax.pipeline.checks import check_data
-from fsljax.runs import Run, first_backbone, training_splits
+from fsljax.runs import Run, first_backbone, origin
 from fsljax.training import memory
 from fsljax.training.clock import Clock
 from fsljax.training.logs import MetricsLog
@@ -65,9 +65,11 @@ def open_data(config: Config, folder: Run) -> Benchmark:
 
 def open_inputs(config: Config, folder: Run) -> tuple[Benchmark, Backbone, dict[str, Any]]:
     """The checked data and first backbone, and what the run stores as `data.json`."""
-    data, backbone = open_data(config, folder), first_backbone(config)
+    data, backbone = open_data(config, folder), first_backbone(config, folder)
+    if config.init and not folder.exists():
+        config.backbone = backbone.config  # The run records the architecture that it really has.
     config.data.path = data.dataset.path
-    record = data.describe() | {"inherited": training_splits(config.init) if config.init else {}}
+    record = data.describe() | origin(config, folder)
     check_data(config, data, backbone, record)
     return data, backbone, record
 

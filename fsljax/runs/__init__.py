@@ -1,6 +1,6 @@
 """A run's folder, its lock and its lineage; finding a backbone by name."""
 
-from fsljax.runs.backbones import first_backbone, import_weights, load_backbone, origin, resized
+from fsljax.runs.backbones import first_backbone, import_weights, load_backbone, origin
 from fsljax.runs.folder import Run, differences
 from fsljax.runs.lineage import lineage, training_splits
 
@@ -12,6 +12,5 @@ __all__ = [
     "lineage",
     "load_backbone",
     "origin",
-    "resized",
     "training_splits",
 ]

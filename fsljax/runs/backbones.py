@@ -64,10 +64,6 @@ def origin(config: Config, run: Run) -> dict[str, Any]:
     return {"inherited": training_splits(config.init), "init": {"source": config.init, "revision": revision}}
 
 
-def resized(backbone: Backbone, image_size: int | None) -> Backbone:
-    return backbone.adjust(image_size)
-
-
 def import_weights(
     source: str, workdir: epath.PathLike, dataset: str = "mini", publisher: str | None = None
 ) -> None:

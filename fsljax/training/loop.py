@@ -23,6 +23,7 @@ from fsljax.training.clock import Clock
 from fsljax.training.logs import MetricsLog
 from fsljax.training.objective import Objective
 from fsljax.training.step import State, make_step
+from fsljax.weights import same_fingerprint
 from fsljax.weights.checkpoint import Checkpoints, Progress
 
 logger = logging.getLogger(__name__)
@@ -51,8 +52,9 @@ def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> 
 
     def resume(at: int) -> tuple[State, Progress]:
         progress = checkpoints.progress(at)
+        stored = stage.made_from | progress.made_from
         if changed := [
-            name for name, value in stage.made_from.items() if progress.made_from.get(name, value) != value
+            name for name, now in stage.made_from.items() if not same_fingerprint(stored[name], now)
         ]:
             raise UserError(
                 f"{checkpoints.folder} was trained from other {' and '.join(changed)} than this run now has. "

@@ -93,7 +93,7 @@ def fingerprint(backbone: Backbone) -> str:
 
 def same_fingerprint(stored: str, current: str) -> bool:
     """Format 1 did not record the code of a user's backbone, so there the weights alone decide."""
-    return stored in (current, current.partition("+")[0])
+    return stored == current or stored == str(current).partition("+")[0]
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -92,7 +92,7 @@ def test_every_command_in_the_docs_parses(monkeypatch):
     assert len(found) > 20
     for words in found:
         with pytest.raises(Parsed):
-            cli.main([word.strip("[]") for word in words])
+            cli.main([word.strip("[]").replace("PX", "84") for word in words])
 
 
 def test_every_link_leads_somewhere():

@@ -42,7 +42,7 @@ def seek_foreground(
     members = np.split(np.arange(len(images)), np.bincount(images.labels).cumsum()[:-1])
     tag = hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:16]
     files = [cache / f"{tag}-{label}.npz" for label in range(len(members))] if cache else []
-    done = [label for label, file in enumerate(files) if sharding.agree(file.exists())]
+    done = [label for label, file in enumerate(files) if sharding.agree(storage.exists(file))]
     found = {label: storage.read_arrays(files[label], "COS class")[1] for label in done}
     # Classes of like size go together, since those that are clustered at once are padded alike.
     waiting = sorted(set(range(len(members))) - set(done), key=lambda label: (len(members[label]), label))

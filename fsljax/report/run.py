@@ -39,7 +39,7 @@ def write_report(workdir: epath.PathLike, output: epath.PathLike | None = None) 
     config = run.config()
     sections = [_summary(run, config), _training(run, config)]
     # epath's glob would take brackets in the folder's own name for a pattern.
-    stored = [path for path in run.folder.iterdir() if fnmatch.fnmatch(path.name, "results*.json")]
+    stored = [run.folder / name for name in fnmatch.filter(storage.entries(run.folder)[1], "results*.json")]
     # By length first, so that results-2 follows results and precedes results-10.
     stored.sort(key=lambda path: (len(path.name), path.name))
     sections += [*map(_results, stored), _cos(run.folder / "cos")]
@@ -65,7 +65,7 @@ def _summary(run: Run, config: Config) -> Iterator[Html]:
         yield tag("p", tag("strong", "The data is synthetic."), " These figures say nothing about photos.")
     if not config.data.path:
         yield tag("p", "This run holds imported weights, and trained nothing.")
-    elif not (run.folder / "results.json").exists():
+    elif not storage.exists(run.folder / "results.json"):
         yield tag("p", tag("strong", "This run is unfinished:"), " it has no results.json yet.")
     rows = [
         ("config", f"{config.name}{':' * bool(config.preset)}{config.preset}, seed {config.seed}"),
@@ -138,7 +138,7 @@ def _results(file: epath.Path) -> Iterator[Html]:
         yield tag("p", note, " The intervals cover the draw of episodes, not of images or training seeds.")
     methods = {f"{row['method']}, {row['shot']}-shot": row["params"] for row in rows}
     yield _folded("Protocol and resolved methods", content["protocol"] | methods)
-    if (sheet := file.with_name(f"{file.stem}-soc.png")).exists():
+    if storage.exists(sheet := file.with_name(f"{file.stem}-soc.png")):
         yield tag("h3", "What SOC matches")
         yield tag(
             "p",
@@ -146,7 +146,7 @@ def _results(file: epath.Path) -> Iterator[Html]:
             "class shares most, and a query the crop that matches it first.",
         )
         yield page.image(sheet.read_bytes(), "Support and query images with SOC's first crops outlined")
-    if (episodes := file.with_name(f"{file.stem}-episodes.npz")).exists():
+    if storage.exists(episodes := file.with_name(f"{file.stem}-episodes.npz")):
         yield from by_class(episodes)
 
 
@@ -165,11 +165,11 @@ def _cells(row: results.Row) -> list[object]:
 
 
 def _cos(folder: epath.Path) -> Iterator[Html]:
-    if (folder / "crops.png").exists():
+    if storage.exists(folder / "crops.png"):
         yield tag("h2", "What COS takes for foreground")
         yield tag("p", "A row for each of the first classes: two images with their top box and best crops.")
         yield page.image((folder / "crops.png").read_bytes(), "Training images and their best crops")
-    if (folder / "overlap.json").exists():
+    if storage.exists(folder / "overlap.json"):
         text = "The top box's mean IoU with the true box is {top:.3f}; a random crop's is {random:.3f}."
         yield tag("p", text.format(**storage.read_json(folder / "overlap.json")))
 

@@ -7,12 +7,23 @@ from fsljax.core.registry import register
 
 if TYPE_CHECKING:
     from fsljax.classifier import Classifier
+    from fsljax.classifier.embedding import embed
     from fsljax.data.layout import Layout
     from fsljax.features.views import Views
     from fsljax.learners import Learner, Needs, Transform
     from fsljax.runs import load_backbone
 
-__all__ = ["Classifier", "Layout", "Learner", "Needs", "Transform", "Views", "load_backbone", "register"]
+__all__ = [
+    "Classifier",
+    "Layout",
+    "Learner",
+    "Needs",
+    "Transform",
+    "Views",
+    "embed",
+    "load_backbone",
+    "register",
+]
 __version__ = "0.2.0"
 
 _HOMES = {
@@ -22,6 +33,7 @@ _HOMES = {
     "Needs": "fsljax.learners",
     "Transform": "fsljax.learners",
     "Views": "fsljax.features.views",
+    "embed": "fsljax.classifier.embedding",
     "load_backbone": "fsljax.runs",
 }
 

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 from etils import epath
-from flax import nnx
+from jaxtyping import Float
+from scipy import special
 
-from fsljax import runs, weights
-from fsljax.classifier import checks, inputs, stored
+from fsljax import weights
+from fsljax.classifier import checks, inputs, scoring, stored
+from fsljax.classifier.embedding import DEFAULT_BACKBONE, open_backbone
 from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos, embed_photos, embed_rows
 from fsljax.classifier.review import review
@@ -33,6 +35,7 @@ from fsljax.report.predictions import write_report
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_METHOD = "whole"
 _CHUNK = 256  # Queries in memory at once.
 _CHUNK_BYTES = 64 * 2**20  # Larger ones are decoded again when they are embedded.
 _CHANGING = threading.Lock()  # Predicting needs none: it keeps to the `Fit` that it began with.
@@ -47,11 +50,12 @@ class Classifier:
     """
 
     _fit: Fit | None = None
+    _source: str | None  # Where the backbone's weights are.
 
     def __init__(
         self,
-        backbone: Backbone | epath.PathLike = "facebook/dinov2-small",
-        method: str = "whole",
+        backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE,
+        method: str = DEFAULT_METHOD,
         *,
         image_size: int | None = None,
         threshold: float | str | None = None,
@@ -126,11 +130,48 @@ class Classifier:
 
     def stream(self, images: Any) -> Iterator[Prediction]:
         """As `predict`, in constant memory however many images there are, unless it is transductive."""
-        fit, threshold, sources, start = self._fitted, self.threshold, inputs.each_image(images), 0
-        checks.can_answer(fit, threshold)
-        while chunk := list(itertools.islice(sources, None if fit.learner.needs.queries else _CHUNK)):
-            yield from self._answer(fit, inputs.Sources(chunk, start), threshold)
-            start += len(chunk)
+        checks.can_answer(fit := self._fitted, threshold := self.threshold)
+        for sources in _chunks(fit, images):
+            (readable, faults), names = _read(fit, sources), [sources.name(i) for i in range(len(sources))]
+            for fault in faults:
+                logger.warning("%s", fault)
+            answers = [Prediction(name, None, 0.0, "unreadable") for name in names]
+            for place in map(int, readable.classes):  # What stays so is blank.
+                answers[place] = Prediction(names[place], None, 0.0, "unknown")
+            if len(readable) and len(seen := readable.take(np.flatnonzero(~np.asarray(readable.blank)))):
+                found = fit.answers(seen.names, embed_rows(self._embed, self._method, seen), threshold)
+                for place, answer in zip(map(int, seen.classes), found, strict=True):
+                    answers[place] = answer
+            yield from answers
+
+    def probabilities(self, images: Any) -> Float[np.ndarray, "image classes"]:
+        """Of each of `classes`, whatever the threshold. A blank image gets equal ones; an unreadable one raises."""
+        fit = self._fitted
+        found = [np.zeros((0, way := len(fit.photos.classes)))]
+        for sources in _chunks(fit, images):
+            readable, faults = _read(fit, sources)
+            if faults:
+                raise UserError(faults[0])
+            scores = fit.fitted(embed_rows(self._embed, self._method, readable)).scores.astype(np.float64)
+            found.append(
+                np.where(np.asarray(readable.blank)[:, None], 1 / way, special.softmax(fit.scale * scores, 1))
+            )
+        return np.concatenate(found)
+
+    def score(
+        self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
+    ) -> scoring.Score:
+        """Accuracy on labelled photos, given as to `fit`."""
+        return self.assess(inputs.labelled(images, labels, layout), skip_unreadable)
+
+    def assess(self, test: ImageSet, skip_unreadable: bool = False) -> scoring.Score:
+        """`score`, for a split of a data set."""
+        known = self._fitted.photos
+        test = survey.survey(test, skip_unreadable=skip_unreadable, keep=False, scale=known.pixel_scale)
+        scoring.check_classes(test, known)
+        with progress("Scoring", len(test), "photos") as advance:
+            answers = self.stream(test.records[index] for index in range(len(test)))
+            return scoring.score(test, answers, known, advance)
 
     def review(self) -> Review:
         """Cross-validated accuracy, confused classes, duplicates and photos that look mislabelled."""
@@ -196,12 +237,9 @@ class Classifier:
         return self
 
     def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> None:
-        self._source: str | None = None
-        if isinstance(backbone, Backbone):
-            self.backbone = nnx.clone(backbone).adjust(image_size)
-        else:
-            self.backbone, file = runs.load_backbone(backbone, image_size), storage.locate(backbone)
-            self._source = os.fspath(backbone if weights.hub.is_name(backbone) else file)
+        self.backbone, self._source = open_backbone(backbone, image_size), None
+        if not isinstance(backbone, Backbone):
+            self._source = os.fspath(backbone if weights.hub.is_name(backbone) else storage.locate(backbone))
         self._embed = Embedder(self.backbone)
 
     def _bind(self, method: Method, bank: Features | None) -> None:
@@ -218,18 +256,15 @@ class Classifier:
             raise UserError("This classifier has no photos yet. Call fit first.")
         return self._fit
 
-    def _answer(self, fit: Fit, sources: inputs.Sources, threshold: float | str | None) -> list[Prediction]:
-        names = [sources.name(index) for index in range(len(sources))]
-        # With a class for each query, the classes that are left say which could be read.
-        given = ImageSet(names, np.arange(len(names)), [str(place) for place in range(len(names))], sources)
-        images, faults = survey.read_all(given, memory=_CHUNK_BYTES, scale=fit.photos.pixel_scale, apart=True)
-        for fault in faults:
-            logger.warning("%s", fault)
-        answers = [Prediction(name, None, 0.0, "unreadable") for name in names]
-        for place in map(int, images.classes):  # What stays so is blank.
-            answers[place] = Prediction(names[place], None, 0.0, "unknown")
-        if len(images) and len(images := images.take(np.flatnonzero(~np.asarray(images.blank)))):
-            found = fit.answers(images.names, embed_rows(self._embed, self._method, images), threshold)
-            for place, answer in zip(map(int, images.classes), found, strict=True):
-                answers[place] = answer
-        return answers
+
+def _chunks(fit: Fit, images: Any) -> Iterator[inputs.Sources]:
+    sources, start = inputs.each_image(images), 0
+    while chunk := list(itertools.islice(sources, None if fit.learner.needs.queries else _CHUNK)):
+        yield inputs.Sources(chunk, start)
+        start += len(chunk)
+
+
+def _read(fit: Fit, sources: inputs.Sources) -> tuple[ImageSet, list[str]]:
+    return survey.read_all(
+        inputs.unlabelled(sources), memory=_CHUNK_BYTES, scale=fit.photos.pixel_scale, apart=True
+    )

@@ -91,6 +91,14 @@ def labelled(
     return ImageSet.build(names, list(map(_class_name, each, names)), sources)
 
 
+def unlabelled(sources: Sources) -> ImageSet:
+    """In their order. Each is a class named by its place, so the classes that are left say which were kept."""
+    places = range(len(sources))
+    return ImageSet(
+        [sources.name(place) for place in places], np.array(places), list(map(str, places)), sources
+    )
+
+
 def _data_set(folder: str, layout: Layout) -> ImageSet:
     place = str(locate(folder)) if folder and locate(folder).exists() else folder
     dataset = open_dataset(place, dataclasses.replace(layout, top_folders=True))

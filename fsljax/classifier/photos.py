@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -73,14 +74,19 @@ def embed_rows(embed: Embedder, method: Method, images: ImageSet) -> Rows:
 
 def embed_photos(embed: Embedder, method: Method, images: ImageSet) -> Photos:
     """`images` has been surveyed. One that is no file is named after its class and content."""
-    digests, sizes = np.asarray(images.digests), np.asarray(images.sizes)
+    digests = np.asarray(images.digests)
     class_names = [images.classes[label] for label in images.labels]
     names = [
         f"{class_name}#{digest >> 32:08x}" if name[0] == "#" and name[1:].isdigit() else name
         for name, class_name, digest in zip(images.names, class_names, digests.tolist(), strict=True)
     ]
-    small = [thumbnail(images.open(i, max(int(size.max()) // THUMBNAIL, 1))) for i, size in enumerate(sizes)]
+    small = list(thumbnails(images))
     photos = Photos(
         names, class_names, digests, embed_rows(embed, method, images), small, dict(images.scale or {})
     )
     return photos.take(np.arange(len(photos)))
+
+
+def thumbnails(images: ImageSet) -> Iterator[bytes]:
+    for index, size in enumerate(np.asarray(images.sizes)):
+        yield thumbnail(images.open(index, max(int(size.max()) // THUMBNAIL, 1)))

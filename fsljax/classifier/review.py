@@ -45,11 +45,10 @@ def _duplicates(photos: Photos) -> list[tuple[int, int]]:
         cosines = photos.units[start : start + 256] @ photos.units.T
         np.fill_diagonal(cosines[:, start:], -np.inf)
         pairs |= {(min(a, b), max(a, b)) for a, b in enumerate(cosines.argmax(1).tolist(), start) if a != b}
+    return sorted((a, b) for a, b in pairs if same_picture(photos.thumbnails[a], photos.thumbnails[b]))
 
-    def same(pair: tuple[int, int]) -> bool:
-        a, b = (
-            np.asarray(Image.open(io.BytesIO(photos.thumbnails[i])).resize((16, 16)), float) for i in pair
-        )
-        return bool(np.linalg.norm(a - b) <= _COPY * np.linalg.norm(a - a.mean((0, 1))))
 
-    return sorted(filter(same, pairs))
+def same_picture(first: bytes, second: bytes) -> bool:
+    """Of two thumbnails."""
+    a, b = (np.asarray(Image.open(io.BytesIO(file)).resize((16, 16)), float) for file in (first, second))
+    return bool(np.linalg.norm(a - b) <= _COPY * np.linalg.norm(a - a.mean((0, 1))))

@@ -12,12 +12,11 @@ from collections.abc import Iterable, Iterator
 from typing import IO, TYPE_CHECKING
 
 from fsljax.cli import process
-from fsljax.cli.evaluate import HelpWithMethods
-from fsljax.cli.layout import add_layout_flags, layout_of
+from fsljax.cli.classifier import add_classifier_parser, check_classifier_flags, classifier_of
 from fsljax.core.errors import UserError
 
 if TYPE_CHECKING:
-    from fsljax.classifier import Classifier, Prediction
+    from fsljax.classifier import Prediction
 
 logger = logging.getLogger(__name__)
 
@@ -26,29 +25,14 @@ _HEADER = "path,label,score,status"
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
     about = "classify your own photos from a few examples of each class"
-    parser = commands.add_parser("predict", help=about, description=about, add_help=False)
+    parser = add_classifier_parser(commands, "predict", about)
     add = parser.add_argument
-    add("-h", "--help", action=HelpWithMethods, nargs=0, help="show this, and the methods")
     add("queries", nargs="*", metavar="QUERY", help="images, or folders of them")
-    add("--support", metavar="DIR", help="a folder of example photos for each class")
-    add("--classifier", metavar="FILE", help="start from a saved classifier; --support then adds to it")
-    add(
-        "--backbone",
-        metavar="B",
-        help="a run, weights or a Hugging Face name (default: facebook/dinov2-small)",
-    )
-    add("--method", metavar="M", help="default: whole, which is proto on all of the picture")
-    add("--image-size", metavar="PX", help="default: the backbone's own")
-    add("--base", metavar="DATA", help="images or features for the bank of a method that needs one")
-    add("--threshold", metavar="T", help="answer `unknown` below this score; or auto, or off (the default)")
     add("--output", metavar="FILE.csv", help="default: standard output")
     add("--save", metavar="FILE.npz", help="write the classifier")
     add(
         "--report", metavar="FILE.html", help="write a page that reviews the support and explains each answer"
     )
-    add("--skip-unreadable", action="store_true", help="leave out support photos that cannot be read")
-    add("--transductive", action="store_true", help="allow a method whose answers depend on each other")
-    add_layout_flags(parser)
     parser.set_defaults(handler=_predict)
 
 
@@ -59,7 +43,7 @@ def _predict(args: argparse.Namespace) -> None:
     from fsljax.core.progress import progress
 
     queries = [path for query in args.queries for path in each_image(query)]
-    classifier = _classifier(args)
+    classifier = classifier_of(args, args.queries)
     if args.save:
         classifier.save(args.save)
     if not queries:
@@ -87,21 +71,11 @@ def _check(args: argparse.Namespace) -> None:
     from fsljax.core import storage
     from fsljax.report import page
 
-    if args.support is None and args.classifier is None:
-        raise UserError(
-            "Give --support DIR, with a folder of photos for each class, or a saved --classifier."
-        )
+    check_classifier_flags(args)
     if not (args.queries or args.save or args.report):
         raise UserError("Give the images to classify, or --save or --report.")
     if args.output and not args.queries:
         raise UserError("--output needs images to classify.")
-    for flag in "method", "image_size", "base":
-        if args.classifier and getattr(args, flag):
-            raise UserError(
-                f"A saved classifier has its own --{flag.replace('_', '-')}. Fit again to change it."
-            )
-    if args.support is not None and not (args.support and storage.is_dir(args.support)):
-        raise UserError(f"There is no folder {args.support}. --support needs a folder for each class.")
     outputs = [storage.locate(path) for path in (args.output, args.save, args.report) if path]
     if len(set(outputs)) < len(outputs):
         raise UserError("--output, --save and --report need different files.")
@@ -109,28 +83,6 @@ def _check(args: argparse.Namespace) -> None:
     if args.report:
         page.check_replaceable(args.report)
     storage.check_replaceable(args.output, "predictions", start=_HEADER + "\n")
-
-
-def _classifier(args: argparse.Namespace) -> "Classifier":
-    from fsljax.classifier import Classifier
-    from fsljax.classifier.inputs import labelled
-    from fsljax.core import settings
-
-    support = args.support and labelled(args.support, None, layout_of(args), args.queries)
-    if args.classifier is not None:
-        classifier = Classifier.load(args.classifier, args.backbone)
-        if args.threshold is not None:
-            classifier.threshold = args.threshold
-    else:
-        given = {
-            name: getattr(args, name) for name in ("backbone", "method", "threshold", "base", "transductive")
-        }
-        size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
-        classifier = Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size)
-    if support:
-        classifier.learn(support, args.skip_unreadable)
-    logger.info("%d classes, from %d photos.", len(classifier.classes), len(classifier.photos))
-    return classifier
 
 
 def _output(path: str | None) -> contextlib.AbstractContextManager[IO[str]]:

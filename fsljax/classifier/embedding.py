@@ -1,0 +1,37 @@
+"""Images in, features out."""
+
+from typing import Any
+
+import numpy as np
+from etils import epath
+from flax import nnx
+from jaxtyping import Float
+
+from fsljax.classifier import inputs
+from fsljax.data import survey
+from fsljax.features.embed import Embedder
+from fsljax.features.views import Whole
+from fsljax.models import Backbone
+from fsljax.runs import load_backbone
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+
+
+def open_backbone(backbone: Backbone | epath.PathLike, image_size: int | None) -> Backbone:
+    """One that the caller holds is copied, not changed."""
+    if isinstance(backbone, Backbone):
+        return nnx.clone(backbone).adjust(image_size)
+    return load_backbone(backbone, image_size)
+
+
+def embed(
+    images: Any, backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE, *, image_size: int | None = None
+) -> Float[np.ndarray, "image dim"]:
+    """The raw feature of each image, seen as `predict` sees it. It takes what `Classifier.predict` takes."""
+    sources, embedder = (
+        inputs.Sources(list(inputs.each_image(images))),
+        Embedder(open_backbone(backbone, image_size)),
+    )
+    if not len(sources):
+        return np.zeros((0, embedder.backbone.dim), np.float32)
+    return np.asarray(Whole()(embedder, survey.survey(inputs.unlabelled(sources)), None).features)

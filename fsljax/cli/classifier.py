@@ -1,0 +1,76 @@
+"""The flags that say which classifier to use, for `predict` and `score`."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from fsljax.cli.evaluate import HelpWithMethods
+from fsljax.cli.layout import add_layout_flags, layout_of
+from fsljax.core.errors import UserError
+
+if TYPE_CHECKING:
+    from fsljax.classifier import Classifier
+
+logger = logging.getLogger(__name__)
+
+
+def add_classifier_parser(
+    commands: argparse._SubParsersAction, name: str, about: str
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=about, description=about, add_help=False)
+    add = parser.add_argument
+    add("-h", "--help", action=HelpWithMethods, nargs=0, help="show this, and the methods")
+    add("--support", metavar="DIR", help="a folder of example photos for each class")
+    add("--classifier", metavar="FILE", help="start from a saved classifier; --support then adds to it")
+    add(
+        "--backbone",
+        metavar="B",
+        help="a run, weights or a Hugging Face name (default: facebook/dinov2-small)",
+    )
+    add("--method", metavar="M", help="default: whole, which is proto on all of the picture")
+    add("--image-size", metavar="PX", help="default: the backbone's own")
+    add("--base", metavar="DATA", help="images or features for the bank of a method that needs one")
+    add("--threshold", metavar="T", help="answer `unknown` below this score; or auto, or off (the default)")
+    add("--skip-unreadable", action="store_true", help="leave out labelled photos that cannot be read")
+    add("--transductive", action="store_true", help="allow a method whose answers depend on each other")
+    add_layout_flags(parser)
+    return parser
+
+
+def check_classifier_flags(args: argparse.Namespace) -> None:
+    from fsljax.core import storage
+
+    if args.support is None and args.classifier is None:
+        raise UserError(
+            "Give --support DIR, with a folder of photos for each class, or a saved --classifier."
+        )
+    for flag in "method", "image_size", "base":
+        if args.classifier and getattr(args, flag):
+            raise UserError(
+                f"A saved classifier has its own --{flag.replace('_', '-')}. Fit again to change it."
+            )
+    if args.support is not None and not (args.support and storage.is_dir(args.support)):
+        raise UserError(f"There is no folder {args.support}. --support needs a folder for each class.")
+
+
+def classifier_of(args: argparse.Namespace, queries: Sequence[str]) -> "Classifier":
+    from fsljax.classifier import Classifier
+    from fsljax.classifier.inputs import labelled
+    from fsljax.core import settings
+
+    support = args.support and labelled(args.support, None, layout_of(args), queries)
+    if args.classifier is not None:
+        classifier = Classifier.load(args.classifier, args.backbone)
+        if args.threshold is not None:
+            classifier.threshold = args.threshold
+    else:
+        given = {
+            name: getattr(args, name) for name in ("backbone", "method", "threshold", "base", "transductive")
+        }
+        size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
+        classifier = Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size)
+    if support:
+        classifier.learn(support, args.skip_unreadable)
+    logger.info("%d classes, from %d photos.", len(classifier.classes), len(classifier.photos))
+    return classifier

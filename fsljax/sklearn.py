@@ -1,0 +1,43 @@
+"""`Classifier` as a scikit-learn estimator. It needs scikit-learn, which nothing else here does."""
+
+from typing import Any, Self
+
+import numpy as np
+from etils import epath
+from jaxtyping import Float
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from fsljax.classifier import Classifier
+from fsljax.classifier.classifier import DEFAULT_METHOD
+from fsljax.classifier.embedding import DEFAULT_BACKBONE
+from fsljax.models import Backbone
+
+
+class FewShotClassifier(ClassifierMixin, BaseEstimator):
+    """`X` holds paths, PIL images, RGB arrays or the bytes of image files. Labels keep their type."""
+
+    def __init__(
+        self,
+        backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE,
+        method: str = DEFAULT_METHOD,
+        *,
+        image_size: int | None = None,
+        base: epath.PathLike | None = None,
+    ):
+        self.backbone, self.method, self.image_size, self.base = backbone, method, image_size, base
+
+    def fit(self, X: Any, y: Any) -> Self:
+        self.classes_, labels = np.unique(column_or_1d(y), return_inverse=True)
+        classifier = Classifier(self.backbone, self.method, image_size=self.image_size, base=self.base)
+        # The classifier sorts its classes as text.
+        self.classifier_ = classifier.fit(X, [f"{label:09}" for label in labels])
+        return self
+
+    def predict_proba(self, X: Any) -> Float[np.ndarray, "image classes"]:
+        check_is_fitted(self)
+        return self.classifier_.probabilities(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]

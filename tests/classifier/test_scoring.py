@@ -1,0 +1,75 @@
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import stats
+from sklearn.base import clone
+from sklearn.model_selection import cross_val_score
+
+import fsljax
+from fsljax.cli import main
+from fsljax.sklearn import FewShotClassifier
+
+
+@pytest.fixture
+def test_folder(folders, photo):
+    """Five new blue and green photos, a green one filed as blue, a stranger, and a copy of a support photo."""
+    for colour, count in {"blue": 5, "green": 5, "white": 1}.items():
+        Path("test", colour).mkdir(parents=True)
+        for seed in range(count):
+            photo(colour, 50 + seed).save(f"test/{colour}/{seed}.png")
+    photo("green", 60).save("test/blue/wrong.png")
+    photo("green", 2).resize((96, 72)).save("test/green/copy.jpg", quality=95)
+
+
+def test_score_counts_confusions_strangers_and_copies(tiny, test_folder, capsys):
+    assert main(f"score test --support support --backbone {tiny} --json s.json".split()) == 0
+    (out, err), found = capsys.readouterr(), json.loads(Path("s.json").read_text())
+    interval = 100 * np.array(stats.binomtest(11, 12).proportion_ci(method="wilson"))
+    assert found["accuracy"] == pytest.approx(100 * 11 / 12) and found["interval"] == pytest.approx(interval)
+    assert found["ci95"] == pytest.approx(np.ptp(interval) / 2)
+    assert found["classes"] == {"blue": {"right": 5, "photos": 6}, "green": {"right": 6, "photos": 6}}
+    assert found["confused"] == [{"class": "blue", "taken_for": "green", "photos": 1}]
+    assert found["strangers"] == {"refused": 0, "photos": 1} and "white" in err
+    assert found["duplicates"] == [["test/green/copy.jpg", "support/green/2.png"]]
+    assert "11 of 12" in out and "WARNING" in out
+
+
+def test_score_names_folders_that_match_no_class_and_bad_files(tiny, test_folder):
+    classifier = fsljax.Classifier(tiny).fit("support")
+    shutil.copytree("test/blue", "other/Blue")
+    shutil.copytree("test/green", "other/Green")
+    with pytest.raises(ValueError, match=r"No test class .*Blue"):
+        classifier.score("other")
+    Path("test/blue/broken.png").write_bytes(b"text")
+    with pytest.raises(ValueError, match=r"broken\.png"):
+        classifier.score("test")
+    assert classifier.score("test", skip_unreadable=True).counts == (11, 12)
+
+
+def test_the_estimator_clones_cross_validates_and_pickles(tiny, folders):
+    paths = [
+        str(path) for colour in ("green", "blue") for path in sorted(Path("support", colour).iterdir())[:6]
+    ]
+    labels, estimator = [10] * 6 + [9] * 6, FewShotClassifier(tiny)
+    assert cross_val_score(clone(estimator), paths, labels, cv=2, error_score="raise").tolist() == [1, 1]
+    estimator.fit([Path(path).read_bytes() for path in paths], labels)
+    queries = ["queries/blue.png", Image.open("queries/green.png")]
+    chances = estimator.predict_proba(queries)
+    assert estimator.classes_.tolist() == [9, 10] and estimator.predict(queries).tolist() == [9, 10]
+    np.testing.assert_allclose(
+        chances.max(1), [answer.score for answer in estimator.classifier_.predict(queries)]
+    )
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(estimator)).predict_proba(queries), chances)
+
+
+def test_embed_gives_the_backbones_features_in_order(tiny):
+    backbone = fsljax.load_backbone(tiny)
+    backbone.config.crop_fraction = 1.0
+    pixels = np.random.default_rng(0).integers(0, 256, (11, 32, 32, 3), np.uint8)
+    np.testing.assert_allclose(fsljax.embed(pixels, backbone), backbone(pixels / 255), atol=1e-5)
+    assert fsljax.embed([], backbone).shape == (0, 16)

@@ -145,7 +145,7 @@ class Classifier:
             yield from answers
 
     def probabilities(self, images: Any) -> Float[np.ndarray, "image classes"]:
-        """Of each of `classes`, whatever the threshold. A blank image gets equal ones; an unreadable one raises."""
+        """Whatever the threshold. A blank image gets equal ones, and an unreadable one raises."""
         fit = self._fitted
         found = [np.zeros((0, way := len(fit.photos.classes)))]
         for sources in _chunks(fit, images):

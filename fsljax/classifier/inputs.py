@@ -92,7 +92,7 @@ def labelled(
 
 
 def unlabelled(sources: Sources) -> ImageSet:
-    """In their order. Each is a class named by its place, so the classes that are left say which were kept."""
+    """Each is a class named by its place, so the classes that are left say which were kept."""
     places = range(len(sources))
     return ImageSet(
         [sources.name(place) for place in places], np.array(places), list(map(str, places)), sources

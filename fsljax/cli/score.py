@@ -40,7 +40,8 @@ def _text(score: "Score") -> str:
     (right, photos), (low, high) = score.counts, score.interval
     weakest = sorted(score.classes.items(), key=lambda item: item[1][0] / item[1][1])
     parts = [
-        f"Accuracy {score.accuracy:.1f}%: {right:,} of {photos:,} photos. The 95% interval is {low:.1f} to {high:.1f}.",
+        f"Accuracy {score.accuracy:.1f}%: {right:,} of {photos:,} photos. "
+        f"The 95% interval is {low:.1f} to {high:.1f}.",
         markdown(
             ["class", "right", "%"], [[name, f"{r} of {n}", f"{100 * r / n:.0f}"] for name, (r, n) in weakest]
         ),

@@ -20,6 +20,10 @@ from fsljax.models import Backbone
 Readout = Callable[[Backbone, Array], Any]  # An array for each image, or a tuple of them.
 
 
+def unwatched(images: int) -> None:
+    """No progress is shown. Unlike a lambda, this can be pickled."""
+
+
 def _feature(backbone: Backbone, pixels: Array) -> Array:
     return backbone(pixels)
 
@@ -29,7 +33,7 @@ class Embedder:
     """Every batch has one shape, so there is one compilation, and a feature does not depend on its batch."""
 
     backbone: Backbone
-    advance: Callable[[int], None] = lambda images: None
+    advance: Callable[[int], None] = unwatched
 
     def __post_init__(self) -> None:
         self._graph, state = nnx.split(self.backbone)

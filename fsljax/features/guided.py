@@ -14,7 +14,7 @@ from fsljax.core.registry import register
 from fsljax.core.settings import Between
 from fsljax.data.crops import WHOLE_IMAGE, Boxes
 from fsljax.data.dataset import ImageSet
-from fsljax.features.embed import Embedder
+from fsljax.features.embed import Embedder, unwatched
 from fsljax.features.flops import largest_size, pass_flops
 from fsljax.features.views import FEATURES_ONLY, Seeds, Size, Views, rows_at
 from fsljax.learners import Needs, Rows
@@ -51,7 +51,7 @@ class Guided(Views):
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
         plan, dim = plan_looks(embed.backbone, self.budget, self.size), embed.backbone.dim
         glance, whole = copy.copy(embed), np.tile(WHOLE_IMAGE, (len(images), 1, 1))
-        glance.advance = lambda images: None  # An image is done only after its last look.
+        glance.advance = unwatched  # An image is done only after its last look.
         first = glance(images, whole, plan.first, _feature_then_heat)
         side = math.isqrt(first.shape[-1] - dim)
         least = np.minimum(plan.size / _MOST_ENLARGED / np.asarray(images.sizes), 1)

@@ -17,7 +17,7 @@ from fsljax.sklearn import FewShotClassifier
 
 @pytest.fixture
 def test_folder(folders, photo):
-    """Five new blue and green photos, a green one filed as blue, a stranger, and a copy of a support photo."""
+    """New blue and green photos, a green one filed as blue, a stranger, and a copy of a support photo."""
     for colour, count in {"blue": 5, "green": 5, "white": 1}.items():
         Path("test", colour).mkdir(parents=True)
         for seed in range(count):

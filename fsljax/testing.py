@@ -37,14 +37,16 @@ def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
     learner = (Chain(part, Prototypes()) if isinstance(part, Transform) else part).bind(given)
     shape, query = Shape.of(labels[None], len(_SHOTS)), rows(np.arange(_QUERIES) % len(_SHOTS))
     tasks = [Task(rows(labels), jnp.asarray(labels), jax.random.key(0), query, *shape) for _ in range(2)]
-    alone = [jax.jit(answer)(learner, task) for task in tasks]
     stacked = jax.tree.map(lambda *columns: jnp.stack(columns), *tasks)
-    close(jax.jit(jax.vmap(answer, (None, 0)))(learner, stacked), alone, "vmap differs from a loop")
-
-    fitted = Fitted(learner, tasks[0].support, labels)
-    close(fitted(query).scores, alone[0], "Padding changes the scores")
+    together = np.asarray(jax.jit(jax.vmap(answer, (None, 0)))(learner, stacked))
+    fitted, other = (Fitted(learner, task.support, labels) for task in tasks)
+    padded = [fitted(query).scores, other(query).scores]
+    try:
+        close(padded, together, "Padding changes the scores")
+    except AssertionError:  # Only then is a third program compiled, to tell which of the two is at fault.
+        close(together, [jax.jit(answer)(learner, task) for task in tasks], "vmap differs from a loop")
+        raise
     if not learner.needs.queries:
-        close(fitted(query[-3:]).scores, alone[0][-3:], "A score depends on the other queries")
-        other = Fitted(learner, tasks[1].support, labels)
+        close(fitted(query[-3:]).scores, together[0][-3:], "A score depends on the other queries")
         other.restore(fitted.state())
-        close(other(query).scores, alone[0], "A stored state gives other scores")
+        close(other(query).scores, together[0], "A stored state gives other scores")

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-import fsljax.features.guided  # noqa: F401  (Registers its name.)
 from fsljax.core.errors import UserError, check_choice
 from fsljax.core.parts import Part
 from fsljax.core.registry import code_fingerprint, load_entry_points
+from fsljax.features import grid, guided  # noqa: F401  (They register their names.)
 from fsljax.features.views import Views
 from fsljax.learners import Chain, Given, Learner, Needs, Transform
 

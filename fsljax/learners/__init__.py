@@ -1,6 +1,25 @@
 """Few-shot methods under one contract. Importing a method's file registers its name."""
 
-from fsljax.learners import auto, head, logistic, prototypes, soc, tcpr, transforms  # noqa: F401
+from fsljax.learners import (  # noqa: F401
+    auto,
+    bd_cspn,
+    calibration,
+    deepemd,
+    head,
+    laplacianshot,
+    linear,
+    logistic,
+    matching,
+    meta_baseline,
+    nearest,
+    prototypes,
+    pt_map,
+    soc,
+    soft_kmeans,
+    tcpr,
+    tim,
+    transforms,
+)
 from fsljax.learners.contract import Chain, Given, Learner, Needs, Transform
 from fsljax.learners.task import Rows, Task
 

@@ -1,0 +1,91 @@
+"""Distribution Calibration (Yang et al. 2021), which borrows the spread of similar base classes."""
+
+from typing import Annotated, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import sequential_vmap
+from jaxtyping import Array, Float, Int
+
+from fsljax.core.registry import register
+from fsljax.core.settings import Between, Positive, Weight
+from fsljax.learners.contract import Given, Learner, Needs, Scores
+from fsljax.learners.task import UNDECLARED, Rows, Task
+from fsljax.methods.logistic import Affine, fit_logistic
+from fsljax.methods.prototypes import squared_distances
+from fsljax.methods.transforms import power_transform
+
+_CHUNK = 50  # Samples drawn at once. How many a row needs depends on its class's size, which is traced.
+
+
+class Gaussians(NamedTuple):
+    """Of the base classes. A covariance is `factor.T @ factor`."""
+
+    means: Float[Array, "base dim"]
+    factors: Float[Array, "base rank dim"]
+
+    @classmethod
+    def of(cls, bank: Float[np.ndarray, "image dim"], labels: Int[np.ndarray, " image"]) -> Self:
+        counts, dim = np.unique(labels, return_counts=True)[1], bank.shape[1]
+        means = np.zeros((len(counts), dim), np.float32)
+        factors = np.zeros((len(counts), min(counts.max(), dim), dim), np.float32)
+        for c, rows in enumerate(np.split(np.argsort(labels, kind="stable"), counts.cumsum()[:-1])):
+            means[c] = bank[rows].mean(0)
+            centred = (bank[rows] - means[c]) / max(len(rows) - 1, 1) ** 0.5
+            factors[c, : len(rows)] = centred if len(rows) <= dim else np.linalg.qr(centred, "r")
+        return cls(means, factors)  # type: ignore[arg-type]
+
+
+@register("calibration")
+class Calibration(Learner):
+    """Distribution Calibration: logistic regression on samples spread like the nearest base classes."""
+
+    samples: Annotated[int, Between(0, 10_000)] = 750  # For each class.
+    neighbours: Annotated[int, Between(1, 100)] = 2
+    alpha: Weight = 0.21  # Added to every entry of the covariance.
+    exponent: Positive = 0.5
+    c: Positive = 1.0
+    base: ClassVar[Gaussians] = UNDECLARED
+    needs, implies, traced = Needs(bank=True), {"transform": "raw"}, ("base",)
+
+    def bind(self, given: Given) -> Self:
+        return self.replace(base=Gaussians.of(np.asarray(given.bank), np.asarray(given.bank_labels)))
+
+    def fit(self, task: Task) -> Affine:
+        # One task's samples take megabytes, and fill a device without the help of other tasks.
+        return sequential_vmap(type(self)._fit)(self, task)
+
+    def score(self, state: Affine, query: Rows) -> Scores:
+        return state(power_transform(query.features, self.exponent))
+
+    def augmented(self, task: Task) -> tuple[Float[Array, "n dim"], Int[Array, " n"]]:
+        """The transformed support, then the samples, and their labels. Padding is zero, and labelled -1."""
+        x, real = power_transform(task.support.features, self.exponent), task.support.real
+        count = min(self.neighbours, len(self.base.means))
+        nearest = jax.lax.top_k(-squared_distances(x, self.base.means), count)[1]
+        means = (self.base.means[nearest].sum(1) + x) / (count + 1)
+        each = real * (self.samples // jnp.maximum(task.shots, 1))[task.labels]
+        ends, ranks = each.cumsum(), real.cumsum()
+
+        def draw_row(row: Array, drawn: Array) -> Array:
+            factor = self.base.factors[nearest[row]].reshape(-1, x.shape[1]) / count**0.5
+            key = jax.random.fold_in(task.key, ranks[row])
+
+            def draw_chunk(chunk: Array, drawn: Array) -> Array:
+                z = jax.random.normal(jax.random.fold_in(key, chunk), (_CHUNK, 1 + len(factor)), x.dtype)
+                fresh = means[row] + self.alpha**0.5 * z[:, :1] + z[:, 1:] @ factor
+                # The next row overwrites what is drawn beyond this row's number.
+                return jax.lax.dynamic_update_slice_in_dim(
+                    drawn, fresh, ends[row] - each[row] + chunk * _CHUNK, 0
+                )
+
+            return jax.lax.fori_loop(0, -(-each[row] // _CHUNK), draw_chunk, drawn)
+
+        slots = task.way * self.samples + _CHUNK
+        drawn = jax.lax.fori_loop(0, len(x), draw_row, jnp.zeros((slots, x.shape[1]), x.dtype))
+        labels = jnp.append(task.labels, -1)[jnp.searchsorted(ends, jnp.arange(slots), side="right")]
+        return jnp.concatenate([x, drawn * (labels >= 0)[:, None]]), jnp.concatenate([task.labels, labels])
+
+    def _fit(self, task: Task) -> Affine:
+        return fit_logistic(*self.augmented(task), task.way, self.c)

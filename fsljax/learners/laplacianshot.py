@@ -1,0 +1,63 @@
+"""LaplacianShot (Ziko et al. 2020), which asks neighbouring queries to agree."""
+
+from typing import Annotated, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from fsljax.core.registry import register
+from fsljax.core.settings import Between, Weight
+from fsljax.learners import bd_cspn
+from fsljax.learners.contract import Learner, Needs, Scores
+from fsljax.learners.task import Rows, Task
+from fsljax.methods.blocks import map_in_blocks
+from fsljax.methods.prototypes import squared_distances
+from fsljax.methods.sphere import normalize
+
+
+@register("laplacianshot")
+class LaplacianShot(Learner):
+    """LaplacianShot: the nearest prototype, smoothed over the graph of the queries."""
+
+    weight: Weight = 0.7  # The paper's λ.
+    neighbours: Annotated[int, Between(1, 100)] = 2  # The authors' 3 counts the query itself.
+    steps: Annotated[int, Between(0, 10_000)] = 20
+    rectify: bool = True  # BD-CSPN's prototypes and shift, in place of class means.
+    scale: Weight = 10.0  # BD-CSPN's ε.
+    needs, normalizes = Needs(queries=True, solver=False), True
+    authors_imply: ClassVar = {"transform": "simpleshot"}
+
+    def fit(self, task: Task) -> bd_cspn.Rectified:
+        if self.rectify:
+            return bd_cspn.rectify(task, self.scale)
+        means = task.class_means(normalize(task.support.features))
+        return bd_cspn.Rectified(means, jnp.zeros_like(means[0]), task.present)
+
+    def score(self, state: bd_cspn.Rectified, query: Rows) -> Scores:
+        x = normalize(query.features)
+        unary = jnp.where(state.present, -squared_distances(x + state.shift, state.prototypes), -jnp.inf)
+        neighbours, found = _neighbours(x, query.real, self.neighbours)
+
+        def step(_: Array, logits: Scores) -> Scores:
+            return unary + self.weight * (jax.nn.softmax(logits)[neighbours] * found[..., None]).sum(1)
+
+        return jax.lax.fori_loop(0, self.steps, step, unary)
+
+    def candidates(self, shot: int) -> list["LaplacianShot"]:
+        return [self.replace(weight=weight) for weight in (0.1, 0.3, 0.5, 0.7, 1.0)]
+
+
+def _neighbours(
+    x: Float[Array, "query dim"], real: Bool[Array, " query"], count: int
+) -> tuple[Int[Array, "query count"], Bool[Array, "query count"]]:
+    """Of each unit feature, and whether there were that many."""
+    places = jnp.arange(len(x))
+
+    def of(row: Array, own: Array) -> tuple[Array, Array]:
+        nearness, chosen = jax.lax.top_k(
+            jnp.where(real & (places != own), x @ row, -jnp.inf), min(count, len(x))
+        )
+        return chosen, nearness > -jnp.inf
+
+    return map_in_blocks(of, (x, places), len(x))

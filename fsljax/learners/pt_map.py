@@ -1,0 +1,83 @@
+"""PT-MAP (Hu et al. 2021), which takes every class to have as many queries."""
+
+from typing import Annotated, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from fsljax.core.registry import register
+from fsljax.core.settings import Between, Fraction, Positive
+from fsljax.learners.contract import Learner, Needs, Scores
+from fsljax.learners.soft_kmeans import joint_means
+from fsljax.learners.task import Rows, Task
+from fsljax.methods.prototypes import squared_distances
+from fsljax.methods.sphere import normalize
+from fsljax.methods.transforms import power_transform
+
+_TOLERANCE, _MOST_SWEEPS = 1e-4, 1000  # Sinkhorn stops when every class is this near its share.
+_FLOOR = -50.0  # On a logit, so that a class which no query is near can still be scaled up in float32.
+
+
+class Mixture(NamedTuple):
+    centres: Float[Array, "way dim"]
+    priors: Float[Array, " way"]  # Sinkhorn's scaling of the classes. 0 for an absent one.
+
+
+@register("pt-map")
+class PtMap(Learner):
+    """PT-MAP: a power transform, then class means refined by optimal transport of the queries."""
+
+    steps: Annotated[int, Between(0, 10_000)] = 20
+    rate: Fraction = 0.2
+    scale: Positive = 10.0  # The paper's λ.
+    exponent: Positive = 0.5
+    needs, normalizes = Needs(queries=True, solver=False), True
+
+    def fit(self, task: Task) -> Mixture:
+        support, query = self._prepared(task.support), self._prepared(task.query)
+
+        def transported(state: Mixture) -> tuple[Scores, Array]:
+            logits = -self.scale * squared_distances(query, state.centres)
+            return _sinkhorn(logits, task.query.real, task.present, state.priors)
+
+        def step(_: Array, state: Mixture) -> Mixture:
+            shares, priors = transported(state)
+            move = joint_means(task, support, query, shares) - state.centres
+            return Mixture(state.centres + self.rate * move, priors)
+
+        start = Mixture(task.class_means(support), task.present.astype(jnp.float32))
+        state = jax.lax.fori_loop(0, self.steps, step, start)
+        return Mixture(state.centres, transported(state)[1])
+
+    def score(self, state: Mixture, query: Rows) -> Scores:
+        """The logarithm of the transport plan, but for a constant."""
+        return jnp.log(state.priors) - self.scale * squared_distances(self._prepared(query), state.centres)
+
+    def _prepared(self, rows: Rows) -> Float[Array, "row dim"]:
+        """The support and the queries are each centred on their own mean."""
+        real = rows.real[:, None]
+        x = normalize(power_transform(rows.features + 1e-6, self.exponent)) * real
+        return normalize(x - x.sum(0) / real.sum()) * real
+
+
+def _sinkhorn(
+    logits: Scores, real: Bool[Array, " query"], present: Bool[Array, " way"], priors: Float[Array, " way"]
+) -> tuple[Scores, Float[Array, " way"]]:
+    """exp(logits), scaled so that each query sums to 1 and all classes alike. Also the classes' scaling,
+    from which the next call starts."""
+    peaks = logits.max(1, keepdims=True, where=present, initial=-jnp.inf)
+    kernel, share = jnp.exp(jnp.clip(logits - peaks, _FLOOR, 0)).T, real.sum() / present.sum()
+
+    def plan(priors: Array) -> Array:
+        scaled = kernel * priors[:, None]
+        return scaled * (real / scaled.sum(0))
+
+    def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        priors, _, count = state
+        excess = jnp.where(present, plan(priors).sum(1) / share, 1)
+        return priors / excess, jnp.abs(excess - 1).max(), count + 1
+
+    start = priors / priors.max(), jnp.float32(1), jnp.int32(0)
+    priors = jax.lax.while_loop(lambda s: (s[1] > _TOLERANCE) & (s[2] < _MOST_SWEEPS), sweep, start)[0]
+    return plan(priors).T, priors

@@ -86,7 +86,6 @@ def test_a_get_config_without_a_default_gets_the_demo(tmp_path):
         ("train.objective", "cosin", "Did you mean 'cosine'"),
         ("pretrain.objective", "none", "COS needs a trained backbone"),
         ("pretrain.objective.queue", "8", "must hold a batch"),
-        ("backbone.mean", "0.5", "three values"),
         ("eval.methods", "sok", "Did you mean 'soc'"),
     ],
 )

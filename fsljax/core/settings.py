@@ -150,9 +150,7 @@ def _build(cls: type[T], values: dict[str, Any], prefix: str) -> T:
 
 def _stand_in(base: type[Variant], kind: str, values: dict[str, Any]) -> type:
     def refuse(*arguments: Any) -> NoReturn:
-        raise UserError(
-            f"The {base.kinds.kind} {kind!r} is not loaded. Give its file with --plugin."
-        )
+        raise UserError(f"The {base.kinds.kind} {kind!r} is not loaded. Give its file with --plugin.")
 
     methods = {name: refuse for name, member in vars(base).items() if callable(member) and name[0] != "_"}
     try:
@@ -196,8 +194,8 @@ def _scalar(name: str, value: Any, kind: type) -> Any:
         return bool(parsed)
     if kind is str and isinstance(parsed, str):
         return parsed
-    number = isinstance(parsed, numbers.Real) and not isinstance(parsed, bool) and abs(parsed) < 1e308
-    if number and (kind is float or (kind is int and parsed == int(parsed))):
+    number = isinstance(parsed, numbers.Real) and not isinstance(parsed, bool)
+    if number and abs(parsed) < 1e308 and (kind is float or (kind is int and parsed == int(parsed))):
         return kind(parsed)
     raise UserError(f"{name} must be {_WANTED[kind]}, not {value!r}.")
 

@@ -97,4 +97,4 @@ def same_fingerprint(stored: str, current: str) -> bool:
 
 
 def _name(path: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr([key for key in path if hasattr(key, "key")], simple=True, separator=".")
+    return jax.tree_util.keystr(tuple(key for key in path if hasattr(key, "key")), simple=True, separator=".")

@@ -144,6 +144,7 @@ def test_plain_hints_convert(hint, text, value):
     ("overrides", "message"),
     [
         ({"backbone.image_size": "100000"}, "at most 2048"),
+        ({"backbone.mean": "0.5"}, "three values"),
         ({"backbone.widths": "1000000"}, "at most 8192"),
         ({"backbone.widths": "8," * 65}, "64 entries at most"),
         ({"backbone.widths": "8192," * 5}, "the limit is 2,000,000,000"),

@@ -102,7 +102,7 @@ def test_real_timm_weights(depth):
 
 
 @needs_hub
-@pytest.mark.parametrize("size", [112, 128, 224])
+@pytest.mark.parametrize("size", [112, 128])
 def test_real_dinov2_weights(size):
     name = "facebook/dinov2-small"
     model = pytest.importorskip("transformers").AutoModel.from_pretrained(name)

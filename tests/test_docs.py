@@ -1,4 +1,4 @@
-"""Runs the docs' Python, and the commands of the two pages that are meant to be typed. Other commands are parsed.
+"""Runs the docs' Python, and the commands of the two pages meant to be typed. Other commands are parsed.
 
 Recipes and `scenes` are shrunk, and every Hugging Face name stands for a tiny backbone.
 """

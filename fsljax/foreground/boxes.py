@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from fsljax.core import storage
 from fsljax.core.errors import UserError
+from fsljax.weights import same_fingerprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,9 @@ class ForegroundBoxes:
     def load(cls, path: epath.PathLike, made_from: dict[str, Any] | None = None) -> "ForegroundBoxes":
         header, arrays = storage.read_arrays(path, "boxes")
         if changed := [
-            name for name, value in (made_from or {}).items() if header["made_from"].get(name) != value
+            name
+            for name, value in (made_from or {}).items()
+            if not same_fingerprint(header["made_from"].get(name), value)
         ]:
             raise UserError(
                 f"{path} was made from other {' and '.join(changed)} than this run now has. "

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Real
 
+from fsljax.methods.damped_sgd import damped_sgd, shuffles
 from fsljax.methods.prototypes import flat_labels
 from fsljax.methods.sphere import HIGHEST, inverse_norm, normalize
 
-_MOMENTUM = 0.9
-_DAMPENING = 0.9
 _WEIGHT_DECAY = 1e-3
 
 
@@ -61,19 +60,8 @@ def train_cosine_head(
     scale, learning_rate = jnp.asarray(scale, jnp.float32), jnp.asarray(learning_rate, jnp.float32)
     start_key, order_key = jax.random.split(key)
     start = jax.random.uniform(start_key, (way, x.shape[1]), jnp.float32, -1, 1) / x.shape[1] ** 0.5
-    order = _shuffles(order_key, labels >= 0, epochs)
+    order = shuffles(order_key, labels >= 0, epochs)
     return scale * normalize(_train(x, labels, start, order, batch_size, scale, learning_rate))
-
-
-def _shuffles(key: PRNGKeyArray, real: Bool[Array, " n"], epochs: int) -> Int[Array, "epoch n"]:
-    """A random order of the real images for each epoch, with the padding after them."""
-    # The i-th real image takes the i-th row of draws, wherever the padding lies.
-    draws = jax.random.bits(key, (len(real), epochs), jnp.uint32)[jnp.cumsum(real) - 1].T
-    draws = jnp.where(real, draws >> 1, jnp.uint32(1 << 31))
-    # With each index in its draw's low bits a plain sort will do, which is far faster than argsort.
-    low = jnp.uint32(2 ** max(12, len(real).bit_length()) - 1)
-    packed = draws & ~low | jnp.arange(len(real), dtype=jnp.uint32)
-    return (jnp.sort(packed, stable=False) & low).astype(jnp.int32)
 
 
 def _train(
@@ -113,27 +101,16 @@ def _sgd(
     scale: Float[Array, ""],
     learning_rate: Float[Array, ""],
 ) -> Float[Array, "way dim"]:
-    (epochs, n), classes = order.shape, jnp.arange(len(start))[:, None]
+    classes = jnp.arange(len(start))[:, None]
     present = jnp.zeros(len(start) + 1, bool).at[labels].set(True)[:-1, None]
-    # Batches have one shape. A slot's share of its batch's mean loss is 0 past the last real image.
-    batches = jnp.pad(order, ((0, 0), (0, -n % batch_size))).reshape(-1, batch_size)
-    live = (jnp.arange(n + -n % batch_size) < (labels >= 0).sum()).reshape(-1, batch_size).astype(jnp.float32)
-    shares = jnp.tile(live / jnp.maximum(live.sum(axis=1, keepdims=True), 1), (epochs, 1))
 
-    def step(state: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
-        weights, momentum = state
-        t, batch, targets, share = inputs
+    def gradient(weights: Array, batch: Array, targets: Array, share: Array) -> Array:
         shrink = inverse_norm(weights)[:, None]
         cosine = weights @ x[batch].T * shrink
         probability = jax.nn.softmax(scale * cosine, axis=0, where=present)
         error = (probability - (targets == classes)) * share * scale * shrink
         # Dividing by ‖W‖ takes out of the gradient its part along W.
         radial = jnp.sum(error * cosine, axis=1, keepdims=True) * shrink
-        gradient = error @ x[batch] + (_WEIGHT_DECAY - radial) * weights
-        # PyTorch does not dampen its first step.
-        updated = _MOMENTUM * momentum + jnp.where(t == 0, 1, 1 - _DAMPENING) * gradient
-        taken = share[0] > 0  # A batch of nothing but padding is no step.
-        return (weights - taken * learning_rate * updated, jnp.where(taken, updated, momentum)), None
+        return error @ x[batch] + (_WEIGHT_DECAY - radial) * weights
 
-    inputs = (jnp.arange(len(batches)), batches, labels[batches], shares)
-    return jax.lax.scan(step, (start, jnp.zeros_like(start)), inputs)[0][0]
+    return damped_sgd(gradient, start, labels, order, batch_size, learning_rate)

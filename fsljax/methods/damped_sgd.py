@@ -4,14 +4,21 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Real
-
-from fsljax.methods.cosine_head import _shuffles as shuffles
-
-__all__ = ["damped_sgd", "shuffles"]
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Real
 
 _MOMENTUM = 0.9
 _DAMPENING = 0.9
+
+
+def shuffles(key: PRNGKeyArray, real: Bool[Array, " n"], epochs: int) -> Int[Array, "epoch n"]:
+    """A random order of the real images for each epoch, with the padding after them."""
+    # The i-th real image takes the i-th row of draws, wherever the padding lies.
+    draws = jax.random.bits(key, (len(real), epochs), jnp.uint32)[jnp.cumsum(real) - 1].T
+    draws = jnp.where(real, draws >> 1, jnp.uint32(1 << 31))
+    # With each index in its draw's low bits a plain sort will do, which is far faster than argsort.
+    low = jnp.uint32(2 ** max(12, len(real).bit_length()) - 1)
+    packed = draws & ~low | jnp.arange(len(real), dtype=jnp.uint32)
+    return (jnp.sort(packed, stable=False) & low).astype(jnp.int32)
 
 
 def damped_sgd(

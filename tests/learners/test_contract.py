@@ -15,6 +15,7 @@ OURS = {
     for name, part in (Learner.kinds | Transform.kinds).items()
     if is_ours(part) and not (part().needs.pixels or part().needs.validation)
 }
+SHORTER = {"calibration": {"samples": 60}, "deepemd": {"epochs": 3}, "tim": {"steps": 50}}
 
 
 def clusters(sizes, spread=1.0, seed=0, views=1):
@@ -26,7 +27,7 @@ def clusters(sizes, spread=1.0, seed=0, views=1):
 
 @pytest.mark.parametrize("name", OURS)
 def test_our_parts_keep_the_contract(name):
-    check_learner(OURS[name]())
+    check_learner(OURS[name](**SHORTER.get(name, {})))
 
 
 class CountsPadding(Learner):

@@ -2,11 +2,10 @@ import jax
 import numpy as np
 import pytest
 
-from fsljax.methods import cosine_head_scores
-from fsljax.methods.cosine_head import _shuffles
+from fsljax.methods import cosine_head_scores, damped_sgd
 
 KEY = jax.random.key(0)
-shuffles = jax.jit(_shuffles, static_argnums=2)
+shuffles = jax.jit(damped_sgd.shuffles, static_argnums=2)
 
 
 def episode(shot, dim):

@@ -142,6 +142,8 @@ class EvalConfig:
     seed: Seed = 0  # Apart from the run's, so that differently seeded runs meet the same episodes.
     disjoint: bool = False  # Draws as many episodes as fit without sharing an image, up to `episodes`.
     image_size: Annotated[int, Between(0, 2048)] = 0  # With 0, the size that the backbone was trained at.
+    imbalance: Weight = 0.0  # If not 0, the Dirichlet concentration of the classes' shares of the queries.
+    variable: bool = False  # Meta-Dataset's episodes, in place of `way`, `shots` and `queries`.
 
 
 @dataclass

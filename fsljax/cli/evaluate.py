@@ -33,12 +33,21 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         commands, "evaluate", about, "+", "data sets or feature files; several give one table"
     )
     parser.add_argument("--method", default="proto", help="several are separated by commas (default: proto)")
-    parser.add_argument("--way", default=5, help="classes in an episode (default: 5)")
-    parser.add_argument("--shot", default="1,5", help="support images of each class (default: 1,5)")
-    parser.add_argument("--queries", default=15, help="queries of each class (default: 15)")
+    parser.add_argument("--way", help="classes in an episode (default: 5)")
+    parser.add_argument("--shot", help="support images of each class (default: 1,5)")
+    parser.add_argument("--queries", help="queries of each class (default: 15)")
     parser.add_argument("--episodes", default=2000, help="default: 2000")
     parser.add_argument("--repeats", default=1, help="runs again with fresh crops and episodes")
     parser.add_argument("--disjoint", action="store_true", help="only as many episodes as share no image")
+    parser.add_argument(
+        "--imbalance",
+        nargs="?",
+        const=2,
+        default=0,
+        metavar="A",
+        help="share the queries among the classes by a Dirichlet(A) draw (A is 2 if left out)",
+    )
+    parser.add_argument("--variable", action="store_true", help="Meta-Dataset's varying ways and shots")
     parser.add_argument(
         "--base",
         metavar="DATA",
@@ -65,7 +74,10 @@ def _shared_flags(
     parser.add_argument("data", nargs=count, metavar="DATA", help=data)
     parser.add_argument("--backbone", metavar="B", help=_BACKBONE)
     parser.add_argument("--image-size", metavar="PX", help="default: the backbone's own")
-    parser.add_argument("--split", help="train, val or test (the default); an unsplit set is taken whole")
+    parser.add_argument(
+        "--split",
+        help="train, val or test (the default); an unsplit set is whole, unless this splits a known benchmark",
+    )
     parser.add_argument("--seed", default=0, help="of the episodes and crops")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
     add_layout_flags(parser)
@@ -83,6 +95,7 @@ def _opener(args: argparse.Namespace, data: list[str], **choices: Any) -> "Opene
         layout = layout_of(args).settings() if path in data else {}
         return DataConfig(path, skip_unreadable=args.skip_unreadable, **layout)
 
+    choices["published_split"] = bool(args.split)
     if not args.backbone:
         return Opener(None, None, {}, reading, **choices)
     size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
@@ -105,13 +118,15 @@ def _evaluate(args: argparse.Namespace) -> None:
     from fsljax.evaluation import parse_method, results
     from fsljax.evaluation.datasets import evaluate_targets
 
-    shots = settings.convert("--shot", args.shot, tuple[settings.Count, ...])
-    flags = {
-        name: getattr(args, name) for name in ("way", "queries", "episodes", "repeats", "seed", "disjoint")
-    }
-    protocol = settings.from_dict(
-        EvalConfig, {"methods": args.method, "shots": shots, "split": args.split or "test", **flags}, "--"
-    )
+    names = "way", "queries", "episodes", "repeats", "seed", "disjoint", "imbalance", "variable", "split"
+    flags = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    if args.shot is not None:
+        flags["shots"] = settings.convert("--shot", args.shot, tuple[settings.Count, ...])
+    if args.variable and {"way", "shots", "queries"} & set(flags):
+        raise UserError(
+            "--variable draws the ways, shots and queries. Leave out --way, --shot and --queries."
+        )
+    protocol = settings.from_dict(EvalConfig, {"methods": args.method, **flags}, "--")
     for text in protocol.methods:
         parse_method(text)
     if args.save_episodes and len(args.data) > 1:

@@ -32,6 +32,16 @@ class FlatEpisodes:
         """The largest of any episode."""
         return int(self.support_labels.max()) + 1
 
+    def among(self, images: Int[np.ndarray, " image"]) -> "FlatEpisodes":
+        """With each index replaced by its place among these sorted ones."""
+        support, query = (images.searchsorted(x).astype(np.int32) for x in (self.support, self.query))
+        return dataclasses.replace(self, support=support, query=query)
+
+    def joined(self, *others: "FlatEpisodes") -> "FlatEpisodes":
+        fills = {"support": 0, "support_labels": -1, "query": 0, "query_labels": -1}
+        columns = (stacked([getattr(e, name) for e in (self, *others)], fill) for name, fill in fills.items())
+        return FlatEpisodes(*columns, shot=self.shot)  # type: ignore[misc]
+
 
 @dataclasses.dataclass(frozen=True)
 class Episodes:
@@ -66,12 +76,24 @@ class Episodes:
     def query_labels(self) -> Int[np.ndarray, "episode query"]:
         return self._labels(self.query)
 
+    def among(self, images: Int[np.ndarray, " image"]) -> "Episodes":
+        return Episodes(images.searchsorted(self.indices).astype(np.int32), self.shot)
+
+    def joined(self, *others: "Episodes") -> "Episodes":
+        return Episodes(np.concatenate([each.indices for each in (self, *others)]), self.shot)
+
     def _labels(self, rows: Int[np.ndarray, "episode row"]) -> Int[np.ndarray, "episode row"]:
         labels = np.arange(self.way, dtype=np.int32).repeat(rows.shape[1] // self.way)
         return np.broadcast_to(labels, rows.shape)
 
 
 AnyEpisodes = Episodes | FlatEpisodes
+
+
+def stacked(parts: Sequence[Int[np.ndarray, "_ _"]], fill: int) -> Int[np.ndarray, "episode row"]:
+    """One below the other, each padded to the widest."""
+    width = max(part.shape[1] for part in parts)
+    return np.concatenate([np.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=fill) for x in parts])
 
 
 class Sampler:

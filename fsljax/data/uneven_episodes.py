@@ -18,6 +18,7 @@ Plan = Callable[[np.random.Generator, Int[np.ndarray, " class"]], tuple[Counts, 
 _STREAM = 2  # Sets these random numbers apart from those of the crops and of balanced episodes.
 # Meta-Dataset's bounds.
 _MIN_WAY, _MAX_WAY, _MAX_QUERIES, _MAX_SUPPORT, _MAX_CONTRIBUTION = 5, 50, 10, 500, 100
+MOST_IMAGES = _MAX_SUPPORT + _MAX_WAY * _MAX_QUERIES  # Of one such episode.
 
 
 def sample_imbalanced(

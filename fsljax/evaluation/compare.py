@@ -12,7 +12,8 @@ from jaxtyping import Float
 from fsljax.config import EvalConfig
 from fsljax.core.errors import UserError
 from fsljax.core.settings import checked
-from fsljax.data.episodes import Episodes, sample_episodes
+from fsljax.data.episodes import AnyEpisodes, sample_episodes, stacked
+from fsljax.data.uneven_episodes import MOST_IMAGES, sample_imbalanced, sample_variable
 from fsljax.evaluation.method import Method, parse_method
 from fsljax.evaluation.runner import Predictions, accuracies, evaluate
 from fsljax.evaluation.tuning import tune
@@ -29,7 +30,7 @@ class Outcome:
     """What one method answered at one shot, over all repeats."""
 
     method: Method
-    episodes: Episodes
+    episodes: AnyEpisodes
     predictions: Predictions
     trials: Sequence[dict[str, Any]] = ()  # What was tried on validation classes.
     views: dict[str, Any] | None = None  # Those that were really used, if a file decided them.
@@ -46,25 +47,24 @@ def compare(
     methods = check_protocol(source, protocol := checked(protocol), base, validation)
     bank = bank_features(base) if base and any(method.uses_bank for method in methods) else None
     backbone = source.backbone if isinstance(source, Extractor) else None
-    shots = list(dict.fromkeys(protocol.shots))
-    chosen: dict[tuple[str, int], tuple[Method, list[dict[str, Any]]]]
-    chosen = {(method.text, shot): (method, []) for method in methods for shot in shots}
+    repeats = [draw_episodes(source, protocol, repeat) for repeat in range(protocol.repeats)]
+    whole = {first.shot: first.joined(*later) for first, *later in zip(*repeats, strict=True)}
+    chosen: dict[tuple[str, int | None], tuple[Method, list[dict[str, Any]]]]
+    chosen = {(method.text, shot): (method, []) for method in methods for shot in whole}
     if validation and (tunable := [method for method in methods if method.needs.validation]):
         count = min(protocol.episodes, _TUNING_EPISODES)
-        drawn = _draw(validation, dataclasses.replace(protocol, episodes=count, disjoint=False))
+        drawn = draw_episodes(validation, dataclasses.replace(protocol, episodes=count, disjoint=False))
         for method, features, episodes in _jobs(validation, tunable, drawn, protocol.seed, 0):
             chosen[method.text, episodes.shot] = tune(
                 method, features, episodes, bank, protocol.seed, backbone
             )
 
-    repeats = [_draw(source, protocol, repeat) for repeat in range(protocol.repeats)]
-    predictions: dict[tuple[str, int], list[np.ndarray]] = {key: [] for key in chosen}
+    predictions: dict[tuple[str, int | None], list[np.ndarray]] = {key: [] for key in chosen}
     for repeat, drawn in enumerate(repeats):
         for method, features, episodes in _jobs(source, methods, drawn, protocol.seed, repeat):
             key, seed = (method.text, episodes.shot), protocol.seed + repeat
             predictions[key].append(evaluate(chosen[key][0], features, episodes, bank, seed, backbone))
 
-    whole = {s: Episodes(np.concatenate([d[i].indices for d in repeats]), s) for i, s in enumerate(shots)}
     outcomes = []
     for (text, shot), (method, trials) in chosen.items():
         method = method.bind(given_for(method.needs, bank, backbone))
@@ -72,7 +72,7 @@ def compare(
             views = method.views.describe() | {"size": method.views.size or source.backbone.config.image_size}
         else:
             views = source.narrowed(method.asked_views).views
-        outcomes.append(Outcome(method, whole[shot], np.concatenate(predictions[text, shot]), trials, views))
+        outcomes.append(Outcome(method, whole[shot], stacked(predictions[text, shot], 0), trials, views))
     return outcomes
 
 
@@ -84,13 +84,18 @@ def check_protocol(
         raise UserError("Give at least one method and one shot.")
     if protocol.disjoint and protocol.repeats > 1:
         raise UserError("Repeats would reuse the images of disjoint episodes. Ask for one or the other.")
-    each = protocol.way * (max(protocol.shots) + protocol.queries)
+    kinds = {"disjoint": protocol.disjoint, "imbalanced": protocol.imbalance, "variable": protocol.variable}
+    if len(asked := [kind for kind, value in kinds.items() if value]) > 1:
+        raise UserError(f"Episodes cannot be both {asked[0]} and {asked[1]}. Ask for one or the other.")
+    each = MOST_IMAGES if protocol.variable else protocol.way * (max(protocol.shots) + protocol.queries)
     if (rows := protocol.episodes * protocol.repeats * each) > _MOST_ROWS:
         raise UserError(
             f"These episodes hold {rows:,} images, and the limit is {_MOST_ROWS:,}. Ask for fewer."
         )
     methods = list({method.text: method for method in map(parse_method, protocol.methods)}.values())
-    _draw(source, dataclasses.replace(protocol, episodes=2, shots=(max(protocol.shots),)))
+    # Imbalanced episodes ask no more of the data than balanced ones do.
+    sample = dataclasses.replace(protocol, episodes=2, shots=(max(protocol.shots),), imbalance=0)
+    draw_episodes(source, sample)
     for method in methods:
         if method.needs.bank and base is None:
             raise no_bank(method.text)
@@ -103,7 +108,7 @@ def check_protocol(
                     f"The method {method.text} tunes on validation classes, and there are none. Give some "
                     "with --val, or use tcpr-adaptive or tcpr-support, which need no tuning."
                 )
-            _draw(validation, dataclasses.replace(protocol, episodes=2, disjoint=False))
+            draw_episodes(validation, dataclasses.replace(sample, disjoint=False))
             _check_source(validation, method)
     return methods
 
@@ -119,36 +124,37 @@ def _check_source(source: Source, method: Method) -> None:
         )
 
 
-def _draw(source: Source, protocol: EvalConfig, repeat: int = 0) -> list[Episodes]:
-    return [
-        sample_episodes(
-            source.labels,
-            source.classes,
-            way=protocol.way,
-            shot=shot,
-            queries=protocol.queries,
-            count=protocol.episodes,
-            seed=protocol.seed,
-            repeat=repeat,
-            disjoint=protocol.disjoint,
-            what=source.name,
-            digests=source.copies if isinstance(source, Features) else source.digests,
-        )
-        for shot in dict.fromkeys(protocol.shots)
-    ]
+def draw_episodes(source: Source, protocol: EvalConfig, repeat: int = 0) -> list[AnyEpisodes]:
+    """Those of each shot."""
+    data, digests = (
+        (source.labels, source.classes),
+        source.copies if isinstance(source, Features) else source.digests,
+    )
+    how: dict[str, Any] = {"count": protocol.episodes, "seed": protocol.seed, "repeat": repeat}
+    how |= {"what": source.name, "digests": digests}
+    if protocol.variable:
+        return [sample_variable(*data, **how)]
+    how |= {"way": protocol.way, "queries": protocol.queries}
+    shots = dict.fromkeys(protocol.shots)
+    if protocol.imbalance:
+        return [
+            sample_imbalanced(*data, shot=shot, concentration=protocol.imbalance, **how) for shot in shots
+        ]
+    return [sample_episodes(*data, shot=shot, disjoint=protocol.disjoint, **how) for shot in shots]
 
 
 def _jobs(
-    source: Source, methods: Sequence[Method], drawn: Sequence[Episodes], seed: int, repeat: int
-) -> Iterator[tuple[Method, Features, Episodes]]:
+    source: Source, methods: Sequence[Method], drawn: Sequence[AnyEpisodes], seed: int, repeat: int
+) -> Iterator[tuple[Method, Features, AnyEpisodes]]:
     """Embeds each kind of view once, and only the images that the episodes use."""
     if isinstance(source, Features):
         for method in methods:
             features = source.narrowed(method.asked_views)
             yield from ((method, features, episodes) for episodes in drawn)
         return
-    rows = np.unique(np.concatenate([episodes.indices.ravel() for episodes in drawn]))
-    drawn = [Episodes(rows.searchsorted(e.indices).astype(np.int32), e.shot) for e in drawn]
+    used = [x[y >= 0] for e in drawn for x, y in ((e.support, e.support_labels), (e.query, e.query_labels))]
+    rows = np.unique(np.concatenate(used))
+    drawn = [episodes.among(rows) for episodes in drawn]
     for views in dict.fromkeys(method.views for method in methods):
         sharing = [method for method in methods if method.views == views]
         needs = functools.reduce(operator.or_, (method.needs for method in sharing))

@@ -52,6 +52,7 @@ class Opener:
     base: str | None = None  # The user's choices of a bank and of validation classes.
     val: str | None = None
     stored_bank: Callable[[Backbone], Features | None] = lambda backbone: None  # That of the backbone's run.
+    published_split: bool = False  # A benchmark that comes unsplit is split as published, not taken whole.
 
     def benchmark(self, path: str) -> Benchmark:
         if self.backbone is None:
@@ -65,6 +66,8 @@ class Opener:
             if named_alike and set(marks(data[WHOLE])) & set(self.trained_on["train"]["marks"]):
                 logger.info("The backbone was trained on %s: using its run's class split.", path)
                 data.use_split(stored)
+        if self.published_split:
+            data.use_published_split()
         return data
 
     def extractor(self, data: Benchmark, split: str, boxes: bool = False) -> Extractor:
@@ -151,6 +154,6 @@ def _with_leaks(rows: list[results.Row], target: Target, outcomes: Sequence[Outc
         if (in_bank and outcome.method.needs.bank) or (in_tuning and outcome.trials):
             row["transductive"] = True
             what = "validation set" if in_tuning and outcome.trials else "bank"
-            message = "%s at %s-shot: its %s holds images of %s itself, so the row is marked transductive."
-            logger.warning(message, row["method"], row["shot"], what, target.source.name)
+            message = "%s at %s: its %s holds images of %s itself, so the row is marked transductive."
+            logger.warning(message, row["method"], results.shot_name(row["shot"]), what, target.source.name)
     return rows

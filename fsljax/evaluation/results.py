@@ -1,7 +1,7 @@
 """Outcomes as rows of `results.json`, as a table, and as files for comparison with other code."""
 
 import importlib.metadata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,38 +10,33 @@ from etils import epath
 import fsljax
 from fsljax.config import EvalConfig
 from fsljax.core import sharding, storage
+from fsljax.data.episodes import AnyEpisodes, Episodes, FlatEpisodes
 from fsljax.evaluation.compare import Outcome
 from fsljax.evaluation.statistics import mean_and_interval
 from fsljax.features.extract import Source
 
 Row = dict[str, Any]
+_FLAT = "support", "support_labels", "query", "query_labels"
 
 
 def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> list[Row]:
     """Every method but the first also gets its paired difference from the first."""
-    result, first = [], dict[int, Outcome]()
+    result, first = [], dict[int | None, Outcome]()
     for outcome in outcomes:
-        shot, way, (episodes, queries) = (
-            outcome.episodes.shot,
-            outcome.episodes.way,
-            outcome.predictions.shape,
-        )
         accuracy, ci95 = mean_and_interval(outcome.accuracies)
         row = {
             "method": outcome.method.text,
             "params": outcome.method.describe() | ({"views": outcome.views} if outcome.views else {}),
             **columns,
-            "way": way,
-            "shot": shot,
-            "queries": queries // way,
-            "episodes": episodes,
+            **_shape(outcome.episodes, protocol),
+            "episodes": len(outcome.episodes),
             "repeats": protocol.repeats,
             "disjoint": protocol.disjoint,
             "transductive": outcome.method.needs.queries,
             "accuracy": accuracy,
             "ci95": ci95,
         }
-        if (baseline := first.setdefault(shot, outcome)) is not outcome:
+        if (baseline := first.setdefault(outcome.episodes.shot, outcome)) is not outcome:
             difference, ci95 = mean_and_interval(outcome.accuracies - baseline.accuracies)
             row["paired"] = {"against": baseline.method.text, "difference": difference, "ci95": ci95}
         if outcome.views and outcome.views.get("count", 1) > outcome.method.views.count == 1:
@@ -50,6 +45,39 @@ def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> l
             row["validation_trials"] = list(outcome.trials)
         result.append(row)
     return result
+
+
+def _shape(episodes: AnyEpisodes, protocol: EvalConfig) -> Row:
+    if isinstance(episodes, Episodes):
+        return {
+            "way": episodes.way,
+            "shot": episodes.shot,
+            "queries": episodes.query.shape[1] // episodes.way,
+        }
+    ways = episodes.support_labels.max(1) + 1
+    shots, queries = (
+        (labels >= 0).sum(1) / ways for labels in (episodes.support_labels, episodes.query_labels)
+    )
+    means = {"way": float(ways.mean()), "shot": float(shots.mean()), "queries": float(queries.mean())}
+    if protocol.variable:
+        return {"way": None, "shot": None, "queries": None, "variable": True, "means": means}
+    asked = {"way": protocol.way, "shot": episodes.shot, "queries": protocol.queries}
+    return asked | {"imbalance": protocol.imbalance, "means": means}
+
+
+def shot_name(shot: int | None) -> str:
+    return f"{shot or 'variable'}-shot"
+
+
+def describe_episodes(row: Row) -> str:
+    """All of their kind but the shot and their number."""
+    if row.get("variable"):
+        return "Meta-Dataset's ways, shots and queries"
+    if concentration := row.get("imbalance"):
+        return (
+            f"{row['way']}-way, {row['way'] * row['queries']} queries in Dirichlet({concentration:g}) shares"
+        )
+    return f"{row['way']}-way, {row['queries']} queries a class"
 
 
 def data_fingerprint(source: Source) -> str:
@@ -71,20 +99,30 @@ def describe_protocol(source: Source, protocol: EvalConfig, base: Source | None 
 
 
 def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Source) -> None:
-    """Row r of the results has `accuracies_r` and `predictions_r`, and its episodes in `episodes_{shot}`."""
+    """Row r of the results has `accuracies_r` and `predictions_r`. `stored_episodes` reads its episodes."""
     arrays = {"labels": source.labels}
     for row, outcome in enumerate(outcomes):
-        arrays[f"episodes_{outcome.episodes.shot}"] = outcome.episodes.indices
-        arrays[f"accuracies_{row}"] = outcome.accuracies
-        arrays[f"predictions_{row}"] = outcome.predictions.reshape(
-            *outcome.episodes.indices.shape[:2], -1
-        ).astype(np.int16)
+        episodes, predictions = outcome.episodes, outcome.predictions.astype(np.int16)
+        if isinstance(episodes, Episodes):
+            arrays[f"episodes_{episodes.shot}"] = episodes.indices
+            predictions = predictions.reshape(len(episodes), episodes.way, -1)
+        else:
+            arrays |= {f"{name}_{episodes.shot or 'variable'}": getattr(episodes, name) for name in _FLAT}
+            predictions[episodes.query_labels < 0] = -1
+        arrays[f"accuracies_{row}"], arrays[f"predictions_{row}"] = outcome.accuracies, predictions
     header = {
         "rows": [{"method": outcome.method.text, "shot": outcome.episodes.shot} for outcome in outcomes],
         "classes": list(source.classes),
         "images": list(source.names),
     }
     storage.write_arrays(path, "episodes", header, **arrays)
+
+
+def stored_episodes(arrays: Mapping[str, np.ndarray], shot: int | None) -> AnyEpisodes:
+    """From a file that `save_episodes` wrote."""
+    if shot and f"episodes_{shot}" in arrays:
+        return Episodes(arrays[f"episodes_{shot}"], shot)
+    return FlatEpisodes(**{name: arrays[f"{name}_{shot or 'variable'}"] for name in _FLAT}, shot=shot)
 
 
 def table(results: Sequence[Row]) -> str:
@@ -103,13 +141,20 @@ def table(results: Sequence[Row]) -> str:
         if "note" in row:
             notes.append(f"{row['method']} {row['note']}.")
         if "validation_trials" in row:
-            notes.append(f"{row['method']} at {row['shot']}-shot chose {_spelled(row['params'])}.")
+            notes.append(f"{row['method']} at {shot_name(row['shot'])} chose {_spelled(row['params'])}.")
+        if "published" in row:
+            notes.append(published_note(row))
     header = ["data"] * several + ["method"]
     for shot in shots:
-        header += [f"{shot}-shot", f"vs {against}"] if against else [f"{shot}-shot"]
+        header += [shot_name(shot), f"vs {against}"] if against else [shot_name(shot)]
     return "\n".join(
         [_caption(results), "", markdown(header, [[*k, *v] for k, v in lines.items()]), *dict.fromkeys(notes)]
     )
+
+
+def published_note(row: Row) -> str:
+    text = "Published for {method} at {shot}-shot, not measured here: {accuracy:.2f} ({source})."
+    return text.format(**row | row["published"])
 
 
 def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
@@ -127,7 +172,7 @@ def _caption(results: Sequence[Row]) -> str:
     counts = " / ".join(dict.fromkeys(f"{row['episodes']:,}" for row in results))
     warning = " WARNING: the backbone was trained on some of these classes."
     return (
-        f"{', '.join(sets)}: {first['way']}-way, {first['queries']} queries a class, {counts} "
+        f"{', '.join(sets)}: {describe_episodes(first)}, {counts} "
         f"{'disjoint ' * first['disjoint']}episodes, one backbone. Accuracy in % with 95% intervals."
     ) + warning * any(row.get("seen_in_training") for row in results)
 

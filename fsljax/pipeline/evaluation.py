@@ -12,6 +12,7 @@ from fsljax import weights
 from fsljax.config import Config, EvalConfig
 from fsljax.core import settings, sharding, storage
 from fsljax.data.benchmark import Benchmark
+from fsljax.data.episodes import Episodes
 from fsljax.evaluation import parse_method, results
 from fsljax.evaluation.compare import Outcome, compare
 from fsljax.evaluation.datasets import Opener, evaluate_targets
@@ -78,11 +79,12 @@ def _made_from(content: dict[str, Any]) -> dict[str, Any]:
 
 def _matches(source: Extractor, outcomes: Sequence[Outcome], seed: int) -> bytes | None:
     """Of the first episode, under a method that compares views: each image's best view for its own class."""
-    if not (outcomes := [o for o in outcomes if o.method.needs.views and not o.method.needs.pixels]):
+    matching = [o for o in outcomes if o.method.needs.views and not o.method.needs.pixels]
+    if not (balanced := [(o.method, o.episodes) for o in matching if isinstance(o.episodes, Episodes)]):
         return None
-    outcome = max(outcomes, key=lambda outcome: outcome.episodes.shot)
-    shot, method = outcome.episodes.shot, outcome.method
-    indices = outcome.episodes.indices[0, :8, : shot + 3]
+    method, episodes = max(balanced, key=lambda pair: pair[1].shot)
+    shot = episodes.shot
+    indices = episodes.indices[0, :8, : shot + 3]
     rows = source.extract(method.views, indices.ravel(), (seed, 0), method.needs).rows
     labels, places = np.divmod(np.arange(len(rows)), indices.shape[1])
     support = places < shot

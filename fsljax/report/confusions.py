@@ -8,6 +8,7 @@ from etils import epath
 from jaxtyping import Float, Int
 
 from fsljax.core import storage
+from fsljax.evaluation import results
 from fsljax.report import page
 from fsljax.report.page import Html, tag
 
@@ -26,18 +27,24 @@ class Confusions:
 
     @classmethod
     def count(
-        cls, classes: Int[np.ndarray, "episode way"], predictions: Int[np.ndarray, "episode way query"]
+        cls,
+        classes: Int[np.ndarray, "episode way"],
+        labels: Int[np.ndarray, "episode query"],
+        predictions: Int[np.ndarray, "episode query"],
     ) -> "Confusions":
-        episodes, way, queries = predictions.shape
-        total = int(classes.max()) + 1
-        pairs, place, met = np.unique(
-            classes[:, :, None].astype(np.int64) * total + classes[:, None],
-            return_inverse=True,
-            return_counts=True,
+        """Labels and predictions are places in `classes`. Padding is -1."""
+        total, (episode, query) = int(classes.max()) + 1, np.nonzero(labels >= 0)
+        true, answer = labels[episode, query], predictions[episode, query]
+        queries = np.bincount(episode * classes.shape[1] + true, minlength=classes.size).reshape(
+            classes.shape
         )
-        chosen = np.take_along_axis(place.reshape(episodes, way, way), predictions, 2)
-        taken = np.bincount(chosen.ravel(), minlength=len(pairs))
-        return cls(pairs // total, pairs % total, taken, met * queries)
+        met, own, other = np.nonzero((queries > 0)[:, :, None] & (classes >= 0)[:, None])
+        pairs, place = np.unique(
+            classes[met, own] * np.int64(total) + classes[met, other], return_inverse=True
+        )
+        chosen = pairs.searchsorted(classes[episode, true] * np.int64(total) + classes[episode, answer])
+        chances = np.bincount(place, queries[met, own]).astype(int)
+        return cls(pairs // total, pairs % total, np.bincount(chosen, minlength=len(pairs)), chances)
 
     @property
     def percent(self) -> Float[np.ndarray, " pair"]:
@@ -52,16 +59,22 @@ def by_class(file: epath.Path) -> Iterator[Html]:
     header, arrays = storage.read_arrays(file, "episodes")
     names = header["classes"]
     for shot in dict.fromkeys(row["shot"] for row in header["rows"]):
-        classes = arrays["labels"][arrays[f"episodes_{shot}"][..., 0]]
+        episodes = results.stored_episodes(arrays, shot)
+        classes, real = np.full((len(episodes), episodes.way), -1), episodes.support_labels >= 0
+        classes[np.nonzero(real)[0], episodes.support_labels[real]] = arrays["labels"][episodes.support[real]]
         methods = {
-            row["method"]: Confusions.count(classes, arrays[f"predictions_{index}"])
+            row["method"]: Confusions.count(
+                classes, episodes.query_labels, arrays[f"predictions_{index}"].reshape(len(episodes), -1)
+            )
             for index, row in enumerate(header["rows"])
             if row["shot"] == shot
         }
-        yield tag("h3", f"By class, {shot}-shot")
+        yield tag("h3", f"By class, {results.shot_name(shot)}")
         summary = tag("summary", "Accuracy of each class in %, hardest first")
         opened = {"open": ""} if len(names) <= _LARGEST_MATRIX else {}
-        yield tag("details", summary, _accuracy_table(methods, names, np.bincount(classes.ravel())), **opened)
+        yield tag(
+            "details", summary, _accuracy_table(methods, names, np.bincount(classes[classes >= 0])), **opened
+        )
         for method, confusions in methods.items():
             yield tag("details", tag("summary", f"Confusions of {method}"), *_mistakes(confusions, names))
 

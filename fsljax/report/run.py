@@ -136,7 +136,7 @@ def _results(file: epath.Path) -> Iterator[Html]:
     if paired:
         note = "Differences are over the same episodes, and bold where their interval leaves out zero."
         yield tag("p", note, " The intervals cover the draw of episodes, not of images or training seeds.")
-    methods = {f"{row['method']}, {row['shot']}-shot": row["params"] for row in rows}
+    methods = {f"{row['method']}, {results.shot_name(row['shot'])}": row["params"] for row in rows}
     yield _folded("Protocol and resolved methods", content["protocol"] | methods)
     if storage.exists(sheet := file.with_name(f"{file.stem}-soc.png")):
         yield tag("h3", "What SOC matches")
@@ -151,7 +151,7 @@ def _results(file: epath.Path) -> Iterator[Html]:
 
 
 def _by_shot(rows: Sequence[results.Row]) -> list[results.Row]:
-    return sorted(rows, key=lambda row: row["shot"])
+    return sorted(rows, key=lambda row: row["shot"] or 0)
 
 
 def _cells(row: results.Row) -> list[object]:
@@ -161,7 +161,7 @@ def _cells(row: results.Row) -> list[object]:
         clear = abs(paired["difference"]) > paired["ci95"]
         difference = page.join([tag("strong", text) if clear else text, f" vs {paired['against']}"])
     method = row["method"] + " (transductive)" * row["transductive"]
-    return [method, row["shot"], f"{row['accuracy']:.2f} ± {row['ci95']:.2f}", difference]
+    return [method, row["shot"] or "variable", f"{row['accuracy']:.2f} ± {row['ci95']:.2f}", difference]
 
 
 def _cos(folder: epath.Path) -> Iterator[Html]:

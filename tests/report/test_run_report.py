@@ -80,7 +80,7 @@ def test_confusions_match_a_loop():
     for episode, row, query in np.ndindex(predictions.shape):
         taken[classes[episode, row], classes[episode, predictions[episode, row, query]]] += 1
         chances.update((classes[episode, row], other) for other in classes[episode])
-    found = Confusions.count(classes, predictions)
+    found = Confusions.count(classes, np.tile(np.arange(12) // 4, (12, 1)), predictions.reshape(12, 12))
     expected = [(*pair, taken[pair], chances[pair]) for pair in sorted(chances)]
     assert list(zip(found.true, found.answer, found.taken, found.chances, strict=True)) == expected
 

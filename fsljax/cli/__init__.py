@@ -10,11 +10,23 @@ import sys
 from collections.abc import Sequence
 
 import fsljax
-from fsljax.cli import data, evaluate, interrupt, predict, process, report, run, score, streams, weights
+from fsljax.cli import (
+    data,
+    evaluate,
+    interrupt,
+    predict,
+    process,
+    report,
+    run,
+    score,
+    streams,
+    table,
+    weights,
+)
 from fsljax.core import cluster, registry
 from fsljax.core.errors import UserError
 
-_COMMANDS = (run, evaluate, predict, score, report, data, weights)
+_COMMANDS = (run, evaluate, predict, score, table, report, data, weights)
 _SIDE_COMMANDS = {"data", "export", "import", "report", "table"}  # These may run beside training.
 
 

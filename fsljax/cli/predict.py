@@ -6,7 +6,6 @@ import contextlib
 import csv
 import io
 import logging
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import IO, TYPE_CHECKING
@@ -14,6 +13,7 @@ from typing import IO, TYPE_CHECKING
 from fsljax.cli import process
 from fsljax.cli.classifier import add_classifier_parser, check_classifier_flags, classifier_of
 from fsljax.core.errors import UserError
+from fsljax.core.text import csv_text
 
 if TYPE_CHECKING:
     from fsljax.classifier import Prediction
@@ -96,12 +96,7 @@ def _written(answers: Iterable["Prediction"], file: IO[str]) -> Iterator["Predic
         if not index:  # Not sooner, so that a refusal prints no table.
             file.write(_HEADER + "\n")
         # The writer quotes only the line ends that it uses itself, so it is given both.
-        row = _text(answer.path), _text(answer.label or ""), f"{answer.score:.4f}", answer.status
+        row = csv_text(answer.path), csv_text(answer.label or ""), f"{answer.score:.4f}", answer.status
         csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(row)
         file.write(line.getvalue()[:-2] + "\n")
         yield answer
-
-
-def _text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
-    return "'" + cell if re.match(r"\s*[=+@-]|[\t\r]", cell) and not re.fullmatch(r"-\d+", cell) else cell

@@ -1,0 +1,102 @@
+"""Which entries share a table, and which a line. Only seeds are ever pooled."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from fsljax.core import settings
+from fsljax.evaluation import results
+from fsljax.evaluation.method import ROLES
+from fsljax.report.table.cells import Cell, Difference
+from fsljax.report.table.entries import Entry
+
+Facts = dict[str, Any]
+_NAMED = 3  # Differing settings that a label spells out.
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    backbone: str
+    method: str
+    cells: dict[int | None, Cell]  # By shot.
+
+    @property
+    def rows(self) -> list[results.Row]:
+        return [entry.row for cell in self.cells.values() for entry in cell.entries]
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The results on one set of images, under one kind of episode."""
+
+    fingerprint: str
+    lines: list[Line]
+
+    @property
+    def rows(self) -> list[results.Row]:
+        return [row for line in self.lines for row in line.rows]
+
+    @property
+    def shots(self) -> list[int | None]:
+        return sorted({shot for line in self.lines for shot in line.cells}, key=lambda shot: shot or 0)
+
+    def difference(self, line: Line, shot: int | None) -> Difference | None:
+        """From the first line."""
+        first = self.lines[0]
+        both = line is not first and shot in line.cells and shot in first.cells
+        return line.cells[shot].minus(first.cells[shot]) if both else None
+
+
+def tabulate(entries: Sequence[Entry]) -> list[Table]:
+    def setting(entry: Entry) -> Facts:
+        kind = results.describe_episodes(entry.row), entry.row.get("disjoint", False), entry.row["split"]
+        return {"data": entry.protocol["data_fingerprint"], "kind": kind}
+
+    return [Table(own[0].protocol["data_fingerprint"], _lines(own)) for own in _groups(entries, setting)]
+
+
+def _lines(entries: Sequence[Entry]) -> list[Line]:
+    lines, recipes = [], _groups(entries, lambda entry: entry.recipe.facts)
+    backbones = _labels([(own[0].recipe.name, own[0].recipe.facts) for own in recipes])
+    for backbone, of_recipe in zip(backbones, recipes, strict=True):
+        methods = _groups(of_recipe, _method_facts)
+        labels = _labels([(own[0].row["method"], _method_facts(own[0])) for own in methods])
+        for label, of_method in zip(labels, methods, strict=True):
+            lines.append(line := Line(backbone, label, {}))
+            for entry in of_method:
+                line.cells.setdefault(entry.row["shot"], Cell()).add(entry)
+    return lines
+
+
+def _method_facts(entry: Entry) -> Facts:
+    row, tuned = entry.row, "validation_trials" in entry.row
+    facts = {"method": row["method"], "size": entry.protocol.get("input_resolution")}
+    # How many disjoint episodes fit depends on the shot, and what tuning chose on the seed too.
+    facts |= {"episodes": None if row.get("disjoint") else row["episodes"], "repeats": row.get("repeats", 1)}
+    facts |= settings.flatten({"views": row["params"]["views"]} if tuned else row["params"])
+    parts: list[Any] = [
+        ROLES[role].kinds.get(row["params"][role]["name"]) for role in ("transform", "classifier")
+    ]
+    if tuned or any(part is None or getattr(part.needs, "bank", True) for part in parts):
+        facts["bank"] = entry.protocol.get("base_fingerprint")
+    return facts | {"transductive": row["transductive"]}
+
+
+def _groups(entries: Iterable[Entry], facts: Callable[[Entry], Facts]) -> list[list[Entry]]:
+    groups: dict[str, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(json.dumps(facts(entry), sort_keys=True), []).append(entry)
+    return list(groups.values())
+
+
+def _labels(things: Sequence[tuple[str, Facts]]) -> list[str]:
+    """Each name and, where several things have it, what sets them apart."""
+    labels: list[str] = []
+    for name, facts in things:
+        namesakes = [other for other_name, other in things if other_name == name]
+        differing = [f"{k}={v}" for k, v in facts.items() if any(other.get(k) != v for other in namesakes)]
+        shown = differing[:_NAMED] + [f"{len(differing) - _NAMED} more"] * (len(differing) > _NAMED)
+        label = f"{name} ({', '.join(shown)})" if shown else name
+        labels.append(f"{label} no. {len(labels) + 1}" if label in labels else label)
+    return labels

@@ -42,7 +42,7 @@ class Features:
                 f"{self.name}: expected features [image, view, dim] and one label for each image, "
                 f"but the shapes are {self.vectors.shape} and {self.labels.shape}."
             )
-        if len(bad := np.flatnonzero(~np.isfinite(self.vectors.sum((1, 2))))):
+        if len(bad := np.flatnonzero(~np.isfinite(self.vectors.sum((1, 2), np.float32)))):
             first = self.names[bad[0]] if len(self.names) else f"row {bad[0]}"
             raise UserError(
                 f"{self.name}: NaN or infinite features in {len(bad)} of the images, first in {first}. "
@@ -61,7 +61,7 @@ class Features:
 
     @functools.cached_property
     def rows(self) -> Rows:
-        return Rows.from_arrays({**self.more, "vectors": self.vectors})
+        return Rows.from_arrays({**self.more, "vectors": np.asarray(self.vectors, np.float32)})
 
     @functools.cached_property
     def copies(self) -> np.ndarray:
@@ -94,7 +94,8 @@ class Features:
         if not fewer:
             return self
         origin = {**self.origin, "views": self.views | {"count": asked["count"]}}
-        return dataclasses.replace(self, vectors=self.vectors[:, : asked["count"]], origin=origin, more={})
+        more = {name: x[:, : asked["count"]] if name == "boxes" else x for name, x in self.more.items()}
+        return dataclasses.replace(self, vectors=self.vectors[:, : asked["count"]], origin=origin, more=more)
 
 
 def save_features(features: Features, path: epath.PathLike) -> None:

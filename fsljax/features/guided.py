@@ -57,12 +57,13 @@ class Guided(Views):
         least = np.minimum(plan.size / _MOST_ENLARGED / np.asarray(images.sizes), 1)
         heat = first[:, 0, dim:].reshape(-1, side, side)
         boxes = _at_least(boxes_around(heat, plan.looks), least[:, None])
-        if needs.readouts or needs.pixels:  # Such a learner pools the backbone's output in its own way.
-            return rows_at(embed, images, boxes, plan.size, needs)
-        closer = embed(images, boxes, plan.size, look_feature)
+        # Methods that are compared share these rows, so what one of them needs must not change the views.
+        pixels = rows_at(glance, images, boxes[:, :1], plan.size, needs).pixels if needs.pixels else None
+        found = embed(images, boxes, plan.size, _feature_and_readouts if needs.readouts else look_feature)
+        views, *layers = jax.tree.leaves(found)
         if plan.keeps_first:
-            return Rows.of(np.concatenate([closer, first[..., :dim]], 1), np.concatenate([boxes, whole], 1))
-        return Rows.of(closer, boxes)
+            views, boxes = np.concatenate([views, first[..., :dim]], 1), np.concatenate([boxes, whole], 1)
+        return Rows.of(views, boxes, [layer.mean(1) for layer in layers], pixels)
 
 
 def plan_looks(backbone: Backbone, budget: float, size: int = 0) -> Plan:
@@ -139,6 +140,10 @@ def _moments(mass: Float[np.ndarray, "image cell"]) -> tuple[np.ndarray, np.ndar
 def look_feature(backbone: Backbone, pixels: Pixels) -> Array:
     """That of `look`, without the cost of the heat where the feature does not need it."""
     return look(backbone, pixels)[0] if backbone.config.pooling == "mean" else backbone(pixels)
+
+
+def _feature_and_readouts(backbone: Backbone, pixels: Pixels) -> tuple[Array, ...]:
+    return look_feature(backbone, pixels), *backbone.readouts(pixels)  # The compiler merges the two passes.
 
 
 def _feature_then_heat(backbone: Backbone, pixels: Pixels) -> Array:

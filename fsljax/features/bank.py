@@ -42,17 +42,17 @@ def no_bank(method: str) -> UserError:
     )
 
 
-def check_bank(name: str, dim: int, origin: Any, bank: Source) -> None:
+def check_bank(name: str, dim: int, origin: Any, bank: Source, role: str = "bank") -> None:
     """That it lies in the same space as the features `name`."""
     if dim != bank.dim:
         raise UserError(
-            f"{name} has features of width {dim}, but the bank {bank.name} of {bank.dim}. "
+            f"{name} has features of width {dim}, but the {role} {bank.name} of {bank.dim}. "
             "Extract both with one backbone."
         )
     ours, theirs = origin.get("weights"), bank.origin.get("weights")
     if ours and theirs and not same_fingerprint(*sorted([ours, theirs], key=len)):
         raise UserError(
-            f"{name} and the bank {bank.name} come from different backbones "
+            f"{name} and the {role} {bank.name} come from different backbones "
             f"({origin['backbone']} {ours} and {bank.origin['backbone']} {theirs}). Extract both with one."
         )
 

@@ -109,8 +109,8 @@ class Run:
         if not storage.exists(self.bank_file):
             return None
         bank = load_features(self.bank_file)
-        made_by = bank.origin["weights"], bank.origin["image_size"]
-        return bank if made_by == (weights.fingerprint(backbone), backbone.config.image_size) else None
+        same = weights.same_fingerprint(bank.origin["weights"], weights.fingerprint(backbone))
+        return bank if same and bank.origin["image_size"] == backbone.config.image_size else None
 
     def results_files(self) -> Iterator[epath.Path]:
         """Every name that results can have, in the order in which they are given out."""

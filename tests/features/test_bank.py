@@ -3,13 +3,15 @@ import dataclasses
 import numpy as np
 import pytest
 
+from fsljax import weights
 from fsljax.core import storage
 from fsljax.data.sources import open_dataset
-from fsljax.features import Features
+from fsljax.features import Features, save_features
 from fsljax.features.bank import bank_features, holds_images_of
 from fsljax.features.extract import Extractor
 from fsljax.features.views import Center, Crops
 from fsljax.models import BackboneConfig, build_backbone
+from fsljax.runs import Run
 
 CONFIG = BackboneConfig("conv4", widths=(16,), image_size=8)
 
@@ -43,3 +45,12 @@ def test_the_cache_knows_how_an_image_was_cut(splits, tmp_path, change):
     other, cache = dataclasses.replace(CONFIG, **change), storage.locate(tmp_path)
     assert not np.allclose(features(CONFIG, cache), features(other, None))
     np.testing.assert_array_equal(features(other, cache), features(other, None))
+
+
+def test_a_run_keeps_its_format_1_bank_of_a_users_backbone(splits, tmp_path, monkeypatch):
+    run, backbone = Run(tmp_path), splits["train"].backbone
+    save_features(bank := bank_features(splits["train"]), run.bank_file)
+    monkeypatch.setattr(weights, "fingerprint", lambda _: bank.origin["weights"] + "+code")
+    assert run.bank(backbone)
+    monkeypatch.setattr(weights, "fingerprint", lambda _: "other+code")
+    assert run.bank(backbone) is None

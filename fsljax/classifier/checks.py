@@ -16,14 +16,14 @@ from fsljax.core.errors import UserError
 from fsljax.data.images import read
 from fsljax.data.sources.naming import some
 from fsljax.data.survey import digest
-from fsljax.evaluation.method import Method, parse_method
+from fsljax.evaluation.method import Method
 from fsljax.features.bank import no_bank
 
 logger = logging.getLogger(__name__)
 
 
-def method(text: str, has_bank: bool, transductive: bool) -> Method:
-    parsed = parse_method(text)
+def usable(parsed: Method, has_bank: bool, transductive: bool) -> None:
+    text = parsed.text
     if parsed.needs.queries and not transductive:
         raise UserError(
             f"The method {text} is transductive: an image's answer would depend on the other queries. "
@@ -40,7 +40,6 @@ def method(text: str, has_bank: bool, transductive: bool) -> Method:
         raise no_bank(text)
     if has_bank and not parsed.needs.bank:
         raise UserError(f"The method {text} uses no base classes. Leave out --base, or use tcpr.")
-    return parsed
 
 
 def threshold(value: float | str | None) -> float | str | None:

@@ -25,7 +25,7 @@ from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
 from fsljax.data.layout import Layout
 from fsljax.evaluation.datasets import Opener
-from fsljax.evaluation.method import Method
+from fsljax.evaluation.method import Method, parse_method
 from fsljax.features import Features
 from fsljax.features.bank import bank_features, check_bank, given_for
 from fsljax.features.embed import Embedder
@@ -62,7 +62,8 @@ class Classifier:
         base: epath.PathLike | None = None,
         transductive: bool = False,
     ):
-        self.threshold, parsed = threshold, checks.method(method, base is not None, transductive)
+        self.threshold, parsed = threshold, parse_method(method)
+        checks.usable(parsed, base is not None, transductive)
         self._open(backbone, image_size)
         if bank := base and Opener(self.backbone, None, {}, base=os.fspath(base)).bank():
             origin = {"backbone": self.backbone.config.name, "weights": weights.fingerprint(self.backbone)}
@@ -208,10 +209,17 @@ class Classifier:
         storage.write_arrays(path, "classifier", header, **arrays)
 
     @classmethod
-    def load(cls, path: epath.PathLike, backbone: Backbone | epath.PathLike | None = None) -> Self:
+    def load(
+        cls,
+        path: epath.PathLike,
+        backbone: Backbone | epath.PathLike | None = None,
+        *,
+        transductive: bool = False,
+    ) -> Self:
         """`backbone` says where the same weights are now, if they have moved."""
         header, arrays = storage.read_arrays(path, "classifier")
         method, bank, photos, state = stored.unpack(header, arrays)
+        checks.usable(method, bank is not None, transductive)
         if (source := header["backbone"] if backbone is None else backbone) is None:
             raise UserError(f"{path} was fitted with a backbone in memory. Pass that backbone again.")
         self = cls.__new__(cls)

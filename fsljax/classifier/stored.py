@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from fsljax.classifier.photos import Photos
+from fsljax.core.errors import UserError
+from fsljax.core.registry import code_fingerprint
 from fsljax.data.scale import FULL_RANGE
 from fsljax.evaluation.method import Method, parse_method
 from fsljax.features import Features
@@ -38,6 +40,14 @@ def unpack(
         bank = Features(arrays["bank"][:, None], arrays["bank_labels"], [])
     files = [part.tobytes() for part in np.split(arrays["thumbnails"], arrays["thumbnail_ends"][:-1])]
     columns = header["names"], header["class_names"], arrays["digests"], Rows.from_arrays(arrays), files
+    # A learner can be fitted again from the stored rows, but other rows would take the photos.
+    same_views = header["format"] == 1 or header["code"].startswith(code_fingerprint(method.views))
+    held = "readout0" in arrays, "pixels" in arrays
+    if not same_views or held != (method.needs.readouts, method.needs.pixels):
+        raise UserError(
+            f"The code of {method.text} has changed since this classifier was saved, and may see other "
+            "features. Fit it again from the photos, with --support."
+        )
     state = {name.removeprefix(_STATE): array for name, array in arrays.items() if name.startswith(_STATE)}
     return method, bank, Photos(*columns, dict(header["pixel_scale"])), state
 

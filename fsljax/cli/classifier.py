@@ -61,7 +61,7 @@ def classifier_of(args: argparse.Namespace, queries: Sequence[str]) -> "Classifi
 
     support = args.support and labelled(args.support, None, layout_of(args), queries)
     if args.classifier is not None:
-        classifier = Classifier.load(args.classifier, args.backbone)
+        classifier = Classifier.load(args.classifier, args.backbone, transductive=args.transductive)
         if args.threshold is not None:
             classifier.threshold = args.threshold
     else:

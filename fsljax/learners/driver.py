@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from fsljax.core.errors import UserError
 from fsljax.learners.contract import Learner, Scores
 from fsljax.learners.task import UNDECLARED, Rows, Task
 
@@ -50,6 +51,10 @@ class Answers(NamedTuple):
 def padded(count: int, exact: int = 0) -> int:
     """The next of 2, 3, 4, 6, 8, 12, 16, 24..., or `count` itself up to `exact`."""
     return count if count <= exact else count + -count % 2 ** max(count.bit_length() - 2, 0)
+
+
+def nan_scores(method: str) -> UserError:
+    return UserError(f"{method} gives NaN scores on these features. Check the method's settings.")
 
 
 def answer(learner: Learner, task: Task) -> Scores:
@@ -98,7 +103,10 @@ class Fitted:
             block = _padded_rows(query[start : start + size], size)
             state = self._fit(block) if together else self._state
             with _ALONE:
-                results.append(jax.device_get(_score_block(self.learner, *state, block)))
+                result = jax.device_get(_score_block(self.learner, *state, block))
+            if np.isnan(result[0][block.real]).any():
+                raise nan_scores("The classifier")
+            results.append(result)
         return Answers(*jax.tree.map(lambda *x: np.concatenate(x)[: len(query), : self.way], *results))
 
     def without(self, rows: Bool[np.ndarray, " row"]) -> "Fitted":

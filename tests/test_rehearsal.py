@@ -7,7 +7,7 @@ import pytest
 
 from fsljax import cli
 from fsljax.config import Config, TrainConfig
-from fsljax.core import resources
+from fsljax.core import resources, storage
 from fsljax.core.errors import UserError
 from fsljax.pipeline import measure, rehearsal, stages
 from fsljax.pipeline.measure import Cost
@@ -75,6 +75,15 @@ def test_the_scratch_folder_keeps_out_of_a_run_and_goes_after_an_error(tmp_path)
         assert len(list(run.iterdir())) == 2
         raise KeyError
     assert list(tmp_path.iterdir()) == [run]
+
+
+def test_a_run_keeps_to_the_splits_that_it_began_with(tiny_data, tmp_path):
+    config = Config()
+    config.data.path = str(tiny_data)
+    assert "val" in stages.open_data(config, Run(tmp_path))
+    storage.write_json(tmp_path / "config.json", {})
+    storage.write_json(tmp_path / "data.json", {"splits": {"train": {}, "test": {}}})
+    assert list(stages.open_data(config, Run(tmp_path)).dataset.splits) == ["train", "test"]
 
 
 def test_a_sample_grows_until_its_fixed_cost_is_small():

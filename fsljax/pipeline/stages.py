@@ -1,6 +1,7 @@
 """What a run and its rehearsal share: opening its inputs, and one training stage."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -53,13 +54,16 @@ def started(config: Config, folder: Run) -> Iterator[None]:
 
 def open_data(config: Config, folder: Run) -> Benchmark:
     data = Benchmark(config.data, resuming=folder.exists())
+    splits = folder.data()["splits"] if folder.exists() else {}
     if data.unsplit:
-        splits = folder.data()["splits"] if folder.exists() else {}
         stored = {name: split["classes"] for name, split in splits.items()}
         if set().union(*stored.values()) == set(data.dataset.splits[WHOLE].classes):
             data.use_split(stored)
         else:
             data.split_by_class(config.eval.way)
+    elif splits:  # A split that has appeared since the run began would change how it validates.
+        known = {name: images for name, images in data.dataset.splits.items() if name in splits}
+        data.dataset = dataclasses.replace(data.dataset, splits=known)
     return data
 
 

@@ -15,6 +15,7 @@ _OWN, _OTHER = (
     0.1,
     0.5,
 )  # A suspect's held-out score is below one for its label and above the other elsewhere.
+_ENOUGH, _GOOD = 5, 0.8  # The photos, and the held-out accuracy, below which a class needs more.
 _COPY = 0.15  # How far the pixels of copies may differ, as a share of their contrast.
 
 
@@ -35,7 +36,17 @@ def review(fit: Fit) -> Review:
         [(*pair, times) for pair, times in mistakes.most_common()],
         sorted(suspects, key=lambda suspect: -suspect[2]),
         _duplicates(photos),
+        [(int(held.rows[i]), classes[answers[i]]) for i in np.flatnonzero(labels != answers)],
+        _wanting(photos, right, count),
     )
+
+
+def _wanting(photos: Photos, right: list[int], count: list[int]) -> list[str]:
+    """The classes with few different photos, or of which many were mistaken."""
+    different = Counter(label for label, _ in set(zip(photos.labels.tolist(), photos.digests, strict=True)))
+    accuracy = np.divide(right, np.maximum(count, 1))
+    wanting = [c for c in range(len(count)) if different[c] < _ENOUGH or accuracy[c] < _GOOD]
+    return [photos.classes[c] for c in sorted(wanting, key=lambda c: (accuracy[c], different[c]))]
 
 
 def _duplicates(photos: Photos) -> list[tuple[int, int]]:

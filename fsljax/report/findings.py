@@ -24,6 +24,8 @@ class Review:
     confused: list[tuple[str, str, int]]  # A class, the one it was taken for, and how often; commonest first.
     suspects: list[tuple[int, str, float]]  # A photo, the class that it looks like, and that class's score.
     duplicates: list[tuple[int, int]]
+    mistaken: list[tuple[int, str]]  # A photo, and the class that it was taken for while held out.
+    wanting: list[str]  # The classes that need more photos, the neediest first.
 
     @property
     def accuracy(self) -> float | None:

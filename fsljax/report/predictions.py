@@ -1,7 +1,7 @@
 """The page that `fsljax predict --report` writes."""
 
 import io
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +18,8 @@ Opener = Callable[[int, str], Image.Image]
 THUMBNAIL = 128  # Pixels on the longer side.
 _PICTURED = 1000  # Later predictions have names only, so that a browser can still open the page.
 _LISTED = 200  # Of each kind of finding.
+_SHOWN = 3  # Photos on each side of a confused pair.
+_NAMED = 10  # Classes in one sentence.
 
 
 def write_report(
@@ -39,19 +41,25 @@ def write_report(
         (_photo(photos, a), _photo(photos, b), " and ".join(sorted({photos.class_names[i] for i in (a, b)})))
         for a, b in review.duplicates[:_LISTED]
     ]
+    answers = sorted(enumerate(predictions), key=lambda item: (item[1].status == "ok", item[1].score))
     write_page(
         path,
         "Classifier report",
         table(facts, [facts.values()]),
+        tag("h2", "What to do next"),
+        tag("ol", *(tag("li", step) for step in _steps(review, [answer for _, answer in answers]))),
         *_accuracy(photos, review),
         *_findings(
-            "Confused pairs", ("Class", "Taken for", "Photos"), review.confused[:_LISTED], review.confused
+            "Confused pairs",
+            ("Class", "Taken for", "Times", "The photos", "Photos of that other class"),
+            list(_confused(photos, review)),
+            review.confused,
         ),
         *_findings(
             "Likely mislabelled", ("Photo", "Label", "Looks like", "Score"), suspects, review.suspects
         ),
         *_findings("Duplicates", ("Photo", "Copy", "In"), duplicates, review.duplicates),
-        *_predictions(photos, lambda i, name: decode(queries[i], name, 1, pixel_scale), predictions),
+        *_predictions(photos, lambda i, name: decode(queries[i], name, 1, pixel_scale), answers),
     )
 
 
@@ -60,6 +68,26 @@ def thumbnail(image: Image.Image) -> bytes:
     size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
     image.resize(size, reducing_gap=3).save(buffer := io.BytesIO(), "JPEG", quality=80)
     return buffer.getvalue()
+
+
+def _steps(review: Review, answers: Sequence[Prediction]) -> Iterator[str]:
+    if review.suspects:
+        yield f"Check the labels under “Likely mislabelled” ({len(review.suspects):,})."
+    if review.duplicates:
+        yield f"Remove the copies under “Duplicates” ({len(review.duplicates):,}). They flatter the accuracy."
+    if review.wanting:
+        others = len(review.wanting) - _NAMED
+        names = ", ".join(review.wanting[:_NAMED]) + f" and {others:,} other classes" * (others > 0)
+        yield f"Add photos of {names}. These have the fewest photos, or the most mistakes."
+    if review.confused:
+        first, second, _ = review.confused[0]
+        yield f"Compare {first} with {second} under “Confused pairs”. Add photos that show how they differ."
+    if wrong := round(sum(1 - answer.score for answer in answers if answer.status == "ok")):
+        yield (
+            f"Check the first answers under “Predictions”. By their scores, expect about {wrong:,} of them "
+            "to be wrong. Add those that you correct to the support."
+        )
+    yield "Label some photos that were taken apart from the support, and measure the accuracy on those."
 
 
 def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
@@ -72,7 +100,8 @@ def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
         "p",
         tag("strong", f"{review.accuracy:.1f}%"),
         f" of {tested:,} support photos were classified correctly while held out. ",
-        "The only photo of a class is not tested.",
+        "The only photo of a class is not tested. This holds only for photos like the support's: with ",
+        "another camera, light or background, or other specimens, the accuracy may be far lower.",
     )
     sizes = Counter(photos.class_names)
     ranked = sorted(review.tested.items(), key=lambda item: item[1][0] / item[1][1] if item[1][1] else 2)
@@ -82,6 +111,16 @@ def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
     )
 
 
+def _confused(photos: Support, review: Review) -> Iterator[tuple[object, ...]]:
+    taken_for, mistaken, sound = dict(review.mistaken), defaultdict(list), defaultdict(list)
+    for row, name in enumerate(photos.class_names):
+        (mistaken[name, taken_for[row]] if row in taken_for else sound[name]).append(row)
+    for name, other, times in review.confused[:_LISTED]:
+        sides = mistaken[name, other], sound[other] or [photos.class_names.index(other)]
+        pictures = (join(_picture(photos, row) for row in rows[:_SHOWN]) for rows in sides)
+        yield name, other, times, *pictures
+
+
 def _findings(title: str, header: Sequence[str], rows: Sequence[Any], found: Sequence[Any]) -> Iterator[Html]:
     yield tag("h2", title)
     if len(found) > len(rows):
@@ -89,35 +128,44 @@ def _findings(title: str, header: Sequence[str], rows: Sequence[Any], found: Seq
     yield table(header, rows) if rows else tag("p", "None found.")
 
 
-def _predictions(photos: Support, queries: Opener, predictions: Iterable[Prediction]) -> Iterator[Html]:
+def _predictions(
+    photos: Support, queries: Opener, answers: Sequence[tuple[int, Prediction]]
+) -> Iterator[Html]:
+    """Each answer comes with its query's place."""
     row_of = {name: row for row, name in enumerate(photos.names)}
-    statuses: Counter[str] = Counter()
 
-    def cells(index: int, answer: Prediction) -> tuple[object, ...]:
-        statuses[answer.status] += 1
+    def cells(index: int, answer: Prediction, pictured: bool) -> tuple[object, ...]:
         if answer.nearest is None:
             return answer.path, tag("em", "blank" if answer.status == "unknown" else "unreadable"), "", "", ""
-        row, pictured = row_of[answer.nearest], index < _PICTURED
         (best, _), *others = answer.ranking
         return (
             _query(queries, index, answer) if pictured else answer.path,
             answer.label or tag("em", f"none of these (nearest: {best})"),
             f"{answer.score:.2f}",
             f"{others[0][0]} ({others[0][1]:.2f})" if others else "",
-            _photo(photos, row) if pictured else answer.nearest,
+            _photo(photos, row_of[answer.nearest]) if pictured else answer.nearest,
         )
 
-    header = "Query and deciding crop", "Answer", "Score", "Runner-up", "Nearest support photo"
-    listing = table(header, (cells(index, answer) for index, answer in enumerate(predictions)))
-    if statuses:
+    if answers:
+        statuses = Counter(answer.status for _, answer in answers)
         counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
-        more = f" Only the first {_PICTURED:,} have pictures." * (statuses.total() > _PICTURED)
-        yield join([tag("h2", "Predictions"), tag("p", f"{counts}.{more}"), listing])
+        more = f" Only the first {_PICTURED:,} have pictures." * (len(answers) > _PICTURED)
+        header = "Query and deciding crop", "Answer", "Score", "Runner-up", "Nearest support photo"
+        yield join([tag("h2", "Predictions"), tag("p", f"{counts}. The least confident come first.{more}")])
+        yield table(header, (cells(*answer, place < _PICTURED) for place, answer in enumerate(answers)))
+
+
+def _picture(photos: Support, row: int) -> Html:
+    return tag(
+        "span",
+        image(photos.thumbnails[row], photos.class_names[row], "image/jpeg"),
+        " ",
+        title=photos.names[row],
+    )
 
 
 def _photo(photos: Support, row: int) -> Html:
-    picture = image(photos.thumbnails[row], photos.class_names[row], "image/jpeg")
-    return tag("figure", picture, tag("figcaption", photos.names[row]))
+    return tag("figure", _picture(photos, row), tag("figcaption", photos.names[row]))
 
 
 def _query(queries: Opener, index: int, answer: Prediction) -> Html:

@@ -1,5 +1,6 @@
 """What the support says about itself: held-out scores, their scale as probabilities, and what is too far."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,7 @@ from fsljax.learners.driver import Fitted
 from fsljax.methods.sphere import unit
 
 FOLDS = 5
-_REJECTED = 0.05  # The share of photos from the classes themselves that an automatic threshold gives up.
-LEAST_PHOTOS = round(1 / _REJECTED) - 1
+REFUSALS = 0.05  # The share of photos from the classes themselves that a plain `auto` threshold gives up.
 _PRIOR_LOGITS = 14.0  # By which a support photo's class leads the average other, before any is held out.
 _PRIOR_SPREAD = 0.5  # Of the scale's logarithm.
 _SAMPLE = 2048  # Photos that are plenty for fitting one number.
@@ -24,6 +24,7 @@ class HeldOut(NamedTuple):
 
     rows: Int[np.ndarray, " held"]
     scores: Float[np.ndarray, "held way"]
+    familiarity: Float[np.ndarray, " held"] | None  # If the learner measures it.
 
 
 def cross_validate(fitted: Fitted, photos: Photos) -> HeldOut:
@@ -31,10 +32,12 @@ def cross_validate(fitted: Fitted, photos: Photos) -> HeldOut:
     rank, distinct = _ranks(photos)
     folds = np.where(distinct > 1, rank % FOLDS, -1)
     scores = np.zeros((len(photos), len(photos.classes)), np.float32)
-    for fold in np.unique(folds[folds >= 0]):
+    familiarity, rows = np.full(len(photos), np.nan), np.flatnonzero(folds >= 0)
+    for fold in np.unique(folds[rows]):
         held = folds == fold
-        scores[held] = fitted.without(held)(photos.rows[held]).scores
-    return HeldOut(np.flatnonzero(folds >= 0), scores[folds >= 0])
+        scores[held], _, own = fitted.without(held)(photos.rows[held])
+        familiarity[held] = np.nan if own is None else own
+    return HeldOut(rows, scores[rows], None if np.isnan(familiarity).all() else familiarity[rows])
 
 
 def softmax_scale(fitted: Fitted, photos: Photos, held: HeldOut) -> float:
@@ -58,25 +61,42 @@ def softmax_scale(fitted: Fitted, photos: Photos, held: HeldOut) -> float:
     return float(np.exp(optimize.minimize_scalar(loss, bounds=(prior - 6, prior + 4)).x))
 
 
-def least_similarity(photos: Photos) -> float:
-    """The cosine with the nearest class mean that 95% of new photos from the classes reach.
+def familiarities(photos: Photos, held: HeldOut) -> Float[np.ndarray, " photo"]:
+    """How familiar each different photo was while held out, from the least to the most.
 
-    It is the conformal quantile of leave-one-out cosines. The softmax would not do: it only compares the
-    classes, and may be sure of a photo that is far from all of them.
+    Where the learner has no measure of its own, it is the cosine with the nearest class mean. The softmax
+    would not do: it only compares the classes, and may be sure of a photo that is far from all of them.
     """
     rank, distinct = _ranks(photos)
     _, rows, copies = np.unique(photos.labels * len(photos) + rank, return_index=True, return_counts=True)
     rows, copies = rows[distinct[rows] > 1], copies[distinct[rows] > 1]
-    if not (place := int(_REJECTED * (len(rows) + 1))):
-        other = "add another class" if len(photos.classes) == 1 else "give a number between 0 and 1"
-        raise UserError(
-            f"An automatic threshold needs {LEAST_PHOTOS} different photos in classes of two or more, and "
-            f"there are {len(rows)}. Add photos, or {other}."
-        )
+    if held.familiarity is not None:
+        return np.sort(held.familiarity[np.searchsorted(held.rows, rows)])
     x, labels = photos.units[rows], photos.labels[rows]
     cosines = x @ unit(photos.class_sums).T.astype(np.float32)
     cosines[np.arange(len(x)), labels] = (x * unit(photos.class_sums[labels] - copies[:, None] * x)).sum(1)
-    return float(np.sort(cosines.max(1))[place - 1])
+    return np.sort(cosines.max(1))
+
+
+def refusals(threshold: str) -> float:
+    """The rate that `auto` or `auto:10%` aims at."""
+    return REFUSALS if threshold == "auto" else float(threshold.removeprefix("auto:").removesuffix("%")) / 100
+
+
+def least_photos(rate: float) -> int:
+    return math.ceil(round(1 / rate, 6)) - 1
+
+
+def least_familiarity(held_out: Float[np.ndarray, " photo"], rate: float, way: int) -> float:
+    """The conformal quantile of `familiarities`: at most `rate` of new photos of the classes fall below."""
+    if not (place := min(int(round(rate * (len(held_out) + 1), 6)), len(held_out))):
+        other = "add another class" if way == 1 else "give a number between 0 and 1"
+        raise UserError(
+            f"An automatic threshold at {100 * rate:g}% needs {least_photos(rate)} different photos in "
+            f"classes of two or more, and there are {len(held_out)}. Add photos, allow more wrong refusals, "
+            f"as with auto:20%, or {other}."
+        )
+    return float(held_out[place - 1])
 
 
 def _ranks(photos: Photos) -> tuple[Int[np.ndarray, " photo"], Int[np.ndarray, " photo"]]:

@@ -2,13 +2,14 @@
 
 import logging
 import os
+import re
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool
 
 from fsljax.classifier import inputs
-from fsljax.classifier.calibration import LEAST_PHOTOS
+from fsljax.classifier.calibration import REFUSALS, least_photos
 from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos
 from fsljax.core import settings, storage
@@ -45,19 +46,26 @@ def usable(parsed: Method, has_bank: bool, transductive: bool) -> None:
 def threshold(value: float | str | None) -> float | str | None:
     if (text := str(value).strip().lower()) in ("none", "off", "auto"):
         return "auto" if text == "auto" else None
+    if (rate := re.fullmatch(r"auto *: *(\d*\.?\d+) *(%?)", text)) and 0 < (
+        percent := float(rate[1]) * (1 if rate[2] else 100)
+    ) < 100:
+        return f"auto:{percent:.6g}%"
     try:
         return float(settings.convert("threshold", text, settings.Share))
     except UserError:
-        raise UserError(f"The threshold must be a number from 0 to 1, auto or off, not {value!r}.") from None
+        raise UserError(
+            f"The threshold must be a number from 0 to 1, off, auto or a rate like auto:10%, not {value!r}."
+        ) from None
 
 
 def can_answer(fit: Fit, threshold: float | str | None) -> None:
-    if threshold == "auto":
-        fit.least_similarity  # noqa: B018  (It raises now, before any query is embedded.)
+    if isinstance(threshold, str):
+        fit.least_familiarity(threshold)  # It raises now, before any query is embedded.
     elif len(fit.photos.classes) < 2:
         raise UserError(
             f"{fit.photos.classes[0]} is the only class. Add another. Or, to tell it from everything else, "
-            f"give {LEAST_PHOTOS} photos of it or more (there are {len(fit.photos)}) and --threshold auto."
+            f"give {least_photos(REFUSALS)} photos of it or more (there are {len(fit.photos)}) and "
+            "--threshold auto."
         )
 
 

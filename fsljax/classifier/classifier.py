@@ -35,7 +35,7 @@ from fsljax.report.predictions import write_report
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_METHOD = "whole"
+DEFAULT_METHOD = "adapt"
 _CHUNK = 256  # Queries in memory at once.
 _CHUNK_BYTES = 64 * 2**20  # Larger ones are decoded again when they are embedded.
 _CHANGING = threading.Lock()  # Predicting needs none: it keeps to the `Fit` that it began with.
@@ -45,8 +45,8 @@ class Classifier:
     """`Classifier().fit("support").predict("photo.jpg")`, where `support` has a folder for each class.
 
     `threshold` turns on the answer "unknown": below that score or, with "auto", for an image that is further
-    from every class than 95% of the support photos are. `base` is the bank of a method that needs one.
-    `transductive` allows a method whose answer depends on the other queries.
+    from every class than 95% of the support photos are; "auto:10%" makes that 90%. `base` is the bank of a
+    method that needs one. `transductive` allows a method whose answer depends on the other queries.
     """
 
     _fit: Fit | None = None

@@ -10,7 +10,7 @@ from scipy import special
 from fsljax.classifier import calibration
 from fsljax.classifier.photos import Photos
 from fsljax.learners import Learner, Rows
-from fsljax.learners.driver import Fitted
+from fsljax.learners.driver import Answers, Fitted
 from fsljax.methods.sphere import unit
 from fsljax.report.findings import Prediction
 
@@ -35,18 +35,27 @@ class Fit:
         return calibration.softmax_scale(self.fitted, self.photos, self.held_out)
 
     @functools.cached_property
-    def least_similarity(self) -> float:
-        return calibration.least_similarity(self.photos)
+    def familiarities(self) -> np.ndarray:
+        return calibration.familiarities(self.photos, self.held_out)
+
+    def familiarity(self, query: Rows, found: Answers) -> np.ndarray:
+        if found.familiarity is not None:
+            return found.familiarity
+        return (unit(np.asarray(query.features)) @ unit(self.photos.class_sums).T).max(1)
+
+    def least_familiarity(self, threshold: str) -> float:
+        rate, way = calibration.refusals(threshold), len(self.photos.classes)
+        return calibration.least_familiarity(self.familiarities, rate, way)
 
     def answers(
         self, names: Sequence[str], query: Rows, threshold: float | str | None
     ) -> Iterator[Prediction]:
-        photos, (scores, deciding) = self.photos, self.fitted(query)
-        scores = special.softmax(self.scale * scores.astype(np.float64), axis=1)
+        photos, found = self.photos, self.fitted(query)
+        scores, deciding = special.softmax(self.scale * found.scores.astype(np.float64), axis=1), found.views
         pooled, means = unit(np.asarray(query.features)), unit(photos.class_sums)
         nearest = (pooled @ photos.units.T).argmax(1)
         if isinstance(threshold, str):
-            known = (pooled @ means.T).max(1) >= self.least_similarity
+            known = self.familiarity(query, found) >= self.least_familiarity(threshold)
         else:
             known = scores.max(1) >= (threshold or 0)
         for row, name in enumerate(names):

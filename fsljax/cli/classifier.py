@@ -28,10 +28,15 @@ def add_classifier_parser(
         metavar="B",
         help="a run, weights or a Hugging Face name (default: facebook/dinov2-small)",
     )
-    add("--method", metavar="M", help="default: whole, which is proto on all of the picture")
+    add("--method", metavar="M", help="default: adapt")
     add("--image-size", metavar="PX", help="default: the backbone's own")
     add("--base", metavar="DATA", help="images or features for the bank of a method that needs one")
-    add("--threshold", metavar="T", help="answer `unknown` below this score; or auto, or off (the default)")
+    add(
+        "--threshold",
+        metavar="T",
+        help="answer `unknown` below this score; or auto:10%%, which refuses strangers and that share of "
+        "genuine photos (plain auto is 5%%); or off (the default)",
+    )
     add("--skip-unreadable", action="store_true", help="leave out labelled photos that cannot be read")
     add("--transductive", action="store_true", help="allow a method whose answers depend on each other")
     add_layout_flags(parser)

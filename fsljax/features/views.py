@@ -21,7 +21,7 @@ ViewBoxes = Float[np.ndarray, "image view 4"]
 Size = Annotated[int, Between(0, 2048)]  # With 0, the backbone's own.
 
 FEATURES_ONLY = Needs()
-_ORDINARY = 1.6  # The longer side over the shorter. Cameras give 4:3 and 3:2.
+_ORDINARY = 1.8  # The longer side over the shorter. Cameras give 4:3, 3:2 and 16:9.
 _MOST_TILES = 15
 
 

@@ -1,6 +1,7 @@
 """Few-shot methods under one contract. Importing a method's file registers its name."""
 
 from fsljax.learners import (  # noqa: F401
+    adapt,
     auto,
     bd_cspn,
     calibration,

@@ -74,6 +74,10 @@ class Learner(Step):
         """The view of each query that counted most for each class, if one did."""
         return None
 
+    def familiarity(self, state: Any, query: Rows) -> Float[Array, " query"] | None:
+        """Low for a query of none of the classes. Without it, `predict` takes a cosine with their means."""
+        return None
+
 
 class Transform(Step):
     """A change of the features, before a classifier sees them."""
@@ -111,6 +115,9 @@ class Chain(Learner):
 
     def explain(self, state: Any, query: Rows) -> Int[Array, "query way"] | None:
         return self.classifier.explain(state["classifier"], self._apply(state["transform"], query))
+
+    def familiarity(self, state: Any, query: Rows) -> Float[Array, " query"] | None:
+        return self.classifier.familiarity(state["classifier"], self._apply(state["transform"], query))
 
     def _apply(self, state: Any, rows: Rows) -> Rows:
         needless = self.transform.only_normalizes and self.classifier.normalizes

@@ -46,6 +46,7 @@ class Shape(NamedTuple):
 class Answers(NamedTuple):
     scores: Float[np.ndarray, "query way"]
     views: Int[np.ndarray, "query way"] | None  # From `Learner.explain`.
+    familiarity: Float[np.ndarray, " query"] | None
 
 
 def padded(count: int, exact: int = 0) -> int:
@@ -69,9 +70,10 @@ def _fit(learner: Learner, task: Task, query: Rows) -> tuple[Any, Bool[Array, " 
         return learner.fit(task), task.present
 
 
-def _score(learner: Learner, state: Any, present: Array, query: Rows) -> tuple[Scores, Array | None]:
+def _score(learner: Learner, state: Any, present: Array, query: Rows) -> tuple[Any, ...]:
     with jax.default_matmul_precision("highest"):
-        return jnp.where(present, learner.score(state, query), -jnp.inf), learner.explain(state, query)
+        scores = jnp.where(present, learner.score(state, query), -jnp.inf)
+        return scores, learner.explain(state, query), learner.familiarity(state, query)
 
 
 _fit_once, _score_block = jax.jit(_fit), jax.jit(_score)
@@ -107,7 +109,9 @@ class Fitted:
             if np.isnan(result[0][block.real]).any():
                 raise nan_scores("The classifier")
             results.append(result)
-        return Answers(*jax.tree.map(lambda *x: np.concatenate(x)[: len(query), : self.way], *results))
+        *by_class, familiarity = jax.tree.map(lambda *x: np.concatenate(x)[: len(query)], *results)
+        scores, views = jax.tree.map(lambda x: x[:, : self.way], by_class)
+        return Answers(scores, views, familiarity)
 
     def without(self, rows: Bool[np.ndarray, " row"]) -> "Fitted":
         """Those rows become padding, so all folds of a cross-validation share their compilations."""

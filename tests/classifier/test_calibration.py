@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from scipy import special
 
-from fsljax.classifier import calibration
 from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos
 from fsljax.learners import Rows
@@ -47,4 +46,6 @@ def test_scores_are_as_sure_as_they_are_right(spread):
 def test_the_automatic_threshold_keeps_95_percent_of_new_photos():
     photos, queries = photos_of(*clusters([60] * 10, 0.5)), clusters([300] * 10, 0.5, 1)[0]
     nearest = (unit(queries[:, 0]) @ unit(photos.class_sums).T).max(1)
-    assert (nearest >= calibration.least_similarity(photos)).mean() == pytest.approx(0.95, abs=0.025)
+    assert (nearest >= Fit(Prototypes(), photos).least_familiarity("auto")).mean() == pytest.approx(
+        0.95, abs=0.025
+    )

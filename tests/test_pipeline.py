@@ -234,6 +234,23 @@ def test_evaluating_a_damaged_checkpoint_gives_one_line_that_names_it(copy, item
     assert str(folder) in message and "damaged" in message
 
 
+@pytest.mark.parametrize("steps", [(10, 9), (9,)], ids=["finished", "unfinished"])
+def test_a_damaged_best_checkpoint_is_replaced_only_in_an_unfinished_stage(command, copy, steps, capsys):
+    (copy / "results.json").unlink()
+    for step in 10, 9:
+        file = copy / "train" / str(step) / "progress" / "data.json"
+        storage.write_json(file, storage.read_json(file) | {"kept_step": 1, "best_accuracy": 101})
+    for folder in (copy / "train").iterdir():
+        if int(folder.name) not in steps:
+            shutil.rmtree(folder)
+    status, said = command(copy), capsys.readouterr().err
+    assert "train/1 is damaged" in said
+    if 10 in steps:
+        assert status == 1 and "afresh" not in said
+    else:
+        assert status == 0 and "afresh" in said and Run(copy).backbone()[1].kept_step == 10
+
+
 def test_other_rounding_resumes_but_other_boxes_do_not(command, copy, monkeypatch, capsys):
     real = foreground.fusion_from
     for changed, status in ("probabilities", 0), ("boxes", 1):

@@ -6,8 +6,8 @@ from typing import Any
 from etils import epath
 
 from fsljax.config import Config
-from fsljax.core import preemption, settings, sharding
-from fsljax.core.errors import UserError
+from fsljax.core import preemption, settings, sharding, storage
+from fsljax.core.errors import StorageError, UserError
 from fsljax.pipeline import stages
 from fsljax.pipeline.checks import check_config, validation_protocol
 from fsljax.pipeline.evaluation import evaluation_stage, validator
@@ -42,7 +42,9 @@ def run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
         with stages.evaluating():
             content = evaluation_stage(config, folder, data, backbone, resuming=True)
         if sharding.is_leader():
-            folder.cache.rmtree(missing_ok=True)
+            # The results are written. A cache that stays costs only room.
+            with contextlib.suppress(StorageError), storage.translated("remove", folder.cache):
+                folder.cache.rmtree(missing_ok=True)
         return content
 
 

@@ -13,7 +13,7 @@ from flax import nnx
 
 from fsljax.config import Precision, RuntimeConfig, TrainConfig
 from fsljax.core import preemption, sharding
-from fsljax.core.errors import UserError
+from fsljax.core.errors import DamagedFile, UserError
 from fsljax.core.progress import progress as progress_bar
 from fsljax.data.batches import Batch, Fusion, affordable_workers, prefetched, training_batches
 from fsljax.data.dataset import ImageSet
@@ -50,7 +50,10 @@ def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> 
     steps, checkpoints = stage.config.length(len(stage.images)), Checkpoints(stage.run / stage.name)
     step, first = make_step(objective, stage.config.optimizer, steps, stage.seed, stage.precision)
 
+    finished = False
+
     def resume(at: int) -> tuple[State, Progress]:
+        nonlocal finished
         progress = checkpoints.progress(at)
         stored = stage.made_from | progress.made_from
         if changed := [
@@ -60,9 +63,17 @@ def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> 
                 f"{checkpoints.folder} was trained from other {' and '.join(changed)} than this run now has. "
                 "Use another --workdir, or move that folder away to train it again."
             )
-        if progress.kept_step != at:
-            checkpoints.restore(progress.kept_step, first)  # Without it this checkpoint is of no use.
-        return checkpoints.restore(at, first), progress
+        finished |= progress.finished
+        state = checkpoints.restore(at, first)
+        try:
+            if progress.kept_step != at:
+                checkpoints.restore(progress.kept_step, first)
+        except DamagedFile as error:
+            if finished:  # Later stages and results rest on it, so no other may take its place.
+                raise
+            logger.warning("%s It was the best so far. Choosing the best afresh, from step %d on.", error, at)
+            progress.kept_step, progress.best_accuracy = at, None
+        return state, progress
 
     fresh = first, Progress(dataclasses.asdict(objective.backbone.config), stage.made_from, steps)
     state, progress = checkpoints.newest(resume) or fresh

@@ -22,6 +22,8 @@ from fsljax.core.errors import DamagedFile, StorageError
 
 # TensorStore raises ValueError for everything, and begins it with a status. These are about content.
 _DAMAGE = re.compile("DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|INVALID_ARGUMENT|FAILED_PRECONDITION")
+# A refused request or a dropped mount can have those statuses too.
+_TRANSPORT = re.compile(r"http_response_code='(?!2|404|416)|os_error_code='(?!2')")
 _JSON = "data.json"
 
 
@@ -56,7 +58,7 @@ def read_arrays(item: epath.Path, names: Collection[str]) -> dict[str, np.ndarra
         reading = [array.result().read() for array in opening]
         return {name: array.result() for name, array in zip(names, reading, strict=True)}
     except Exception as error:
-        if status := _DAMAGE.match(str(error)):
+        if (status := _DAMAGE.match(str(error))) and not _TRANSPORT.search(str(error)):
             raise damaged(item.parent, f"its {item.name} arrays cannot be read ({status[0]})") from error
         raise StorageError(f"Cannot read {item}: {brief(error)}. Nothing is lost. Try again.") from error
 

@@ -98,6 +98,8 @@ def test_a_skipped_checkpoint_is_not_pruned(stored, caplog):
         ConnectionResetError("reset"),
         ValueError("UNAVAILABLE: CURL error"),
         ValueError("PERMISSION_DENIED: 403"),
+        ValueError("INVALID_ARGUMENT: x [http_response_code='400']"),
+        ValueError("FAILED_PRECONDITION: x [os_error_code='107']"),
     ],
 )
 def test_only_damage_falls_back(stored, monkeypatch, error):

@@ -1,8 +1,9 @@
 """Baseline++ (Chen et al. 2019): ResNet-18 at 224 px, with Adam.
 
-    python -m fsljax.main --config configs/baseline_pp.py                     # demo: synthetic scenes
-    python -m fsljax.main --config configs/baseline_pp.py:small --data DIR    # real photos, two cores
-    python -m fsljax.main --config configs/baseline_pp.py --data DIR          # paper: an accelerator
+    python -m fsljax.main --config configs/baseline_pp.py                        # demo: synthetic scenes
+    python -m fsljax.main --config configs/baseline_pp.py:small --data DIR       # real photos, two cores
+    python -m fsljax.main --config configs/baseline_pp.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/baseline_pp.py --data DIR             # paper: an accelerator
 
 With no published recipe of their own, `tiered` and `cifar` keep miniImageNet's. `cifar` has a ResNet-12.
 Measured and published figures are in docs/results.md.
@@ -10,7 +11,7 @@ Measured and published figures are in docs/results.md.
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
 from fsljax.models import BackboneConfig
-from fsljax.presets import LAPTOP, base_config, shorten
+from fsljax.presets import LAPTOP, PUBLISHED, base_config, finetune, shorten
 from fsljax.training.objectives import BaselinePlusPlus
 
 
@@ -31,4 +32,9 @@ def get_config(preset: str = "demo") -> Config:
         # The gains would need far longer to grow from the published scale of 2.
         config.train.objective, config.train.augment.crop = BaselinePlusPlus(scale=10), "pad"
         shorten(config.train, steps=900 if preset == "demo" else 2400, batch_size=64, learning_rate=0.05)
+    if preset == "finetune":
+        config.train.objective = BaselinePlusPlus(scale=10)
+        finetune(config.train)
+    if preset in PUBLISHED:  # The published figures come from the authors' code.
+        config.eval.methods += ("head@reference", "tcpr@reference")
     return config

@@ -1,15 +1,16 @@
 """The plain cosine classifier, trained from scratch: COSOC's baseline.
 
-    python -m fsljax.main --config configs/cosine.py                     # demo: synthetic scenes, two cores
-    python -m fsljax.main --config configs/cosine.py:small --data DIR    # real photos, two cores
-    python -m fsljax.main --config configs/cosine.py --data DIR          # paper: an accelerator
+    python -m fsljax.main --config configs/cosine.py                        # demo: synthetic scenes
+    python -m fsljax.main --config configs/cosine.py:small --data DIR       # real photos, two cores
+    python -m fsljax.main --config configs/cosine.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/cosine.py --data DIR             # paper: an accelerator
 
 `demo` and `small` take as many steps as both training stages of configs/cosoc.py together.
 """
 
 from fsljax.config import Config, TrainConfig, ValidationConfig
 from fsljax.core.settings import Suggested
-from fsljax.presets import base_config, shorten
+from fsljax.presets import base_config, finetune, shorten
 from fsljax.training.objectives import Cosine
 
 
@@ -22,4 +23,6 @@ def get_config(preset: str = "demo") -> Config:
         shorten(config.train, steps=1600, batch_size=64, learning_rate=0.05)
     if preset == "small":
         shorten(config.train, steps=14_000, batch_size=64, learning_rate=0.05)
+    if preset == "finetune":
+        finetune(config.train)
     return config

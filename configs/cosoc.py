@@ -1,16 +1,18 @@
 """COSOC (Luo et al. 2021): Exemplar pretraining, COS, a cosine classifier with fusion sampling, then SOC.
 
-    python -m fsljax.main --config configs/cosoc.py                     # demo: synthetic scenes, two cores
-    python -m fsljax.main --config configs/cosoc.py:small --data DIR    # real photos, two cores
-    python -m fsljax.main --config configs/cosoc.py --data DIR          # paper: miniImageNet, an accelerator
+    python -m fsljax.main --config configs/cosoc.py                        # demo: synthetic scenes
+    python -m fsljax.main --config configs/cosoc.py:small --data DIR       # real photos, two cores
+    python -m fsljax.main --config configs/cosoc.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/cosoc.py --data DIR             # paper: an accelerator
 
 `tiered` is the paper's tieredImageNet recipe. `cifar` is `paper` at 32 px, which the paper did not try.
+In `finetune` the pretrained backbone takes Exemplar's place, and the training is configs/cosine.py's.
 Measured and published figures are in docs/results.md.
 """
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
 from fsljax.core.settings import Suggested
-from fsljax.presets import base_config, shorten
+from fsljax.presets import PUBLISHED, base_config, finetune, shorten
 from fsljax.training.objectives import Cosine, Exemplar
 
 
@@ -34,6 +36,8 @@ def get_config(preset: str = "demo") -> Config:
         optimizer=OptimizerConfig(learning_rate=0.005),
         validation=ValidationConfig(every=3500 if tiered else 300, method="soc", shot=1, episodes=600),
     )
+    if preset in PUBLISHED:  # The paper does not say which form of SOC gave its figure.
+        config.eval.methods += ("soc@reference", "soc:alpha=0.8@reference")
     if preset == "demo":
         shorten(config.pretrain, steps=1000, batch_size=64, learning_rate=0.05)
         shorten(config.train, steps=600, batch_size=64, learning_rate=0.02)
@@ -43,4 +47,7 @@ def get_config(preset: str = "demo") -> Config:
         shorten(config.pretrain, steps=8000, batch_size=64, learning_rate=0.05)
         shorten(config.train, steps=6000, batch_size=64, learning_rate=0.05)
         exemplar.queue, exemplar.momentum, exemplar.temperature = 4096, 0.99, 0.1
+    if preset == "finetune":
+        config.pretrain = TrainConfig()
+        finetune(config.train)
     return config

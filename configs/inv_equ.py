@@ -1,15 +1,16 @@
 """Inv-Equ (Rizve et al. 2021) on ResNet-12 with DropBlock: a teacher, then a distilled student.
 
-    python -m fsljax.main --config configs/inv_equ.py                     # demo: synthetic scenes, two cores
-    python -m fsljax.main --config configs/inv_equ.py:small --data DIR    # real photos, two cores
-    python -m fsljax.main --config configs/inv_equ.py --data DIR          # paper: an accelerator
+    python -m fsljax.main --config configs/inv_equ.py                        # demo: synthetic scenes
+    python -m fsljax.main --config configs/inv_equ.py:small --data DIR       # real photos, two cores
+    python -m fsljax.main --config configs/inv_equ.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/inv_equ.py --data DIR             # paper: an accelerator
 
 For the teacher alone, add --config.train.objective=none. Figures are in docs/results.md.
 """
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
 from fsljax.core.settings import Suggested
-from fsljax.presets import LAPTOP, base_config, shorten
+from fsljax.presets import LAPTOP, PUBLISHED, base_config, finetune, shorten
 from fsljax.training.objectives import InvEqu
 
 
@@ -27,6 +28,9 @@ def generation(preset: str, distil: bool) -> TrainConfig:
     if preset in LAPTOP:
         shorten(stage, steps=200 if preset == "demo" else 2000, batch_size=12, learning_rate=3e-3)
         stage.optimizer.name, stage.optimizer.weight_decay = "adam", 0
+    if preset == "finetune":
+        stage.objective = InvEqu(distil, negatives=512, fresh=False)
+        finetune(stage, steps=100, batch_size=8)
     return stage
 
 
@@ -37,8 +41,9 @@ def get_config(preset: str = "demo") -> Config:
     config.backbone.crop_fraction = 1.0
     if preset in LAPTOP:
         config.backbone.pooling = Suggested("mean")
-    else:
+    elif preset in PUBLISHED:
         config.backbone.dropout, config.backbone.drop_block = 0.1, 2 if preset == "cifar" else 5
+        config.eval.methods += ("logistic:c=5", "head@reference", "tcpr@reference")  # The published rows.
     if preset in ("paper", "tiered"):  # The authors use one set of pixel statistics for both.
         config.backbone.mean, config.backbone.std = (0.47214, 0.45331, 0.40996), (0.27718, 0.26775, 0.28449)
     return config

@@ -1,15 +1,16 @@
 """Prototypical Networks on ResNet-12, as COSOC's authors train them.
 
-    python -m fsljax.main --config configs/protonet.py                     # demo: synthetic scenes, two cores
-    python -m fsljax.main --config configs/protonet.py:small --data DIR    # real photos, two cores
-    python -m fsljax.main --config configs/protonet.py --data DIR          # paper: an accelerator
+    python -m fsljax.main --config configs/protonet.py                        # demo: synthetic scenes
+    python -m fsljax.main --config configs/protonet.py:small --data DIR       # real photos, two cores
+    python -m fsljax.main --config configs/protonet.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/protonet.py --data DIR             # paper: an accelerator
 
 Measured and published figures are in docs/results.md.
 """
 
 from fsljax.config import AugmentConfig, Config, TrainConfig, ValidationConfig
 from fsljax.core.settings import Suggested
-from fsljax.presets import LAPTOP, base_config, shorten
+from fsljax.presets import LAPTOP, base_config, finetune, shorten
 from fsljax.training.objectives import ProtoNet
 
 
@@ -24,6 +25,9 @@ def get_config(preset: str = "demo") -> Config:
         config.train.objective = ProtoNet(way=16, shot=3, queries=3)
         config.train.augment = AugmentConfig(crop="pad")
         shorten(config.train, steps=600 if preset == "demo" else 1500, batch_size=96, learning_rate=0.05)
+    elif preset == "finetune":
+        config.train.objective = ProtoNet(way=8, shot=3, queries=5)
+        finetune(config.train)
     else:
         config.backbone.pooling = Suggested("unit")
     return config

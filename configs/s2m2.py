@@ -1,15 +1,16 @@
 """S2M2 with rotation (Mangla et al. 2020) on WRN-28-10: a rotation phase, then mixup with rotation.
 
-    python -m fsljax.main --config configs/s2m2.py                     # demo: synthetic scenes, two cores
-    python -m fsljax.main --config configs/s2m2.py:small --data DIR    # real photos, two cores
-    python -m fsljax.main --config configs/s2m2.py --data DIR          # paper: an accelerator
+    python -m fsljax.main --config configs/s2m2.py                        # demo: synthetic scenes
+    python -m fsljax.main --config configs/s2m2.py:small --data DIR       # real photos, two cores
+    python -m fsljax.main --config configs/s2m2.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/s2m2.py --data DIR             # paper: an accelerator
 
 `cifar` keeps miniImageNet's lengths. Measured and published figures are in docs/results.md.
 """
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
 from fsljax.models import BackboneConfig
-from fsljax.presets import LAPTOP, base_config, shorten
+from fsljax.presets import LAPTOP, PUBLISHED, base_config, finetune, shorten
 from fsljax.training.objectives import S2M2
 
 
@@ -37,8 +38,14 @@ def get_config(preset: str = "demo") -> Config:
         config.pretrain.optimizer.name = config.train.optimizer.name = "adam"
         config.pretrain.objective, config.train.objective = S2M2(scale=10, mixup=False), S2M2(scale=10)
         config.pretrain.augment.crop = config.train.augment.crop = "pad"
+    elif preset == "finetune":
+        finetune(config.pretrain, steps=200, batch_size=16)
+        finetune(config.train, steps=200, batch_size=32)
+        config.pretrain.objective, config.train.objective = S2M2(scale=10, mixup=False), S2M2(scale=10)
     elif preset == "cifar":
         config.backbone = BackboneConfig("wrn28_10", dropout=0.9, image_size=32, crop_fraction=32 / 36)
     else:
         config.backbone = BackboneConfig("wrn28_10", dropout=0.5, image_size=80, crop_fraction=80 / 92)
+    if preset in PUBLISHED:  # The published figures come from the authors' code.
+        config.eval.methods += ("head@reference", "tcpr@reference")
     return config

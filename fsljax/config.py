@@ -45,7 +45,7 @@ class DataConfig:
 
 @dataclass
 class AugmentConfig:
-    crop: Literal["resized", "pad", "none"] = "resized"
+    crop: Literal["resized", "pad", "none", "center"] = "resized"  # "center" is evaluation's view.
     min_area: Fraction = 0.08  # Of a random resized crop, as a share of the whole image.
     padding: Annotated[int, Between(0, 2048)] = 4  # In pixels, for `crop="pad"`.
     flip: bool = True
@@ -59,14 +59,17 @@ class AugmentConfig:
 
 @dataclass
 class OptimizerConfig:
-    name: Literal["sgd", "adam"] = "sgd"
+    name: Literal["sgd", "adam", "adamw"] = "sgd"
     learning_rate: Positive = 0.1  # As given: it is not scaled by the batch size.
     momentum: Share = 0.9
     nesterov: bool = True
-    weight_decay: Weight = 5e-4  # L2, added to the gradient of every trained tensor.
+    weight_decay: Weight = 5e-4  # Of every trained tensor: L2, added to its gradient, but for "adamw".
     schedule: Literal["cosine", "constant", "step"] = "cosine"
-    milestones: tuple[Share, ...] = ()  # "step" divides the rate by ten at these shares of the stage.
+    milestones: tuple[Share, ...] = ()  # "step" multiplies the rate by `decay` at these shares of the stage.
     warmup_steps: Natural = 0
+    frozen_stages: Natural = 0  # The backbone's first stages keep their weights and BatchNorm statistics.
+    decay: Fraction = 0.1
+    head_factor: Positive = 1.0  # Heads and a learner's weights take this many times the backbone's rate.
 
 
 @dataclass
@@ -85,6 +88,10 @@ class ObjectiveConfig(Variant, name="none"):
     def views(self) -> int:
         """How many independent crops of each image a batch holds."""
         return 1
+
+    def grid_sides(self) -> tuple[int, ...]:
+        """If those crops are the cells of grids, how many lie along a side of each."""
+        return ()
 
     def episode(self) -> tuple[int, int] | None:
         """Classes, and images of each, if a batch is made of episodes."""
@@ -128,6 +135,8 @@ class CosConfig:
     top_k: Crops = 3
     enlarge: Annotated[float, Between(1)] = 1.2  # Training widens a chosen crop by this factor.
     reference: bool = False  # The authors' code, where it departs from the paper.
+    # Scores the crops, at the run's image size: a run, a file or a Hugging Face name. Empty: the run's own.
+    backbone: str = ""
 
 
 @dataclass

@@ -1,12 +1,13 @@
 """What the shipped configs share: each preset's data, input size, backbone and evaluation."""
 
-from fsljax.config import Config, EvalConfig, OptimizerConfig, TrainConfig
+from fsljax.config import Config, EvalConfig, OptimizerConfig, TrainConfig, ValidationConfig
 from fsljax.core.errors import check_choice
 from fsljax.core.settings import Suggested
 from fsljax.models import BackboneConfig
 
-PRESETS = ("demo", "small", "paper", "tiered", "cifar")
+PRESETS = ("demo", "small", "paper", "tiered", "cifar", "finetune")
 LAPTOP = ("demo", "small")
+PUBLISHED = {"paper": "miniImageNet", "tiered": "tieredImageNet", "cifar": "CIFAR-FS"}  # And their data.
 
 _STATISTICS = {
     "paper": ((0.4712, 0.4499, 0.4031), (0.2726, 0.2634, 0.2794)),
@@ -16,13 +17,17 @@ _STATISTICS = {
 
 
 def base_config(name: str, preset: str) -> Config:
-    """A config that does not train yet: ResNet-12 for the benchmarks, and Conv-4 for two cores."""
+    """A config that does not train yet: ResNet-12 for the benchmarks, Conv-4 for two cores, and for
+    `finetune` ImageNet's ResNet-18."""
     check_choice("preset", preset, PRESETS)
     config = Config(name=name, preset=preset)
     if preset in LAPTOP:
         widths, pooling = ((24, 48, 64, 96), "mean") if preset == "demo" else ((32, 64, 96, 128), "flatten")
         config.backbone = BackboneConfig("conv4", widths, Suggested(pooling), image_size=32)
         config.eval = EvalConfig(episodes=600 if preset == "demo" else 2000)
+    elif preset == "finetune":
+        config.init, config.backbone = "timm/resnet18.a1_in1k", BackboneConfig("resnet18", image_size=128)
+        config.eval = EvalConfig(episodes=1000)
     else:
         mean, std = _STATISTICS[preset]
         config.backbone = BackboneConfig(
@@ -37,3 +42,27 @@ def shorten(stage: TrainConfig, steps: int, batch_size: int, learning_rate: floa
     stage.steps, stage.batch_size = steps, batch_size
     stage.optimizer = OptimizerConfig(learning_rate=learning_rate)
     stage.validation.every, stage.validation.episodes = -(-steps // 2), 300
+
+
+def finetune(stage: TrainConfig, steps: int = 400, batch_size: int = 64) -> None:
+    """Fits a recipe to a pretrained backbone and two cores.
+
+    With half of ResNet-18 frozen, an image costs 2.2 GFLOP at 128 px, and 400 steps of 64 cost 56 TFLOP.
+    """
+    stage.steps, stage.batch_size = steps, batch_size
+    warmup = steps // 10  # The head starts at random, and its first gradients are noise.
+    stage.optimizer = OptimizerConfig(
+        "adamw", 3e-4, weight_decay=0.05, warmup_steps=warmup, frozen_stages=2, head_factor=10
+    )
+    stage.validation = ValidationConfig(every=steps, episodes=300, keep="last")
+
+
+def classifier_then_episodes(config: Config, steps: int, batch_size: int) -> None:
+    """Fits a recipe of those two stages to two cores. The arguments are the second's."""
+    if config.preset == "finetune":
+        finetune(config.pretrain, steps=200)
+        finetune(config.train, steps, batch_size)
+    else:
+        longer = 1 if config.preset == "demo" else 10
+        shorten(config.pretrain, 800 * longer, batch_size=64, learning_rate=0.05)
+        shorten(config.train, steps * longer, batch_size, learning_rate=2e-3)

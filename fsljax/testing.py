@@ -33,7 +33,8 @@ def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
 
     assert not part.needs.pixels, "These checks have features, but no backbone."
     base = np.arange(60) % 6
-    given = Given(jnp.asarray(rows(base + 6).features), jnp.asarray(base), bank_way=6)
+    trained = {name: jnp.asarray(x, jnp.float32) for name, x in part.first_weights(_DIM, rng).items()}
+    given = Given(jnp.asarray(rows(base + 6).features), jnp.asarray(base), bank_way=6, trained=trained)
     learner = (Chain(part, Prototypes()) if isinstance(part, Transform) else part).bind(given)
     shape, query = Shape.of(labels[None], len(_SHOTS)), rows(np.arange(_QUERIES) % len(_SHOTS))
     tasks = [Task(rows(labels), jnp.asarray(labels), jax.random.key(0), query, *shape) for _ in range(2)]

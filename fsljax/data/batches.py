@@ -70,6 +70,7 @@ class _Loader:
     views: int
     fusion: Fusion | None
     rows: slice
+    grid_sides: tuple[int, ...]
 
     def __call__(self, indices: Int[np.ndarray, " batch"], rng: np.random.Generator) -> Batch:
         # Every host draws for the whole batch and keeps its rows, so all agree with a single host.
@@ -79,7 +80,13 @@ class _Loader:
         boxes = np.broadcast_to(crops.WHOLE_IMAGE, (*draws.shape[:2], 4))
         if self.fusion:
             boxes = self.fusion.regions(indices, draws[..., -1])
-        if self.augment.crop == "resized":
+        if self.grid_sides:  # DeepEMD enlarges each grid's cells by a factor from 1 to 3.
+            factors = 1 + 2 * draws[:, : len(self.grid_sides), -2]
+            boxes = crops.inside(crops.grid_boxes(self.grid_sides, factors), boxes)
+        elif self.augment.crop == "center":
+            region, config = (boxes[..., 2:] - boxes[..., :2]) * sizes, self.backbone
+            boxes = crops.inside(crops.center_boxes(region, config.crop_fraction, config.squash), boxes)
+        elif self.augment.crop == "resized":
             boxes = crops.random_boxes(draws, sizes, self.augment.min_area, boxes)
         sides = (boxes[..., 2:] - boxes[..., :2]) * sizes
         # A JPEG is decoded at the smallest scale that leaves every view its full resolution.
@@ -107,7 +114,8 @@ def training_batches(
         indices = grain.MapDataset.range(1).seed(seed).repeat().random_map(draw)
     else:
         indices = grain.MapDataset.range(len(images)).seed(seed).shuffle().repeat().batch(stage.batch_size)
-    return indices.random_map(_Loader(images, backbone, stage.augment, stage.objective.views(), fusion, rows))
+    views, sides = stage.objective.views(), stage.objective.grid_sides()
+    return indices.random_map(_Loader(images, backbone, stage.augment, views, fusion, rows, sides))
 
 
 def _draw_episodes(sampler: Sampler, count: int, _: int, rng: np.random.Generator) -> Int[np.ndarray, " n"]:

@@ -1,6 +1,6 @@
 """Boxes, and the pixels in them. A box is (x0, y0, x1, y1), relative to the image's width and height."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
@@ -59,6 +59,22 @@ def center_boxes(sizes: Sizes, fraction: float, squash: bool) -> Boxes:
     """The middle `fraction` of each side or, without `squash`, a square from the shorter side."""
     side = fraction * (np.ones(sizes.shape) if squash else sizes.min(-1, keepdims=True) / sizes)
     return np.concatenate([(1 - side) / 2, (1 + side) / 2], -1).astype(np.float32)
+
+
+def grid_boxes(
+    sides: Sequence[int], factors: Float[np.ndarray, "*batch grid"]
+) -> Float[np.ndarray, "*batch cell 4"]:
+    """The cells of each grid, row by row, enlarged about their centres by its factor and then clipped."""
+    cells = np.array(
+        [(x, y, side, grid) for grid, side in enumerate(sides) for y, x in np.ndindex(side, side)]
+    )
+    corners = [cells[:, :2] + 0.5 + sign * factors[..., cells[:, 3], None] / 2 for sign in (-1, 1)]
+    return (np.concatenate(corners, -1) / cells[:, 2:3]).clip(0, 1).astype(np.float32)
+
+
+def inside(boxes: Boxes, regions: Boxes) -> Boxes:
+    """From boxes relative to their regions, to boxes relative to the image."""
+    return np.tile(regions[..., :2], 2) + boxes * np.tile(regions[..., 2:] - regions[..., :2], 2)
 
 
 def enlarge(boxes: Boxes, factor: float) -> Boxes:

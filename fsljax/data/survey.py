@@ -141,11 +141,11 @@ def fingerprint(images: ImageSet) -> str:
 
 
 def warn_if_shrunk(images: ImageSet, image_size: int) -> None:
-    """COS and SOC crop down to 8% of an image's area, which needs the original's detail."""
+    """Training, COS and SOC crop down to 8% of an image's area, which needs the original's detail."""
     side = int(np.median(np.asarray(survey(images).sizes).min(axis=1)))
     if side <= 1.15 * image_size:  # The centre view's own margin: 92 px for 84, 256 for 224.
         logger.warning(
-            "The images are stored at about %d px. At an input size of %d px, COS and SOC will "
+            "The images are stored at about %d px. At an input size of %d px, training, COS and SOC will "
             "enlarge small crops that have little detail left. Shrunk copies are the suspected cause of "
             "reported shortfalls of 5 points or more. Use the original images if larger ones exist.",
             side,

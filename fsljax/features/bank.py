@@ -32,6 +32,8 @@ def given_for(needs: Needs, bank: Features | None, backbone: Backbone | None, sh
         if shared:
             copies, devices = _copies.setdefault(bank, {}), sharding.replicated()
             given = copies[devices] = copies.get(devices) or sharding.replicate(given)
+    if needs.trained:
+        given = dataclasses.replace(given, trained=backbone.carried() if backbone else {})
     return dataclasses.replace(given, backbone=backbone) if needs.pixels and backbone else given
 
 

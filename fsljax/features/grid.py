@@ -6,6 +6,7 @@ import numpy as np
 
 from fsljax.core.registry import register
 from fsljax.core.settings import Between
+from fsljax.data.crops import grid_boxes
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder
 from fsljax.features.views import Seeds, Size, ViewBoxes, Views
@@ -25,7 +26,4 @@ class Grid(Views):
         return self.coarse**2 + self.fine**2
 
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
-        cells = np.array([(x, y, n) for n in (self.coarse, self.fine) for y, x in np.ndindex(n, n)])
-        corners = [cells[:, :2] + 0.5 + side * self.enlarge / 2 for side in (-1, 1)]
-        boxes = (np.concatenate(corners, 1) / cells[:, 2:]).clip(0, 1)
-        return np.tile(boxes.astype(np.float32), (len(images), 1, 1))
+        return grid_boxes((self.coarse, self.fine), np.full((len(images), 2), self.enlarge))

@@ -28,9 +28,9 @@ Found = dict[str, np.ndarray]  # For one class: its best `boxes`, their `distanc
 
 def cos_inputs(backbone: Backbone, images: ImageSet, config: CosConfig, seed: int) -> dict[str, Any]:
     made_from = {"weights": weights.fingerprint(backbone), "data": survey.fingerprint(images)}
-    return made_from | {
-        "settings": settings.to_dict(config) | {"seed": seed, "size": backbone.config.image_size}
-    }
+    own = settings.to_dict(config) | {"seed": seed, "size": backbone.config.image_size}
+    del own["backbone"]  # The weights tell which it was, wherever they lie now.
+    return made_from | {"settings": own}
 
 
 def seek_foreground(

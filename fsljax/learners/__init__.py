@@ -6,6 +6,7 @@ from fsljax.learners import (  # noqa: F401
     bd_cspn,
     calibration,
     deepemd,
+    feat,
     head,
     laplacianshot,
     linear,

@@ -1,10 +1,11 @@
 """The contract that evaluation, validation, `predict` and saved classifiers all hold a method to."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from fsljax.core.parts import Part
@@ -25,6 +26,7 @@ class Needs(NamedTuple):
     bank: bool = False  # `given.bank`.
     validation: bool = False  # It stands for its `candidates`, of which validation classes choose one.
     solver: bool = True  # It may loop long or call LAPACK. Without, a CPU runs small chunks side by side.
+    trained: bool = False  # `given.trained`, which an objective has trained from `first_weights`.
 
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(*(ours or theirs for ours, theirs in zip(self, other, strict=True)))
@@ -39,6 +41,7 @@ class Given:
     bank_labels: Int[Array, " base"] = UNDECLARED
     backbone: Backbone = UNDECLARED
     bank_way: int = dataclasses.field(default=0, metadata={"static": True})
+    trained: Mapping[str, Array] = UNDECLARED  # The weights that the backbone carries, if any.
 
 
 class Step(Part):
@@ -54,6 +57,10 @@ class Step(Part):
     def bind(self, given: Given) -> Self:
         """Called once, outside `jit`. A setting whose default depends on the bank is resolved here."""
         return self.replace(given=given)
+
+    def first_weights(self, dim: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Where `given.trained` starts: vectors and matrices, whose names begin with the part's."""
+        return {}
 
     def candidates(self, shot: int) -> Sequence["Step"]:
         """What `auto` tries in its place on validation classes."""

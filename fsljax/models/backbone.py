@@ -83,6 +83,9 @@ class Backbone(nnx.Module):
         shapes = tuple(f"{name}:{'x'.join(map(str, value.shape))}" for name, value in weights.items())
         self.config = dataclasses.replace(self.config, learner_weights=shapes)
 
+    def carried(self) -> dict[str, Array]:
+        return {name: weight[...] for name, weight in self.learner_weights.items()}
+
     def check_size(self, size: int) -> None:
         """Raises `UserError` unless images of this many pixels a side can be given."""
         if not self.min_size <= size <= MAX_SIZE:

@@ -9,11 +9,14 @@ from fsljax.core import settings, sharding
 from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.episodes import Sampler
+from fsljax.data.survey import warn_if_shrunk
 from fsljax.evaluation.compare import check_protocol
 from fsljax.evaluation.datasets import Opener
 from fsljax.evaluation.method import parse_method
 from fsljax.models import Backbone
-from fsljax.runs import lineage
+from fsljax.presets import PUBLISHED
+from fsljax.runs import lineage, load_backbone
+from fsljax.training.frozen import check_frozen
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +40,11 @@ def check_config(config: Config) -> Config:
     if config.pretrain.foreground == "cos":
         raise UserError("COS runs after pretraining. Set train.foreground=cos, not pretrain.foreground.")
     if config.train.enabled and config.train.foreground == "cos":
-        if not (config.pretrain.enabled or config.init):
-            raise UserError("COS needs a trained backbone: give pretrain an objective, or set --config.init.")
+        if not (config.pretrain.enabled or config.init or config.cos.backbone):
+            raise UserError(
+                "COS needs a trained backbone: give pretrain an objective, or set --config.init or "
+                "--config.cos.backbone."
+            )
         if config.cos.top_k > config.cos.crops:
             raise UserError(f"cos.top_k ({config.cos.top_k}) cannot exceed cos.crops ({config.cos.crops}).")
     for text in config.eval.methods:
@@ -50,8 +56,12 @@ def check_data(config: Config, data: Benchmark, backbone: Backbone, record: dict
     """`record` is what the run will store as `data.json`."""
     if config.eval.image_size:
         backbone.check_size(config.eval.image_size)
+    _warn_of_departures(config, data, backbone)
+    if config.cos.backbone and config.train.enabled and config.train.foreground == "cos":
+        load_backbone(config.cos.backbone, backbone.config.image_size)
     protocols = [config.eval]
     for name, stage in config.stages().items():
+        check_frozen(backbone, stage.optimizer.frozen_stages)
         images = data.with_boxes("train") if stage.foreground == "boxes" else data["train"]
         if len(images.classes) < 2:
             raise UserError(f"Training needs two classes or more, but {data.name}/train has one.")
@@ -67,6 +77,18 @@ def check_data(config: Config, data: Benchmark, backbone: Backbone, record: dict
         )
         target.warn_if_seen()
         check_protocol(target.source, protocol, target.base, target.validation)
+
+
+def _warn_of_departures(config: Config, data: Benchmark, backbone: Backbone) -> None:
+    """From the published protocols, where a run would otherwise pass for one of them."""
+    own = {benchmark: preset for preset, benchmark in PUBLISHED.items()}.get(data.dataset.benchmark)
+    if own and config.preset in PUBLISHED and own != config.preset and config.stages():
+        message = "%s is %s, but the preset %s is made for %s. Its own is --config %s:%s."
+        names = data.name, data.dataset.benchmark, config.preset, PUBLISHED[config.preset], config.name, own
+        logger.warning(message, *names)
+    cropping = any(s.augment.crop == "resized" or s.foreground != "none" for s in config.stages().values())
+    if cropping and not data.dataset.synthetic and own != "cifar":  # CIFAR has no larger originals.
+        warn_if_shrunk(data["train"], backbone.config.image_size)
 
 
 def validation_protocol(test: EvalConfig, stage: TrainConfig, data: Benchmark) -> EvalConfig | None:

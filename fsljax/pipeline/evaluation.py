@@ -21,6 +21,7 @@ from fsljax.features.bank import bank_features
 from fsljax.features.extract import Extractor
 from fsljax.learners.driver import Fitted
 from fsljax.models import Backbone
+from fsljax.pipeline.published import add_published
 from fsljax.report import sheets
 from fsljax.runs import Run, training_splits
 
@@ -58,6 +59,7 @@ def evaluation_stage(
         if keep and sharding.is_leader() and not storage.exists(folder.bank_file):
             save_features(bank, folder.bank_file)
     content, (outcomes,) = evaluate_targets([target], config.eval)
+    add_published(content["results"], config, data.dataset.benchmark)
     content["made_from"], content["protocol"]["training_seed"] = made_from, config.seed
     assert isinstance(target.source, Extractor)
     sheet = _matches(target.source, outcomes, config.eval.seed)  # Every host takes part in embedding.

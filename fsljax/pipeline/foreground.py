@@ -20,7 +20,7 @@ from fsljax.foreground.fusion import box_overlap, fusion_from_cos, fusion_from_s
 from fsljax.foreground.seek import cos_inputs, seek_foreground
 from fsljax.models import Backbone
 from fsljax.report import sheets
-from fsljax.runs import Run
+from fsljax.runs import Run, load_backbone
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +39,10 @@ def foreground_stage(
         logger.info("%s: already done.", stage.foreground)
         made_from = {"data": survey.fingerprint(images)}
         if stage.foreground == "cos":
-            made_from = cos_inputs(backbone, images, config.cos, config.seed)
+            made_from = cos_inputs(_scorer(config, backbone), images, config.cos, config.seed)
         return fusion_from(config, stage, ForegroundBoxes.load(file, made_from))
     if stage.foreground == "cos":
         logger.info("cos: %d crops of each of %d images.", config.cos.crops, len(images))
-        survey.warn_if_shrunk(images, backbone.config.image_size)
     found = search(config, stage, images, backbone, folder.cache)
     if sharding.is_leader():
         if stage.foreground == "cos":
@@ -61,7 +60,7 @@ def search(
 ) -> ForegroundBoxes:
     """By COS or by a saliency detector."""
     if stage.foreground == "cos":
-        return seek_foreground(backbone, images, config.cos, config.seed, cache)
+        return seek_foreground(_scorer(config, backbone), images, config.cos, config.seed, cache)
     boxes = np.empty((len(images), 4), np.float32)
     with progress(stage.foreground, len(images), "images") as advance:
         for rows in np.array_split(np.arange(len(images)), -(-len(images) // _SALIENCY_CHUNK)):
@@ -70,6 +69,10 @@ def search(
             advance(len(rows))
     made_from = {"data": survey.fingerprint(images)}
     return ForegroundBoxes(images.names, boxes[:, None], np.ones((len(boxes), 1)), made_from)
+
+
+def _scorer(config: Config, backbone: Backbone) -> Backbone:
+    return load_backbone(config.cos.backbone, backbone.config.image_size) if config.cos.backbone else backbone
 
 
 def fusion_from(config: Config, stage: TrainConfig, found: ForegroundBoxes) -> Fusion:

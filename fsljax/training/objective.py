@@ -57,3 +57,11 @@ def cross_entropy(logits: Float[Array, "*batch classes"], labels: Int[Array, "*b
 
 def classification(logits: Float[Array, "*batch classes"], labels: Int[Array, "*batch"]) -> Metrics:
     return {"loss": cross_entropy(logits, labels), "accuracy": 100 * (logits.argmax(-1) == labels).mean()}
+
+
+def divergence(
+    student: Float[Array, "*batch classes"], teacher: Float[Array, "*batch classes"], temperature: float
+) -> Float[Array, ""]:
+    """Hinton et al.'s loss for distillation: T² · KL(teacher ‖ student), of logits softened by T."""
+    logs = jax.nn.log_softmax(student / temperature), jax.nn.log_softmax(teacher / temperature)
+    return temperature**2 * optax.losses.kl_divergence_with_log_targets(*logs).mean()

@@ -15,6 +15,7 @@ from fsljax.data.batches import Batch
 from fsljax.models import Backbone
 from fsljax.models.flax_layers import at_rest, in_mode
 from fsljax.models.layers import Train
+from fsljax.training.frozen import stage_weights
 from fsljax.training.objective import TRAINED, Metrics, Objective
 
 
@@ -26,21 +27,28 @@ class State(NamedTuple):
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     rate, warmup = config.learning_rate, min(config.warmup_steps, steps - 1)
+    drops = [round(at * steps) for at in config.milestones]
     main = {
         "cosine": optax.cosine_decay_schedule(rate, steps - warmup),
         "constant": optax.constant_schedule(rate),
-        "step": lambda n: rate * 0.1 ** sum(n + warmup >= round(at * steps) for at in config.milestones),
+        "step": lambda n: rate * config.decay ** sum(n + warmup >= drop for drop in drops),
     }[config.schedule]
     return optax.join_schedules([lambda n: rate * (n + 1) / warmup, main], [warmup]) if warmup else main
 
 
 def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+    if config.name == "adamw":
+        return optax.adamw(schedule, weight_decay=config.weight_decay)
     descent = (
         optax.adam(schedule)
         if config.name == "adam"
         else optax.sgd(schedule, config.momentum, config.nesterov)
     )
     return optax.chain(optax.add_decayed_weights(config.weight_decay), descent)
+
+
+def _in_head(path: tuple[Any, ...]) -> bool:
+    return path[0].key != "backbone" or path[1].key == "learner_weights"
 
 
 def make_step(
@@ -54,8 +62,11 @@ def make_step(
         if isinstance(module, Backbone):
             halved = precision == "bfloat16" or (precision == "auto" and sharding.on_accelerator())
             module.dtype = "bfloat16" if halved else "float32"
+            module.frozen_stages = config.frozen_stages
+    frozen = {("backbone", *path) for path in stage_weights(computing.backbone, config.frozen_stages)}
+    trained = nnx.All(TRAINED, lambda path, _: path not in frozen)
     graph, variables = nnx.split(computing)
-    params, rest = nnx.filter_state(variables, TRAINED), nnx.filter_state(variables, nnx.Not(TRAINED))
+    params, rest = nnx.split_state(variables, trained, ...)
 
     def step(state: State, batch: Batch, n: Int[Array, ""]) -> tuple[State, Metrics]:
         def loss(params: nnx.State) -> tuple[Array, tuple[Metrics, nnx.State]]:
@@ -63,10 +74,13 @@ def make_step(
             train, exact = Train(jax.random.fold_in(jax.random.key(seed), n), n), precision == "float32"
             with jax.default_matmul_precision("highest" if exact else None), in_mode(model, train):
                 metrics = model(batch, train)
-            return metrics["loss"], (metrics, nnx.state(model, nnx.Not(TRAINED)))
+            return metrics["loss"], (metrics, nnx.state(model, nnx.Not(trained)))
 
         gradients, (metrics, rest) = jax.grad(loss, has_aux=True)(state.params)
         updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
+        updates = jax.tree.map_with_path(
+            lambda path, x: config.head_factor * x if _in_head(path) else x, updates
+        )
         params = optax.apply_updates(state.params, updates)
         return State(params, rest, optimizer_state), metrics | {"learning_rate": schedule(n)}
 

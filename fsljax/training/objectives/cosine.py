@@ -6,7 +6,7 @@ from fsljax.config import ObjectiveConfig
 from fsljax.core.settings import Positive
 from fsljax.data.batches import Batch
 from fsljax.models.heads import CosineHead
-from fsljax.models.layers import Train
+from fsljax.models.layers import Linear, Train
 from fsljax.training.objective import Metrics, Objective, Setup, classification
 
 
@@ -22,7 +22,7 @@ class Cosine(ObjectiveConfig, name="cosine"):
 
 
 class Classification(Objective):
-    def __init__(self, setup: Setup, head: CosineHead):
+    def __init__(self, setup: Setup, head: CosineHead | Linear):
         super().__init__(setup)
         self.head = head
 

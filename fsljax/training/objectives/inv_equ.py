@@ -6,7 +6,6 @@ from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -20,7 +19,7 @@ from fsljax.models import Backbone
 from fsljax.models.backbone import Width
 from fsljax.models.heads import Mlp
 from fsljax.models.layers import Linear, Train, normal
-from fsljax.training.objective import Metrics, Objective, Setup, classification, cross_entropy
+from fsljax.training.objective import Metrics, Objective, Setup, classification, cross_entropy, divergence
 
 TRANSFORMS = 16
 
@@ -140,13 +139,9 @@ def invariance_loss(
 
 
 def distillation_loss(student: Outputs, teacher: Outputs, temperature: float) -> Float[Array, ""]:
-    def divergence(ours: Array, theirs: Array) -> Array:
-        logs = jax.nn.log_softmax(ours / temperature), jax.nn.log_softmax(theirs / temperature)
-        return temperature**2 * optax.losses.kl_divergence_with_log_targets(*logs).mean()
-
     return (
-        divergence(student.classes, teacher.classes)
-        + divergence(student.transforms, teacher.transforms)
+        divergence(student.classes, teacher.classes, temperature)
+        + divergence(student.transforms, teacher.transforms, temperature)
         + jnp.square(student.invariant - teacher.invariant).mean()
         + jnp.square(student.features - teacher.features).mean()
     )

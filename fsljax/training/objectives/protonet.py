@@ -6,28 +6,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from fsljax.config import ObjectiveConfig, TrainConfig
-from fsljax.core.errors import UserError
-from fsljax.core.settings import Count, Positive, Several
+from fsljax.core.settings import Positive
 from fsljax.data.batches import Batch
 from fsljax.methods.prototypes import prototype_scores
 from fsljax.models.layers import Train
-from fsljax.training.objective import Metrics, Objective, Setup, classification
+from fsljax.training.episodic import EpisodicConfig, episode_classification
+from fsljax.training.objective import Metrics, Objective, Setup
 
 
 @dataclass
-class ProtoNet(ObjectiveConfig, name="protonet"):
-    way: Several = 5
-    shot: Count = 5
-    queries: Count = 15
+class ProtoNet(EpisodicConfig, name="protonet"):
     scale: Positive = 10.0  # At the start.
-
-    def episode(self) -> tuple[int, int]:
-        return self.way, self.shot + self.queries
-
-    def check(self, stage: TrainConfig, earlier: ObjectiveConfig) -> None:
-        if stage.batch_size % (size := self.way * (self.shot + self.queries)):
-            raise UserError(f"batch_size ({stage.batch_size}) must hold whole episodes of {size} images.")
 
     def build(self, setup: Setup) -> Objective:
         return Episodic(setup, self)
@@ -43,5 +32,4 @@ class Episodic(Objective):
         episodes = features.reshape(-1, *self.config.episode(), features.shape[-1])
         support, query = jnp.split(episodes, [self.config.shot], axis=2)
         cosines = jax.vmap(prototype_scores)(support, query.reshape(len(query), -1, query.shape[-1]))
-        labels = jnp.repeat(jnp.arange(self.config.way), self.config.queries)
-        return classification(self.scale[...] * cosines, jnp.broadcast_to(labels, cosines.shape[:2]))
+        return episode_classification(self.scale[...] * cosines)

@@ -1,0 +1,55 @@
+"""FEAT (Ye et al. 2020): trains the learner `feat` and its backbone together, on episodes."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from fsljax.core.settings import Count, Positive, Weight
+from fsljax.data.batches import Batch
+from fsljax.learners import Given, feat
+from fsljax.methods.prototypes import squared_distances
+from fsljax.models.layers import Train, dropout
+from fsljax.training.episodic import EpisodicConfig, episode_classification
+from fsljax.training.objective import Metrics, Objective, Setup
+
+
+@dataclass
+class Feat(EpisodicConfig, name="feat"):
+    shot: Count = 1
+    weight: Weight = 0.01  # Of the contrastive loss. At five shots the authors take 0.1,
+    temperature: Positive = 64.0  # and 32 for this, its temperature.
+
+    def build(self, setup: Setup) -> Objective:
+        return SetToSet(setup, self)
+
+
+class _InTraining(feat.Feat):
+    def dropout(self, x: Array, rate: float, key: PRNGKeyArray) -> Array:
+        return dropout(x, rate, Train(key))
+
+
+class SetToSet(Objective):
+    def __init__(self, setup: Setup, config: Feat):
+        super().__init__(setup)
+        self.config, rng = config, np.random.default_rng(np.asarray(jax.random.key_data(setup.rngs.params())))
+        weights = feat.Feat().first_weights(self.backbone.dim, rng)
+        self.backbone.carry({name: jnp.asarray(value, jnp.float32) for name, value in weights.items()})
+
+    def __call__(self, batch: Batch, train: Train) -> Metrics:
+        config, features = self.config, self.backbone(self.views(batch, train)[:, 0], train)
+        learner = _InTraining().bind(Given(trained=self.backbone.carried()))
+        metrics = episode_classification(config.scores(learner, features[:, None], train.next_key()))
+
+        # Eq. 7: a class's support and queries pass through the attention together, and give its centre.
+        (way, size), dim = config.episode(), features.shape[1]
+        classes = features.reshape(-1, size, dim)
+        keys = jax.random.split(train.next_key(), len(classes))
+        centres = jax.vmap(learner.attend, (0, None, 0))(classes, jnp.ones(size, bool), keys).mean(1)
+        distances = jax.vmap(squared_distances)(
+            features.reshape(-1, way * size, dim), centres.reshape(-1, way, dim)
+        )
+        contrast = episode_classification(-distances / config.temperature)["loss"]
+        return metrics | {"loss": metrics["loss"] + config.weight * contrast, "contrast": contrast}

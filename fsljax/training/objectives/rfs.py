@@ -1,0 +1,46 @@
+"""RFS (Tian et al. 2020): a second linear classifier learns from the labels and from the first."""
+
+from dataclasses import dataclass
+
+from flax import nnx
+
+from fsljax.config import ObjectiveConfig, TrainConfig
+from fsljax.core.errors import UserError
+from fsljax.core.settings import Positive, Share
+from fsljax.data.batches import Batch
+from fsljax.models.layers import Linear, Train
+from fsljax.training.objective import Metrics, Objective, Setup, classification, divergence
+from fsljax.training.objectives.cosine import Classification
+from fsljax.training.objectives.linear import LinearBaseline
+
+
+@dataclass
+class Rfs(ObjectiveConfig, name="rfs"):
+    share: Share = 0.5  # Of the teacher in the loss. The labels have the rest.
+    temperature: Positive = 4.0
+    fresh: bool = True  # The student starts from random weights. Otherwise, from its teacher's.
+
+    def check(self, stage: TrainConfig, earlier: ObjectiveConfig) -> None:
+        if not isinstance(earlier, LinearBaseline):
+            raise UserError("rfs needs a teacher: pretrain with the objective linear.")
+
+    def build(self, setup: Setup) -> Objective:
+        return Distillation(setup, self)
+
+
+class Distillation(Objective):
+    def __init__(self, setup: Setup, config: Rfs):
+        super().__init__(setup)
+        assert isinstance(setup.earlier, Classification)
+        self.config, self.frozen = config, nnx.Dict(backbone=setup.backbone, head=setup.earlier.head)
+        self.backbone = setup.student(config.fresh)
+        self.head = Linear(self.backbone.dim, setup.classes, rngs=setup.rngs)
+
+    def __call__(self, batch: Batch, train: Train) -> Metrics:
+        pixels, share = self.views(batch, train)[:, 0], self.config.share
+        logits = self.head(self.backbone(pixels, train))
+        metrics = classification(logits, batch.labels)
+        taught = divergence(
+            logits, self.frozen["head"](self.frozen["backbone"](pixels)), self.config.temperature
+        )
+        return metrics | {"loss": (1 - share) * metrics["loss"] + share * taught, "distillation": taught}

@@ -8,8 +8,9 @@ from experiments.variants import cos_from_scratch, finetuned
 
 def main(argv: Argv = None) -> None:
     study = Study("ablation", flags(__doc__), argv)
+    tuned = {"CC+FT": finetuned(study, cos=False), "CC+FT+COS": finetuned(study, cos=True)}
     scratch = {"CC": study.run("cosine"), "CC+COS": cos_from_scratch(study)}
-    runs = scratch | {"CC+FT": finetuned(study, cos=False), "CC+FT+COS": finetuned(study, cos=True)}
+    runs = scratch | tuned
     on_boxes = {" → foreground": "box"} if study.has_boxes else {}
     methods = {"": "proto", "+multicrop": "multicrop", "+SOC": "soc"} | on_boxes
     scores: Scores = {}
@@ -19,6 +20,7 @@ def main(argv: Argv = None) -> None:
     pairs = [(a + suffix, b + suffix) for a, b in trainings for suffix in ("", "+SOC", *on_boxes)]
     pairs += [(f"{name}+SOC", name + suffix) for name in runs for suffix in methods if suffix != "+SOC"]
     key = "CC: the cosine classifier. FT: fine-tuned from Exemplar. → foreground: evaluated on true boxes."
+    study.record(scores, pairs)
     study.write([key, *compared(scores, pairs), final_errors(scratch)], accuracy_plot(scores, [scratch]))
 
 

@@ -16,12 +16,19 @@ def main(argv: Argv = None) -> None:
     (sets, bank), shot = study.features(*study.args.targets), min(study.protocol.shots)
     names, columns = [novel.name for novel in sets], []
     methods = [study.tcpr, "tcpr-transductive", "tcpr-adaptive", *RIVALS]
-    reference = f"{study.tcpr}@reference", "head@reference"
+    reference = [f"{name}@reference" for name in (study.tcpr, "tcpr-transductive", "tcpr-support")]
     for novel in sets:
-        outcomes = study.outcomes(novel, ["head", *methods, *reference], bank, shots=(shot,))
+        outcomes = study.outcomes(
+            novel, ["head", *methods, "head@reference", *reference], bank, shots=(shot,)
+        )
         columns.append({outcome.method.text: outcome.accuracies for outcome in outcomes})
     lines = [[method, *(interval(column[method]) for column in columns)] for method in columns[0]]
-    pairs = [*((method, "head") for method in methods), *((study.tcpr, rival) for rival in RIVALS), reference]
+    pairs = [*((method, "head") for method in methods), *((study.tcpr, rival) for rival in RIVALS)]
+    pairs += [(method, "head@reference") for method in reference]
+    study.record(
+        {f"{name}: {m}": {shot: x} for name, c in zip(names, columns, strict=True) for m, x in c.items()},
+        [(f"{name}: {a}", f"{name}: {b}") for name in names for a, b in pairs],
+    )
     gains = {f"{a} vs {b}": [column[a] - column[b] for column in columns] for a, b in pairs}
     differences = [[name, *(interval(gain, "+.2f") for gain in row)] for name, row in gains.items()]
     figure, (axes,) = panels(1, size=(9, 4.5))

@@ -33,10 +33,20 @@ def compared(scores: Scores, pairs: Pairs, title: str = "Accuracy in %") -> list
     shots = list(next(iter(scores.values())))
     header = ["", *(f"{shot}-shot" for shot in shots)]
     rows = [[row, *map(interval, cells.values())] for row, cells in scores.items()]
+    scored = [(a, b) for a, b in pairs if a in scores and b in scores]
     gains = [
-        [f"{a} vs {b}", *(interval(scores[a][s] - scores[b][s], "+.2f") for s in shots)] for a, b in pairs
+        [f"{a} vs {b}", *(interval(scores[a][s] - scores[b][s], "+.2f") for s in shots)] for a, b in scored
     ]
     return [table(title, header, rows), table("Paired differences", header, gains)]
+
+
+def figure_table(title: str, figures: Mapping[str, Mapping[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for cells in figures.values() for name in cells))
+    spelled = {
+        row: {n: f"{x:.3f}" if isinstance(x, float) else x for n, x in c.items()}
+        for row, c in figures.items()
+    }
+    return table(title, ["", *names], [[row, *(c.get(n, "") for n in names)] for row, c in spelled.items()])
 
 
 def panels(columns: int, rows: int = 1, size: tuple[float, float] = (4.6, 3.6)) -> tuple[Figure, Any]:

@@ -22,6 +22,7 @@ def main(argv: Argv = None) -> None:
             pairs += [(f"{a} → {images}", f"{b} → {images}") for images in VIEWS]
     errors = final_errors({name: run for runs in groups for name, run in runs.items()})
     tables = compared(scores, pairs, "Accuracy in %, by training images → evaluation images")
+    study.record(scores, pairs)
     study.write([*tables, errors], accuracy_plot(scores, groups))
 
 

@@ -12,6 +12,7 @@ from experiments.study import Argv, Study, flags, launch
 from experiments.variants import cos_from_scratch
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
+from fsljax.evaluation.datasets import Target
 from fsljax.features.extract import Extractor
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 
@@ -32,6 +33,13 @@ class Cropped:
         return np.asarray(image.crop((*np.floor(box[:2]), *np.ceil(box[2:]))))
 
 
+def within(target: Target, boxes: Float[np.ndarray, "image 4"]) -> Target:
+    assert isinstance(target.source, Extractor)
+    source, images = target.source, target.source.images
+    inside = ImageSet(images.names, images.labels, images.classes, Cropped(images, boxes))
+    return dataclasses.replace(target, source=dataclasses.replace(source, images=inside))
+
+
 def main(argv: Argv = None) -> None:
     parser = flags(__doc__)
     parser.add_argument("--detectors", nargs="+", choices=list(DETECTORS), default=list(DETECTORS))
@@ -45,14 +53,11 @@ def main(argv: Argv = None) -> None:
     tables = compared(trained, pairs, "Used in training: accuracy in %")
 
     target = study.target(cos, ["box" if study.has_boxes else "proto"])
-    source = target.source
-    assert isinstance(source, Extractor)
-    images, viewed = source.images, study.score(target, {"COS": "multicrop", "COSOC": "soc"})
+    assert isinstance(target.source, Extractor)
+    images, viewed = target.source.images, study.score(target, {"COS": "multicrop", "COSOC": "soc"})
     found = {f"COS+{name.upper()}": saliency_boxes(images, name) for name in detectors}
     for name, boxes in (found | ({} if images.boxes is None else {"COS+true box": images.boxes})).items():
-        inside = ImageSet(images.names, images.labels, images.classes, Cropped(images, boxes))
-        cropped = dataclasses.replace(target, source=dataclasses.replace(source, images=inside))
-        viewed |= study.score(cropped, {name: "multicrop"})
+        viewed |= study.score(within(target, boxes), {name: "multicrop"})
     pairs = [(name, "COS") for name in viewed if name != "COS"] + [("COSOC", name) for name in found]
     tables += compared(viewed, pairs, "Used in evaluation: accuracy in %")
     if images.boxes is not None:

@@ -32,6 +32,7 @@ from fsljax.features.bank import bank_features
 from fsljax.features.extract import Extractor, Source
 from fsljax.features.files import is_feature_file
 from fsljax.pipeline import run
+from fsljax.presets import PUBLISHED
 from fsljax.runs import Run, training_splits
 
 Argv = Sequence[str] | None
@@ -122,12 +123,14 @@ class Study:
     def run(self, recipe: str, changes: Mapping[str, str] = {}) -> Path:
         """Trains or resumes the run unless it is finished. Nothing is written into a finished one."""
         folder = self.folder(recipe, config := self.config(recipe, changes))
+        if recipe == "tcpr" and self.preset in PUBLISHED and not folder.exists():
+            return self.run("s2m2", changes)  # The same training, which takes days.
         if self.finished(folder, config):
             return folder
         if self.preset == "paper" and not (self.args.preset or sharding.on_accelerator()):
             raise UserError(
                 "With --data the default preset is `paper`, which would take months without an accelerator. "
-                "Name one: --preset small suits a laptop, and --preset paper insists."
+                "Name one: --preset finetune or small suits a laptop, and --preset paper insists."
             )
         if not folder.name.endswith(f"-seed{config.seed}"):
             config.eval.methods = ("proto",)  # A variant serves only studies, which evaluate it themselves.
@@ -194,10 +197,31 @@ class Study:
             for row, method in methods.items()
         }
 
-    def write(self, tables: Sequence[str], figure: Figure, episodes: bool = True) -> None:
+    def record(
+        self,
+        scores: Scores,
+        pairs: Sequence[tuple[str, str]],
+        figures: Mapping[str, Mapping[str, float]] = {},
+    ) -> None:
+        """Stores what `experiments.seeds` joins. `pairs` may name rows that other commands will score."""
+        rounded = {row: {s: x.round(3).tolist() for s, x in cells.items()} for row, cells in scores.items()}
+        protocol = {k: v for k, v in settings.to_dict(self.protocol).items() if k not in ("methods", "shots")}
+        about = {"study": self.name, "data": list(self._described), "protocol": protocol}
+        own = {"command": self.command, "devices": sharding.describe(), "seed": self.seed}
+        content = {"scores": rounded, "pairs": pairs, "figures": dict(figures)}
+        storage.write_json(f"{self._stem}.json", {"about": about, **own, **content})
+
+    @property
+    def _stem(self) -> Path:
         name = f"{self.name}-{short(self.args.backbone or self.preset)}-{short(self.data)}-seed{self.seed}"
-        stem = Path(self.args.output or self.runs / "studies" / name).expanduser()
-        p, caption = self.protocol, f"Data: {', '.join(self._described)}. Intervals are 95%."
+        return Path(self.args.output or self.runs / "studies" / name).expanduser()
+
+    def write(self, tables: Sequence[str], figure: Figure, episodes: bool = True) -> None:
+        stem, p, caption = (
+            self._stem,
+            self.protocol,
+            f"Data: {', '.join(self._described)}. Intervals are 95%.",
+        )
         if episodes:
             caption += (
                 f" {p.repeats} × {p.episodes:,} episodes, {p.way}-way, with {p.queries} queries a class."

@@ -26,6 +26,7 @@ def main(argv: Argv = None) -> None:
     axes.legend()
     p = study.protocol
     title = f"Accuracy in %, over {p.repeats} × {p.episodes:,} episodes with {p.queries} queries a class"
+    study.record(scores, pairs)
     study.write(compared(scores, pairs, title), figure, episodes=False)
 
 

@@ -63,9 +63,7 @@ def input_pipeline(effort: Effort) -> Iterator[Row]:
         lambda batch: augment(batch.pixels, batch.zoom, jax.random.key(0), config.pretrain.augment)
     )
     share = min(seconds(lambda: on_device(batch).block_until_ready()) for _ in range(3)) / len(images)
-    work = (
-        f"Exemplar's views of 500 × 375 JPEGs, one core, plus {1e3 * share:.2g} ms an image on the device"
-    )
+    work = f"Exemplar's views of 500 × 375 JPEGs, one core, plus {1e3 * share:.2g} ms an image on the device"
     theirs = {"torchvision": _torchvision(images, config.backbone) if installed("torchvision") else None}
     row = race(work, "images", len(images), lambda: batches[next(steps)], theirs, effort.rounds)
     yield dataclasses.replace(row, compile_seconds=None)

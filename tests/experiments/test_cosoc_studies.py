@@ -147,10 +147,11 @@ def test_silhouettes_of_scenes_match_their_images_in_a_subset(monkeypatch):
 
 
 def test_tcpr_main(study):
-    accuracies, differences = study("tcpr_main", "--recipes", "cosine")
+    accuracies, differences = study("tcpr_main", "--recipes", "cosine", "--rivals")
     assert_differences(accuracies, differences)
     assert list(differences) == [
-        f"cosine{x} + TCPR vs cosine{x}" for x in ("", ", reference", ", nine crops")
+        f"cosine{x} + TCPR vs cosine{x}"
+        for x in ("", ", reference", ", nine crops", ", nine crops, reference")
     ]
     assert differences["cosine + TCPR vs cosine"] != [0]
 

@@ -1,6 +1,6 @@
 """TCPR (Xu et al. 2022), with each way to estimate the task's centroid."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from fsljax.methods.tcpr import mean_centroid, remove_projection, task_centroid
 from fsljax.methods.transforms import power_transform
 
 Centroid = Float[Array, " dim"]
-_HEAD, _REFERENCE = {"classifier": "head"}, {"reference": True}
+_REFERENCE = {"reference": True}
 
 
 def default_k(bank_size: int) -> int:
@@ -22,32 +22,44 @@ def default_k(bank_size: int) -> int:
     return max(min(10_000, round(bank_size * 10_000 / 38_400)), 1)
 
 
+class ProjectionRemoval(Transform):
+    """Takes the centroid that `fit` finds out of every feature (Eq. 6)."""
+
+    implies: ClassVar = {"classifier": "head"}
+    reference = False  # A subclass that declares it makes it a setting.
+
+    def apply(self, state: Centroid, rows: Rows) -> Rows:
+        if self.reference:
+            return rows.mapped(lambda x: remove_projection(power_transform(x), state, renormalize=False))
+        return rows.mapped(lambda x: remove_projection(x, state))
+
+    def seen(self, features: Float[Array, "n dim"]) -> Float[Array, "m dim"]:
+        """The authors' code takes a power first, and averages before it normalises."""
+        return power_transform(features).sum(0, keepdims=True) if self.reference else features
+
+
 @register("tcpr")
-class Tcpr(Transform):
+class Tcpr(ProjectionRemoval):
     """TCPR, with the centroid of the k nearest base features."""
 
     k: Natural = 0  # With 0, `default_k`.
     p: Weight = 0.5
     reference: bool = False
-    needs, implies, authors, traced = Needs(bank=True), _HEAD, _REFERENCE, ("k",)
+    needs, authors, traced = Needs(bank=True), _REFERENCE, ("k",)
 
     def bind(self, given: Given) -> Self:
         return super().bind(given).replace(k=min(self.k, len(given.bank)) or default_k(len(given.bank)))
 
     def fit(self, task: Task) -> Centroid:
-        support = _seen(task.support.features, self.reference)
-        return task_centroid(support, self.given.bank, k=self.k, p=self.p)
-
-    def apply(self, state: Centroid, rows: Rows) -> Rows:
-        return _removed(state, rows, self.reference)
+        return task_centroid(self.seen(task.support.features), self.given.bank, k=self.k, p=self.p)
 
 
 @register("tcpr-adaptive")
-class AdaptiveTcpr(Transform):
+class AdaptiveTcpr(ProjectionRemoval):
     """TCPR, with k chosen for each task: the power of four whose centroid is nearest the support's mean."""
 
     p: Weight = 0.5
-    needs, implies = Needs(bank=True), _HEAD
+    needs = Needs(bank=True)
 
     def fit(self, task: Task) -> Centroid:
         support, bank = task.support.features, self.given.bank
@@ -55,22 +67,16 @@ class AdaptiveTcpr(Transform):
         centroids = jax.lax.map(lambda k: task_centroid(support, bank, k=k, p=self.p), ks)
         return centroids[(centroids @ mean_centroid(support)).argmax()]
 
-    def apply(self, state: Centroid, rows: Rows) -> Rows:
-        return _removed(state, rows, reference=False)
-
 
 @register("tcpr-support")
-class SupportTcpr(Transform):
+class SupportTcpr(ProjectionRemoval):
     """TCPR, with the support's mean as the centroid. Needs no base set."""
 
     reference: bool = False
-    needs, implies, authors = Needs(solver=False), _HEAD, _REFERENCE
+    needs, authors = Needs(solver=False), _REFERENCE
 
     def fit(self, task: Task) -> Centroid:
-        return mean_centroid(_seen(task.support.features, self.reference))
-
-    def apply(self, state: Centroid, rows: Rows) -> Rows:
-        return _removed(state, rows, self.reference)
+        return mean_centroid(self.seen(task.support.features))
 
 
 @register("tcpr-transductive")
@@ -80,16 +86,4 @@ class TransductiveTcpr(SupportTcpr):
     needs = Needs(queries=True, solver=False)
 
     def fit(self, task: Task) -> Centroid:
-        features = jnp.concatenate([task.support.features, task.query.features])
-        return mean_centroid(_seen(features, self.reference))
-
-
-def _seen(features: Float[Array, "n dim"], reference: bool) -> Float[Array, "m dim"]:
-    """The authors' code takes a power first, and averages before it normalises."""
-    return power_transform(features).sum(0, keepdims=True) if reference else features
-
-
-def _removed(centroid: Centroid, rows: Rows, reference: bool) -> Rows:
-    if reference:
-        return rows.mapped(lambda x: remove_projection(power_transform(x), centroid, renormalize=False))
-    return rows.mapped(lambda x: remove_projection(x, centroid))
+        return mean_centroid(self.seen(jnp.concatenate([task.support.features, task.query.features])))

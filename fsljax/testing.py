@@ -47,6 +47,11 @@ def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
     except AssertionError:  # Only then is a third program compiled, to tell which of the two is at fault.
         close(together, [jax.jit(answer)(learner, task) for task in tasks], "vmap differs from a loop")
         raise
+    # Cross-validation makes padding of rows anywhere in the support.
+    holes = [0, 4, 9]
+    order = np.insert(np.arange(len(labels)), holes, holes)
+    held_out = Fitted(learner, tasks[0].support[order], np.insert(labels, holes, -1))
+    close(held_out(query).scores, together[0], "Padding among the rows changes the scores")
     if not learner.needs.queries:
         close(fitted(query[-3:]).scores, together[0][-3:], "A score depends on the other queries")
         other.restore(fitted.state())

@@ -38,6 +38,14 @@ class CountsPadding(Learner):
         return query.features @ state.T
 
 
+class TakesPaddingForLast(Learner):
+    def fit(self, task):
+        return task.support.features[task.shots.cumsum() - 1]
+
+    def score(self, state, query):
+        return query.features @ state.T
+
+
 class Peeks(Learner):
     def fit(self, task):
         return task.class_means(task.support.features)
@@ -46,7 +54,10 @@ class Peeks(Learner):
         return (query.features - query.features.sum(0) / query.real.sum()) @ state.T
 
 
-@pytest.mark.parametrize(("part", "fault"), [(CountsPadding, "Padding"), (Peeks, "other queries")])
+@pytest.mark.parametrize(
+    ("part", "fault"),
+    [(CountsPadding, "Padding"), (TakesPaddingForLast, "among the rows"), (Peeks, "other queries")],
+)
 def test_a_broken_contract_is_named(part, fault):
     with pytest.raises(AssertionError, match=fault):
         check_learner(part())

@@ -27,12 +27,17 @@ class Fit:
         return Fitted(self.learner, self.photos.rows, self.photos.labels)
 
     @functools.cached_property
+    def _checked(self) -> Fitted:
+        cheaper = self.learner.stand_in()
+        return Fitted(cheaper, self.photos.rows, self.photos.labels) if cheaper else self.fitted
+
+    @functools.cached_property
     def held_out(self) -> calibration.HeldOut:
-        return calibration.cross_validate(self.fitted, self.photos)
+        return calibration.cross_validate(self._checked, self.photos)
 
     @functools.cached_property
     def scale(self) -> float:
-        return calibration.softmax_scale(self.fitted, self.photos, self.held_out)
+        return calibration.softmax_scale(self._checked, self.photos, self.held_out)
 
     @functools.cached_property
     def familiarities(self) -> np.ndarray:

@@ -21,6 +21,7 @@ from fsljax.learners import (  # noqa: F401
     tcpr,
     tim,
     transforms,
+    tune,
 )
 from fsljax.learners.contract import Chain, Given, Learner, Needs, Transform
 from fsljax.learners.task import Rows, Task

@@ -85,6 +85,10 @@ class Learner(Step):
         """Low for a query of none of the classes. Without it, `predict` takes a cosine with their means."""
         return None
 
+    def stand_in(self) -> "Learner | None":
+        """A cheaper learner with scores of the same scale, for `predict` to cross-validate in its place."""
+        return None
+
 
 class Transform(Step):
     """A change of the features, before a classifier sees them."""
@@ -125,6 +129,9 @@ class Chain(Learner):
 
     def familiarity(self, state: Any, query: Rows) -> Float[Array, " query"] | None:
         return self.classifier.familiarity(state["classifier"], self._apply(state["transform"], query))
+
+    def stand_in(self) -> Learner | None:
+        return (cheaper := self.classifier.stand_in()) and self.replace(classifier=cheaper)
 
     def _apply(self, state: Any, rows: Rows) -> Rows:
         needless = self.transform.only_normalizes and self.classifier.normalizes

@@ -1,0 +1,119 @@
+"""Fits a few of the backbone's weights to the support."""
+
+import logging
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray, UInt8
+
+from fsljax.core.registry import register
+from fsljax.core.settings import Between, Positive, Weight
+from fsljax.learners.adapt import Adapt
+from fsljax.learners.contract import Learner, Needs, Scores
+from fsljax.learners.task import Rows, Task
+from fsljax.methods.episodic import draw_batch, leave_one_out_loss
+from fsljax.methods.prototypes import cosines
+from fsljax.methods.sphere import normalize
+
+logger = logging.getLogger(__name__)
+
+Images = Float[Array, "batch size size 3"]
+_TUNED = nnx.All(nnx.Param, lambda path, variable: variable.ndim == 1)  # Norms, gains and biases.
+_ZOOM, _TURN, _LIGHT = 0.3, 0.2, 0.2  # The turn is in radians.
+
+
+class Tuned(NamedTuple):
+    weights: Any
+    prototypes: Float[Array, "way dim"]
+    frozen: Any  # The state of `adapt`.
+    scale: Float[Array, ""]  # Gives a support photo's class the lead in cosines that `adapt` gives it.
+
+
+@register("tune")
+class Tune(Learner):
+    """Tunes the backbone's norms and biases on the support, and adds its prototypes' vote to adapt's."""
+
+    steps: Annotated[int, Between(1, 10_000)] = 30
+    learning_rate: Positive = 2e-3
+    size: Annotated[int, Between(1, 2048)] = 126  # The tuned network sees at most this many pixels a side.
+    batch: Annotated[int, Between(4, 1024)] = 50
+    vote: Weight = 1.0  # Against adapt's 1. The support cannot tell when tuning hurts, so both always vote.
+    needs, normalizes = Needs(readouts=True, pixels=True), True
+    implies: ClassVar = {"views": "whole"}
+
+    def fit(self, task: Task) -> Tuned:
+        optimizer = optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.steps, alpha=0.3))
+
+        def loss(weights: Any, key: PRNGKeyArray) -> Array:
+            batch_key, jitter_key = jax.random.split(key)
+            rows = draw_batch(task.labels, task.way, batch_key, self.batch)
+            images = jitter(self._shrunk(task.support.pixels[rows]), jitter_key)
+            return leave_one_out_loss(self._embed(weights, images), task.labels[rows], rows)
+
+        def step(state: tuple[Any, Any], n: Array) -> tuple[tuple[Any, Any], None]:
+            with jax.default_matmul_precision("default"):
+                value, gradients = jax.value_and_grad(loss)(state[0], jax.random.fold_in(task.key, n))
+            jax.debug.callback(_report, n + 1, self.steps, value)
+            updates, moments = optimizer.update(gradients, state[1])
+            return (optax.apply_updates(state[0], updates), moments), None
+
+        start = nnx.state(self.given.backbone, _TUNED)
+        (weights, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), jnp.arange(self.steps))
+        features = self._features(weights, task.support)
+        prototypes, frozen = task.class_means(normalize(features)), Adapt().fit(task)
+        scale = _lead(Adapt().score(frozen, task.support), task) / _lead(cosines(features, prototypes), task)
+        return Tuned(weights, prototypes, frozen, scale)
+
+    def score(self, state: Tuned, query: Rows) -> Scores:
+        tuned = cosines(self._features(state.weights, query), state.prototypes)
+        return (self.vote * state.scale * tuned + Adapt().score(state.frozen, query)) / (self.vote + 1)
+
+    def familiarity(self, state: Tuned, query: Rows) -> Float[Array, " query"]:
+        return Adapt().familiarity(state.frozen, query)
+
+    def stand_in(self) -> Learner:
+        return Adapt()
+
+    def _shrunk(self, pixels: UInt8[Array, "batch side side 3"]) -> Images:
+        size = min(max(self.size, self.given.backbone.min_size), pixels.shape[1])
+        return jax.image.resize(pixels / 255, (len(pixels), size, size, 3), "bilinear")
+
+    def _embed(self, weights: Any, images: Images) -> Float[Array, "batch dim"]:
+        graph, _, rest = nnx.split(self.given.backbone, _TUNED, ...)
+        return nnx.merge(graph, weights, rest, copy=True)(images)
+
+    def _features(self, weights: Any, rows: Rows) -> Float[Array, "row dim"]:
+        return jax.lax.map(lambda pixels: self._embed(weights, self._shrunk(pixels[None]))[0], rows.pixels)
+
+
+def jitter(images: Images, key: PRNGKeyArray) -> Images:
+    """A zoom, a slight turn, brightness and contrast. A flip or a change of hue could change the class."""
+
+    def one(image: Array, draws: Array) -> Array:
+        zoom, angle, middle = 1 - _ZOOM * (draws[0] + 1) / 2, _TURN * draws[1], (len(image) - 1) / 2
+        turn = jnp.array([[jnp.cos(angle), -jnp.sin(angle)], [jnp.sin(angle), jnp.cos(angle)]])
+        grid = jnp.indices(image.shape[:2]) - middle
+        places = zoom * jnp.einsum("ab,bij->aij", turn, grid) + middle * (
+            1 + (1 - zoom) * draws[2:4, None, None]
+        )
+
+        def sample(plane: Array) -> Array:
+            return jax.scipy.ndimage.map_coordinates(plane, list(places), order=1, mode="nearest")
+
+        image = jax.vmap(sample, 2, 2)(image) * (1 + _LIGHT * draws[4])
+        return jnp.clip(image + _LIGHT * draws[5] * (image - image.mean()), 0, 1)
+
+    return jax.vmap(one)(images, jax.random.uniform(key, (len(images), 6), minval=-1))
+
+
+def _lead(scores: Scores, task: Task) -> Float[Array, ""]:
+    own = jnp.take_along_axis(scores, task.labels[:, None], 1)
+    return jnp.maximum(jnp.mean(own - scores, where=task.support.real[:, None] & task.present), 1e-6)
+
+
+def _report(step: Any, steps: Any, loss: Any) -> None:
+    if step % 5 == 0:
+        logger.info("Tuning: step %d of %d, loss %.3f", step, steps, loss)

@@ -1,0 +1,69 @@
+import jax
+import numpy as np
+import pytest
+from scipy import special
+
+from fsljax import Classifier
+from fsljax.core import storage
+from fsljax.learners import driver
+from fsljax.learners.tune import jitter
+from fsljax.methods.episodic import draw_batch, leave_one_out_loss
+from fsljax.methods.sphere import unit
+from fsljax.models import BackboneConfig, build_backbone
+
+
+def test_the_loss_follows_a_plain_loop():
+    labels, images = np.array([0, 0, 0, 1, 1, 2, 3, 3]), np.array([0, 0, 1, 2, 2, 3, 4, 5])
+    z, losses = unit(np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)), []
+    for row in 0, 1, 2, 3, 4, 6, 7:
+        kept = np.arange(8) != row if labels[row] == 1 else images != images[row]
+        logits = [10 * z[row] @ unit(z[kept & (labels == label)].sum(0)) for label in range(4)]
+        losses.append(-special.log_softmax(logits)[labels[row]])
+    assert jax.jit(leave_one_out_loss)(z, labels, images) == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+def test_a_batch_takes_all_of_a_small_support_and_whole_tasks_of_a_large_one():
+    draw = jax.jit(draw_batch, static_argnums=(1, 3))
+    labels = np.array([0] * 7 + [-1, 1, 2, 2, -1])
+    assert (
+        np.bincount(draw(labels, 3, jax.random.key(0), 20), minlength=12).tolist()
+        == (2 * (labels >= 0)).tolist()
+    )
+    labels, met = np.arange(90) // 9, set()
+    for seed in range(60):
+        rows = np.asarray(draw(labels, 10, jax.random.key(seed), 15))
+        assert len(set(rows)) == 15 and np.unique(labels[rows], return_counts=True)[1].tolist() == [5, 5, 5]
+        met.update(rows.tolist())
+    assert len(met) == 90
+
+
+def test_jitter_neither_mirrors_nor_changes_hue():
+    image = np.zeros((20, 16, 16, 3), np.float32)
+    image[:, :, :8, 0], image[:, :, 8:, 2] = 0.7, 0.7
+    varied = np.asarray(jax.jit(jitter)(image, jax.random.key(0)))
+    assert (varied[:, :, 0].argmax(-1) == 0).all() and (varied[:, :, -1].argmax(-1) == 2).all()
+    assert varied.std(0).mean() > 0.02
+
+
+def test_tuning_lowers_the_loss_runs_once_and_saves_only_what_changed(tmp_path, caplog, monkeypatch):
+    backbone = build_backbone(BackboneConfig("conv4", widths=(12,), image_size=12))
+    rng, stripes = np.random.default_rng(0), np.sin(np.arange(12) * 1.5)[:, None, None] * np.ones((12, 3))
+    images = [
+        (0.5 + 0.15 * s + rng.normal(0, 0.1, s.shape)).clip(0, 1)
+        for s in [stripes, stripes.swapaxes(0, 1)] * 6
+    ]
+    labels, fits, fit = ["across", "down"] * 6, [], driver._fit_once
+    monkeypatch.setattr(
+        driver, "_fit_once", lambda learner, *given: fits.append(learner.needs.pixels) or fit(learner, *given)
+    )
+    with caplog.at_level("INFO", "fsljax"):
+        classifier = Classifier(backbone, "tune:steps=40:batch=12:learning_rate=0.03").fit(
+            images[:6], labels[:6]
+        )
+        answers = classifier.predict(images[6:])
+    losses = [record.args[2] for record in caplog.records if record.msg.startswith("Tuning")]
+    assert [answer.label for answer in answers] == labels[6:] and losses[-1] < losses[0] / 2
+    classifier.save(tmp_path / "c.npz")
+    stored = storage.read_arrays(tmp_path / "c.npz", "classifier")[1]
+    assert [array.shape for name, array in stored.items() if ".weights.blocks" in name] == [(12,)] * 3
+    assert Classifier.load(tmp_path / "c.npz", backbone).predict(images[6:]) == answers and sum(fits) == 1

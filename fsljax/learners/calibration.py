@@ -12,7 +12,8 @@ from fsljax.core.registry import register
 from fsljax.core.settings import Between, Positive, Weight
 from fsljax.learners.contract import Given, Learner, Needs, Scores
 from fsljax.learners.task import UNDECLARED, Rows, Task
-from fsljax.methods.logistic import Affine, fit_logistic
+from fsljax.methods.logistic import Affine
+from fsljax.methods.logistic_many import fit_logistic_on_many
 from fsljax.methods.prototypes import squared_distances
 from fsljax.methods.transforms import power_transform
 
@@ -88,4 +89,4 @@ class Calibration(Learner):
         return jnp.concatenate([x, drawn * (labels >= 0)[:, None]]), jnp.concatenate([task.labels, labels])
 
     def _fit(self, task: Task) -> Affine:
-        return fit_logistic(*self.augmented(task), task.way, self.c)
+        return fit_logistic_on_many(*self.augmented(task), task.way, self.c)

@@ -37,12 +37,13 @@ class LaplacianShot(Learner):
     def score(self, state: bd_cspn.Rectified, query: Rows) -> Scores:
         x = normalize(query.features)
         unary = jnp.where(state.present, -squared_distances(x + state.shift, state.prototypes), -jnp.inf)
-        neighbours, found = _neighbours(x, query.real, self.neighbours)
+        neighbours, unary = _neighbours(x, query.real, self.neighbours).T, unary.T  # Queries vectorise best.
 
-        def step(_: Array, logits: Scores) -> Scores:
-            return unary + self.weight * (jax.nn.softmax(logits)[neighbours] * found[..., None]).sum(1)
+        def step(_: Array, logits: Array) -> Array:
+            votes = jax.nn.softmax(logits, 0).take(neighbours, 1, mode="fill", fill_value=0)
+            return unary + self.weight * votes.sum(1)
 
-        return jax.lax.fori_loop(0, self.steps, step, unary)
+        return jax.lax.fori_loop(0, self.steps, step, unary).T
 
     def candidates(self, shot: int) -> list["LaplacianShot"]:
         return [self.replace(weight=weight) for weight in (0.1, 0.3, 0.5, 0.7, 1.0)]
@@ -50,14 +51,18 @@ class LaplacianShot(Learner):
 
 def _neighbours(
     x: Float[Array, "query dim"], real: Bool[Array, " query"], count: int
-) -> tuple[Int[Array, "query count"], Bool[Array, "query count"]]:
-    """Of each unit feature, and whether there were that many."""
+) -> Int[Array, "query count"]:
+    """Of each unit feature. Where there are too few, the rest lie past the last query."""
     places = jnp.arange(len(x))
 
-    def of(row: Array, own: Array) -> tuple[Array, Array]:
-        nearness, chosen = jax.lax.top_k(
-            jnp.where(real & (places != own), x @ row, -jnp.inf), min(count, len(x))
-        )
-        return chosen, nearness > -jnp.inf
+    def take_nearest(nearness: Array, _: None) -> tuple[Array, Array]:
+        chosen = jnp.where((nearness == nearness.max()) & (nearness > -jnp.inf), places, len(x)).min()
+        return jnp.where(places == chosen, -jnp.inf, nearness), chosen
+
+    def of(row: Array, own: Array) -> Array:
+        # On a CPU, `top_k` sorts every row.
+        return jax.lax.scan(take_nearest, jnp.where(real & (places != own), x @ row, -jnp.inf), length=count)[
+            1
+        ]
 
     return map_in_blocks(of, (x, places), len(x))

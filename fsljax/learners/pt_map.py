@@ -11,7 +11,6 @@ from fsljax.core.settings import Between, Fraction, Positive
 from fsljax.learners.contract import Learner, Needs, Scores
 from fsljax.learners.soft_kmeans import joint_means
 from fsljax.learners.task import Rows, Task
-from fsljax.methods.prototypes import squared_distances
 from fsljax.methods.sphere import normalize
 from fsljax.methods.transforms import power_transform
 
@@ -38,8 +37,7 @@ class PtMap(Learner):
         support, query = self._prepared(task.support), self._prepared(task.query)
 
         def transported(state: Mixture) -> tuple[Scores, Array]:
-            logits = -self.scale * squared_distances(query, state.centres)
-            return _sinkhorn(logits, task.query.real, task.present, state.priors)
+            return _sinkhorn(self._logits(query, state.centres), task.query.real, task.present, state.priors)
 
         def step(_: Array, state: Mixture) -> Mixture:
             shares, priors = transported(state)
@@ -52,7 +50,11 @@ class PtMap(Learner):
 
     def score(self, state: Mixture, query: Rows) -> Scores:
         """The logarithm of the transport plan, but for a constant."""
-        return jnp.log(state.priors) - self.scale * squared_distances(self._prepared(query), state.centres)
+        return jnp.log(state.priors) + self._logits(self._prepared(query), state.centres).T
+
+    def _logits(self, x: Float[Array, "query dim"], centres: Array) -> Float[Array, "way query"]:
+        """From squared distances, less the query's own length, which is the same for every class."""
+        return self.scale * (2 * centres @ x.T - jnp.square(centres).sum(1, keepdims=True))
 
     def _prepared(self, rows: Rows) -> Float[Array, "row dim"]:
         """The support and the queries are each centred on their own mean."""
@@ -62,12 +64,15 @@ class PtMap(Learner):
 
 
 def _sinkhorn(
-    logits: Scores, real: Bool[Array, " query"], present: Bool[Array, " way"], priors: Float[Array, " way"]
+    logits: Float[Array, "way query"],
+    real: Bool[Array, " query"],
+    present: Bool[Array, " way"],
+    priors: Float[Array, " way"],
 ) -> tuple[Scores, Float[Array, " way"]]:
     """exp(logits), scaled so that each query sums to 1 and all classes alike. Also the classes' scaling,
     from which the next call starts."""
-    peaks = logits.max(1, keepdims=True, where=present, initial=-jnp.inf)
-    kernel, share = jnp.exp(jnp.clip(logits - peaks, _FLOOR, 0)).T, real.sum() / present.sum()
+    peaks = logits.max(0, where=present[:, None], initial=-jnp.inf)
+    kernel, share = jnp.exp(jnp.clip(logits - peaks, _FLOOR, 0)), real.sum() / present.sum()
 
     def plan(priors: Array) -> Array:
         scaled = kernel * priors[:, None]

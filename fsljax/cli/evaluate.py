@@ -76,7 +76,7 @@ def _shared_flags(
     parser.add_argument("--image-size", metavar="PX", help="default: the backbone's own")
     parser.add_argument(
         "--split",
-        help="train, val or test (the default); an unsplit set is whole, unless this splits a known benchmark",
+        help="train, val or test (the default); an unsplit set is whole, unless this splits a benchmark",
     )
     parser.add_argument("--seed", default=0, help="of the episodes and crops")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out images that cannot be read")

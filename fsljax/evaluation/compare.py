@@ -110,6 +110,7 @@ def check_protocol(
                 )
             draw_episodes(validation, dataclasses.replace(sample, disjoint=False))
             _check_source(validation, method)
+            check_bank(source.name, source.dim, source.origin, validation, "validation set")
     return methods
 
 

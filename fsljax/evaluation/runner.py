@@ -18,7 +18,7 @@ from fsljax.evaluation.method import Method
 from fsljax.features.bank import given_for
 from fsljax.features.files import Features
 from fsljax.learners import Learner, Needs, Rows, Task
-from fsljax.learners.driver import Shape, answer
+from fsljax.learners.driver import Shape, answer, nan_scores
 from fsljax.models import Backbone
 
 Predictions = Int[np.ndarray, "episode query"]
@@ -65,7 +65,9 @@ def evaluate(
         for result in pool.map(run, numbers[1:]):
             results.append(result)
             advance(chunk)
-    return np.concatenate(results)[: len(episodes)]
+    if ((predictions := np.concatenate(results)[: len(episodes)]) < 0).any():
+        raise nan_scores(method.text)
+    return predictions
 
 
 def accuracies(predictions: Predictions, episodes: AnyEpisodes) -> Float[np.ndarray, " episode"]:
@@ -90,7 +92,10 @@ def _chunk_sizes(needs: Needs, episodes: AnyEpisodes, rows: Rows, bank: int) -> 
         block = 2**16 // floats  # The rest want to stay in the CPU's cache.
     each = -(-len(episodes) // devices)
     block = min(max(block, 1), each)
-    return devices * block * max(min(250, each) // block, 1), block
+    # Calls of one size, since what the last has too many is computed and thrown away.
+    blocks = -(-each // block)
+    calls = -(-blocks // max(250 // block, 1))
+    return devices * block * -(-blocks // calls), block
 
 
 @functools.cache
@@ -100,7 +105,8 @@ def _compiled(shape: Shape, unpadded: bool, block: int, replicated: Any) -> Call
             support, labels, queries, query_labels, n = episode
             query = rows[queries].only(True if unpadded else query_labels >= 0)
             task = Task(rows[support], labels, jax.random.fold_in(jax.random.key(seed), n), query, *shape)
-            return answer(learner, task).argmax(-1).astype(jnp.int32)
+            scores = answer(learner, task)
+            return jnp.where(jnp.isnan(scores).any(-1) & query.real, -1, scores.argmax(-1)).astype(jnp.int32)
 
         return jax.lax.map(one, chunk, batch_size=block if block > 1 else None)
 

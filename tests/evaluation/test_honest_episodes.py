@@ -10,6 +10,7 @@ from PIL import Image
 from fsljax.cli import main
 from fsljax.config import EvalConfig
 from fsljax.core import storage
+from fsljax.core.errors import UserError
 from fsljax.data import published
 from fsljax.evaluation import compare, results, runner
 from fsljax.evaluation.datasets import Opener
@@ -113,3 +114,14 @@ def test_an_unsplit_benchmark_is_split_as_published_only_if_a_split_is_named(tmp
     assert Opener("a backbone", None, {}).benchmark(str(tmp_path)).unsplit
     data = Opener("a backbone", None, {}, published_split=True).benchmark(str(tmp_path))
     assert list(data.dataset.splits["test"].classes) == splits["test"]
+
+
+def test_nan_scores_are_refused_and_not_taken_for_the_first_class():
+    with pytest.raises(UserError, match="NaN"):
+        compare(FEATURES, EvalConfig(("power:exponent=500",), way=3, shots=(2,), queries=2, episodes=4))
+
+
+def test_validation_features_of_another_width_are_refused():
+    narrow = dataclasses.replace(FEATURES, vectors=VECTORS[..., :3])
+    with pytest.raises(UserError, match="validation set"):
+        compare(FEATURES, EvalConfig(("auto",), way=3, shots=(2,), queries=2), validation=narrow)

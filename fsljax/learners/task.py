@@ -74,7 +74,7 @@ class Task:
     """A labelled support. Classes may be of any size, and some of the `way` may have no row."""
 
     support: Rows
-    labels: Int[Array, " row"]  # Sorted, but for the -1 of padding.
+    labels: Int[Array, " row"]  # Sorted, but for the -1 of padding, which may lie anywhere.
     key: PRNGKeyArray
     query: Rows  # If `Needs` asks.
     way: int = dataclasses.field(metadata={"static": True})

@@ -22,7 +22,7 @@ def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
         views = np.abs(1 + centres[classes] + rng.normal(size=(len(classes), _VIEWS, _DIM))).astype(
             np.float32
         )
-        boxes = np.tile(np.float32([0, 0, 1, 1]), (len(classes), _VIEWS, 1))
+        boxes = np.tile(np.array([0, 0, 1, 1], np.float32), (len(classes), _VIEWS, 1))
         return Rows.of(views, boxes, [views[:, 0, :8], views.mean(1)] * part.needs.readouts)
 
     def close(found: object, expected: object, fault: str) -> None:

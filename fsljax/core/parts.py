@@ -4,14 +4,16 @@ import copy
 import dataclasses
 import functools
 import typing
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 
 from fsljax.core.errors import UserError, check_choice
 from fsljax.core.registry import Registry
 from fsljax.core.settings import convert
+
+T = TypeVar("T")
 
 
 @typing.dataclass_transform(frozen_default=True)
@@ -62,13 +64,17 @@ class Part:
         return {"name": self.name, **{name: getattr(self, name) for name in _hints(type(self))}}
 
 
-@functools.cache
+def _for_each_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    return functools.cache(function)  # Under its own type, mypy takes a dataclass itself for unhashable.
+
+
+@_for_each_class
 def _hints(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
-@functools.cache
+@_for_each_class
 def _traced(cls: Any) -> tuple[str, ...]:
     plain = typing.get_type_hints(cls)
     inherited = [name for base in cls.__mro__ for name in vars(base).get("traced", ())]

@@ -40,7 +40,7 @@ class FlatEpisodes:
     def joined(self, *others: "FlatEpisodes") -> "FlatEpisodes":
         fills = {"support": 0, "support_labels": -1, "query": 0, "query_labels": -1}
         columns = (stacked([getattr(e, name) for e in (self, *others)], fill) for name, fill in fills.items())
-        return FlatEpisodes(*columns, shot=self.shot)  # type: ignore[misc]
+        return FlatEpisodes(*columns, shot=self.shot)  # type: ignore[misc, arg-type]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Step(Part):
 
     needs: ClassVar[Needs] = Needs()
     given: ClassVar[Given] = Given()
-    traced = ("given",)
+    traced: ClassVar[tuple[str, ...]] = ("given",)
 
     def fit(self, task: Task) -> Any:
         return ()

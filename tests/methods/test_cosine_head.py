@@ -39,8 +39,9 @@ def pytorch_scores(support, query, normalize_input=True):
 )
 def test_training_follows_pytorch(shot, dim, normalize_input):
     support, query = episode(shot, dim)
+    expected = pytorch_scores(support, query, normalize_input)
     found = cosine_head_scores(support, query, KEY, normalize_input=normalize_input)
-    np.testing.assert_allclose(found, pytorch_scores(support, query, normalize_input), atol=2e-4)
+    np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("noise", [0, 1e-4])
@@ -48,8 +49,9 @@ def test_repeated_and_zero_features_train_as_in_pytorch(noise):
     support, query = episode(5, 640)
     support[:3] = support[0, 0] + noise * support[:3]
     support[3, 0] = 0
+    expected = pytorch_scores(support, query)
     found = cosine_head_scores(support, query, KEY, normalize_input=True)
-    np.testing.assert_allclose(found, pytorch_scores(support, query), atol=2e-4)
+    np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
 def test_shuffles_are_uniform_permutations_with_the_padding_last():

@@ -83,9 +83,9 @@ def test_a_bfloat16_step_learns_gathers_no_images_and_lowers_for_tpu(config):
     step, state = make_step(objective, OptimizerConfig(learning_rate=0.02), 30, 0, "bfloat16")
     batch = sharding.shard(two_colours(config.views()))
 
-    exported = jax.export.export(step, platforms=["tpu"])(state, batch, np.int32(0)).mlir_module()
-    assert re.search(r"stablehlo.convolution.*bf16", exported)
-    compiled = step.lower(state, batch, np.int32(0)).compile()
+    traced = step.trace(state, batch, np.int32(0))
+    assert re.search(r"stablehlo.convolution.*bf16", traced.lower(lowering_platforms=("tpu",)).as_text())
+    compiled = traced.lower().compile()
     assert ("all-reduce" in compiled.as_text()) == (jax.device_count() > 1)
     assert not re.findall(
         rf".*\b{SIZE},{SIZE}\b.* (?:all-gather|all-to-all|all-reduce)(?:-start)?\(", compiled.as_text()

@@ -82,8 +82,8 @@ class Tune(Learner):
         return jax.image.resize(pixels / 255, (len(pixels), size, size, 3), "bilinear")
 
     def _embed(self, weights: Any, images: Images) -> Float[Array, "batch dim"]:
-        graph, _, rest = nnx.split(self.given.backbone, _TUNED, ...)
-        return nnx.merge(graph, weights, rest, copy=True)(images)
+        graph, state = nnx.split(self.given.backbone)
+        return nnx.merge(graph, weights, nnx.filter_state(state, nnx.Not(_TUNED)), copy=True)(images)
 
     def _features(self, weights: Any, rows: Rows) -> Float[Array, "row dim"]:
         return jax.lax.map(lambda pixels: self._embed(weights, self._shrunk(pixels[None]))[0], rows.pixels)

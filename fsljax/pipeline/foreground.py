@@ -1,6 +1,8 @@
 """The stage that finds the boxes for fusion sampling."""
 
+import dataclasses
 import logging
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -14,7 +16,7 @@ from fsljax.data.batches import Fusion
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.boxes import BOXES_FILE
 from fsljax.data.dataset import ImageSet
-from fsljax.features.saliency import saliency_boxes
+from fsljax.features.saliency import DETECTORS, saliency_boxes
 from fsljax.foreground.boxes import ForegroundBoxes
 from fsljax.foreground.fusion import box_overlap, fusion_from_cos, fusion_from_single
 from fsljax.foreground.seek import cos_inputs, seek_foreground
@@ -27,58 +29,78 @@ logger = logging.getLogger(__name__)
 _SALIENCY_CHUNK = 256
 
 
+@dataclasses.dataclass
+class Saliency:
+    """One box an image, from the detector that the stage names."""
+
+    config: Config
+    stage: TrainConfig
+    backbone: Backbone
+
+    def inputs(self, images: ImageSet) -> dict[str, Any]:
+        return {"data": survey.fingerprint(images)}
+
+    def search(self, images: ImageSet, cache: epath.Path | None = None) -> ForegroundBoxes:
+        boxes = np.empty((len(images), 4), np.float32)
+        with progress(self.stage.foreground, len(images), "images") as advance:
+            for rows in np.array_split(np.arange(len(images)), -(-len(images) // _SALIENCY_CHUNK)):
+                preemption.stop_if_requested()
+                boxes[rows] = saliency_boxes(images.take(rows), self.stage.foreground)
+                advance(len(rows))
+        return ForegroundBoxes(images.names, boxes[:, None], np.ones((len(boxes), 1)), self.inputs(images))
+
+    def fusion(self, found: ForegroundBoxes) -> Fusion:
+        return fusion_from_single(found.boxes[:, 0], self.stage.foreground_share)
+
+    def show(self, data: Benchmark, found: ForegroundBoxes, folder: epath.Path) -> None:
+        pass
+
+
+class Cos:
+    """The best crops of each image, as the stage's backbone or the config's own scorer sees them."""
+
+    def __init__(self, config: Config, stage: TrainConfig, backbone: Backbone):
+        self.cos, self.seed, size = config.cos, config.seed, backbone.config.image_size
+        self.scorer = load_backbone(self.cos.backbone, size) if self.cos.backbone else backbone
+
+    def inputs(self, images: ImageSet) -> dict[str, Any]:
+        return cos_inputs(self.scorer, images, self.cos, self.seed)
+
+    def search(self, images: ImageSet, cache: epath.Path | None = None) -> ForegroundBoxes:
+        return seek_foreground(self.scorer, images, self.cos, self.seed, cache)
+
+    def fusion(self, found: ForegroundBoxes) -> Fusion:
+        return fusion_from_cos(found, self.cos.enlarge)
+
+    def show(self, data: Benchmark, found: ForegroundBoxes, folder: epath.Path) -> None:
+        sheets.cos_sheet(data["train"], found, folder / "crops.png")
+        if truth := true_boxes(data):
+            overlap = box_overlap(truth, found)
+            storage.write_json(folder / "overlap.json", overlap)
+            logger.info("cos: IoU with the true box is %(top).3f; a random crop's is %(random).3f.", overlap)
+
+
+FINDERS: dict[str, type[Cos | Saliency]] = {"cos": Cos, **dict.fromkeys(DETECTORS, Saliency)}
+
+
 def foreground_stage(
     config: Config, stage: TrainConfig, folder: Run, data: Benchmark, backbone: Backbone
 ) -> Fusion | None:
     if stage.foreground == "none":
         return None
-    if stage.foreground == "boxes":
+    if stage.foreground not in FINDERS:
         return fusion_from_single(np.asarray(data.with_boxes("train").boxes), stage.foreground_share)
+    finder = FINDERS[stage.foreground](config, stage, backbone)
     images, file = data["train"], folder.folder / stage.foreground / "boxes.npz"
     if sharding.agree(storage.exists(file)):
         logger.info("%s: already done.", stage.foreground)
-        made_from = {"data": survey.fingerprint(images)}
-        if stage.foreground == "cos":
-            made_from = cos_inputs(_scorer(config, backbone), images, config.cos, config.seed)
-        return fusion_from(config, stage, ForegroundBoxes.load(file, made_from))
-    if stage.foreground == "cos":
-        logger.info("cos: %d crops of each of %d images.", config.cos.crops, len(images))
-    found = search(config, stage, images, backbone, folder.cache)
+        return finder.fusion(ForegroundBoxes.load(file, finder.inputs(images)))
+    logger.info("%s: looking for the object in %d images.", stage.foreground, len(images))
+    found = finder.search(images, folder.cache)
     if sharding.is_leader():
-        if stage.foreground == "cos":
-            _show_cos(data, found, file.parent)
+        finder.show(data, found, file.parent)
         found.save(file)
-    return fusion_from(config, stage, found)
-
-
-def searches(stage: TrainConfig) -> bool:
-    return stage.foreground not in ("none", "boxes")
-
-
-def search(
-    config: Config, stage: TrainConfig, images: ImageSet, backbone: Backbone, cache: epath.Path | None = None
-) -> ForegroundBoxes:
-    """By COS or by a saliency detector."""
-    if stage.foreground == "cos":
-        return seek_foreground(_scorer(config, backbone), images, config.cos, config.seed, cache)
-    boxes = np.empty((len(images), 4), np.float32)
-    with progress(stage.foreground, len(images), "images") as advance:
-        for rows in np.array_split(np.arange(len(images)), -(-len(images) // _SALIENCY_CHUNK)):
-            preemption.stop_if_requested()
-            boxes[rows] = saliency_boxes(images.take(rows), stage.foreground)
-            advance(len(rows))
-    made_from = {"data": survey.fingerprint(images)}
-    return ForegroundBoxes(images.names, boxes[:, None], np.ones((len(boxes), 1)), made_from)
-
-
-def _scorer(config: Config, backbone: Backbone) -> Backbone:
-    return load_backbone(config.cos.backbone, backbone.config.image_size) if config.cos.backbone else backbone
-
-
-def fusion_from(config: Config, stage: TrainConfig, found: ForegroundBoxes) -> Fusion:
-    if stage.foreground == "cos":
-        return fusion_from_cos(found, config.cos.enlarge)
-    return fusion_from_single(found.boxes[:, 0], stage.foreground_share)
+    return finder.fusion(found)
 
 
 def true_boxes(data: Benchmark) -> ImageSet | None:
@@ -90,11 +112,3 @@ def true_boxes(data: Benchmark) -> ImageSet | None:
     except UserError as error:
         logger.warning("%s So COS's boxes are not compared with the true ones.", error)
         return None
-
-
-def _show_cos(data: Benchmark, found: ForegroundBoxes, folder: epath.Path) -> None:
-    sheets.cos_sheet(data["train"], found, folder / "crops.png")
-    if truth := true_boxes(data):
-        overlap = box_overlap(truth, found)
-        storage.write_json(folder / "overlap.json", overlap)
-        logger.info("cos: IoU with the true box is %(top).3f; a random crop's is %(random).3f.", overlap)

@@ -133,19 +133,20 @@ def _foreground(
     backbone: Backbone,
     rows: list[Projection],
 ) -> Fusion | None:
-    if not foreground.searches(stage):
+    if stage.foreground not in foreground.FINDERS:
         return foreground.foreground_stage(config, stage, scratch, data, backbone)
     logger.info("%s: on a sample of the images.", stage.foreground)
     images, found = data["train"], []
+    finder = foreground.FINDERS[stage.foreground](config, stage, backbone)
     foreground.true_boxes(data)  # Warns of a broken file.
 
     def sample(count: int) -> Cost:
         first = images.take(np.arange(count))  # Whole classes, as far as they go.
-        return timed(lambda: found.append(foreground.search(config, stage, first, backbone)))
+        return timed(lambda: found.append(finder.search(first)))
 
     cost, count = grown(sample, 4, len(images))
     # Training takes as long on another image's boxes as on its own.
-    fusion, again = foreground.fusion_from(config, stage, found[-1]), np.arange(len(images)) % count
+    fusion, again = finder.fusion(found[-1]), np.arange(len(images)) % count
     fusion = Fusion(fusion.boxes[again], fusion.probabilities[again])
     disk = 2 * (fusion.boxes.nbytes + fusion.probabilities.nbytes) + sum(map(len, images.names))
     rows.append(

@@ -252,14 +252,14 @@ def test_a_damaged_best_checkpoint_is_replaced_only_in_an_unfinished_stage(comma
 
 
 def test_other_rounding_resumes_but_other_boxes_do_not(command, copy, monkeypatch, capsys):
-    real = foreground.fusion_from
+    real = foreground.fusion_from_cos
     for changed, status in ("probabilities", 0), ("boxes", 1):
 
         def nudged(*given, changed=changed):
             fusion = real(*given)
             return dataclasses.replace(fusion, **{changed: np.nextafter(getattr(fusion, changed), 0)})
 
-        monkeypatch.setattr(foreground, "fusion_from", nudged)
+        monkeypatch.setattr(foreground, "fusion_from_cos", nudged)
         assert command(copy) == status
     assert "trained from other COS boxes" in capsys.readouterr().err
 

@@ -127,10 +127,8 @@ def _check_source(source: Source, method: Method) -> None:
 
 def draw_episodes(source: Source, protocol: EvalConfig, repeat: int = 0) -> list[AnyEpisodes]:
     """Those of each shot."""
-    data, digests = (
-        (source.labels, source.classes),
-        source.copies if isinstance(source, Features) else source.digests,
-    )
+    data = source.labels, source.classes
+    digests = source.copies if isinstance(source, Features) else source.digests
     how: dict[str, Any] = {"count": protocol.episodes, "seed": protocol.seed, "repeat": repeat}
     how |= {"what": source.name, "digests": digests}
     if protocol.variable:

@@ -153,3 +153,13 @@ def test_a_format_1_run_is_read_with_its_episodes(table):
 def test_what_is_no_result_is_named(path, message, capsys):
     make_run("a")
     assert main(["table", path]) == 1 and message in capsys.readouterr().err
+
+
+def test_a_users_method_is_not_pooled_across_changes_of_its_code(table):
+    for seed in range(2):
+        make_run(f"s{seed}", seed)
+        content = storage.read_json(f"s{seed}/results.json")
+        content["results"][1]["params"]["classifier"] = {"name": "a-plugin"}
+        storage.write_json(f"s{seed}/results.json", content | {"made_from": {"code": f"c{seed}"}})
+    found = [(r["method"], r["training_seeds"]) for r in table("s0", "s1")]
+    assert found == [("proto", "2"), ("euclidean (code=c0)", "1"), ("euclidean (code=c1)", "1")]

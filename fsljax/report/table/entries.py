@@ -42,6 +42,7 @@ class Entry:
     protocol: dict[str, Any]
     recipe: Recipe
     scored: Scored | None
+    code: str | None  # A fingerprint of the user's own parts among the file's methods.
 
 
 def read_entries(paths: Sequence[str]) -> list[Entry]:
@@ -71,7 +72,7 @@ def _entries(file: epath.Path) -> Iterator[Entry]:
         backbone = str(row["backbone"]), protocol.get("weights_fingerprint")
         if backbone not in recipes:
             recipes[backbone] = _recipe(file, *backbone)
-        yield Entry(file, row, protocol, recipes[backbone], scored)
+        yield Entry(file, row, protocol, recipes[backbone], scored, content.get("made_from", {}).get("code"))
 
 
 def _recipe(file: epath.Path, backbone: str, weights: str | None) -> Recipe:

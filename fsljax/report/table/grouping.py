@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fsljax.core import settings
+from fsljax.core.user_code import is_ours
 from fsljax.evaluation import results
 from fsljax.evaluation.method import ROLES
 from fsljax.report.table.cells import Cell, Difference
@@ -80,6 +81,8 @@ def _method_facts(entry: Entry) -> Facts:
     ]
     if tuned or any(part is None or getattr(part.needs, "bank", True) for part in parts):
         facts["bank"] = entry.protocol.get("base_fingerprint")
+    if not all(part and is_ours(part) for part in parts):
+        facts["code"] = entry.code
     return facts | {"transductive": row["transductive"]}
 
 

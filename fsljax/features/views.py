@@ -21,7 +21,6 @@ ViewBoxes = Float[np.ndarray, "image view 4"]
 Size = Annotated[int, Between(0, 2048)]  # With 0, the backbone's own.
 
 FEATURES_ONLY = Needs()
-_ORDINARY = 1.8  # The longer side over the shorter. Cameras give 4:3, 3:2 and 16:9.
 _MOST_TILES = 15
 
 
@@ -84,9 +83,13 @@ class Center(Views):
 class Whole(Center):
     """The centre view of an ordinary photo, and the mean over square tiles of a longer one."""
 
+    ordinary: Annotated[float, Between(1)] = (
+        1.6  # The longer side over the shorter. Cameras give 4:3 and 3:2.
+    )
+
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
         centres, sizes = self.boxes(embed, images, seeds), np.asarray(images.sizes)
-        long = (sizes.max(1) > _ORDINARY * sizes.min(1))[:, None, None]
+        long = (sizes.max(1) > self.ordinary * sizes.min(1))[:, None, None]
         tiles = _tiles(sizes)
         tiles = np.where(long, tiles, np.where(np.arange(tiles.shape[1])[:, None] == 0, centres, np.nan))
         rows = rows_at(embed, images, tiles.astype(np.float32), self.size, needs._replace(pixels=False))

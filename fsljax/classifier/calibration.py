@@ -43,14 +43,11 @@ def cross_validate(fitted: Fitted, photos: Photos) -> HeldOut:
 def softmax_scale(fitted: Fitted, photos: Photos, held: HeldOut) -> float:
     """Temperature scaling (Guo et al. 2017) with a prior, which decides alone when no photo can be held out.
 
-    The prior also keeps the scale finite when every held-out photo is right. Methods and backbones score on
-    different scales, so it is stated relative to the lead that support photos give their own classes.
+    The prior also keeps the scale finite when every held-out photo is right.
     """
-    if (way := len(photos.classes)) == 1:
+    if len(photos.classes) == 1:
         return 1.0
-    rows = _sample(len(photos))
-    lead = -_behind(fitted(photos.rows[rows]).scores, photos.labels[rows]).mean() * way / (way - 1)
-    prior = np.log(_PRIOR_LOGITS / max(lead, 1e-6))
+    prior = 0.0 if fitted.learner.logits else np.log(_PRIOR_LOGITS / max(_lead(fitted, photos), 1e-6))
     rows = _sample(len(held.rows))
     behind = _behind(held.scores[rows], photos.labels[held.rows[rows]])
 
@@ -97,6 +94,12 @@ def least_familiarity(held_out: Float[np.ndarray, " photo"], rate: float, way: i
             f"as with auto:20%, or {other}."
         )
     return float(held_out[place - 1])
+
+
+def _lead(fitted: Fitted, photos: Photos) -> float:
+    """By how much support photos prefer their own class. It gives scores of any scale a unit."""
+    rows, way = _sample(len(photos)), len(photos.classes)
+    return -_behind(fitted(photos.rows[rows]).scores, photos.labels[rows]).mean() * way / (way - 1)
 
 
 def _ranks(photos: Photos) -> tuple[Int[np.ndarray, " photo"], Int[np.ndarray, " photo"]]:

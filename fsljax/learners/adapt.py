@@ -1,6 +1,6 @@
-"""The default of `predict`."""
+"""The default of `predict`. docs/predict.md gives the evidence for each of its choices."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -9,28 +9,45 @@ from fsljax.core.registry import register
 from fsljax.core.settings import Positive
 from fsljax.learners.contract import Learner, Needs, Scores
 from fsljax.learners.task import Rows, Task
-from fsljax.methods.discriminant import Discriminant, fit_discriminant
+from fsljax.methods.discriminant import Discriminant, fit_discriminant, layer_weights
 from fsljax.methods.sphere import normalize
+
+_SHARPNESS = 7.0  # With one photo a class, this makes the softmax of the scores about as sure as it is right.
+
+
+class Adapted(NamedTuple):
+    layers: Float[Array, " layer"]  # The weight of each.
+    discriminant: Discriminant
 
 
 @register("adapt")
 class Adapt(Learner):
     """A discriminant on several layers, which discounts what varies within the support's classes."""
 
-    shrinkage: Positive = 0.3
-    needs, normalizes = Needs(readouts=True), True
+    shrinkage: Positive = 0.001
+    needs, normalizes, logits = Needs(readouts=True), True, True
     implies: ClassVar = {"views": "whole"}
 
-    def fit(self, task: Task) -> Discriminant:
-        return fit_discriminant(_joined(task.support), task.labels, task.way, self.shrinkage)
+    def fit(self, task: Task) -> Adapted:
+        weights = layer_weights(_layers(task.support), task.labels, task.way)
+        x = _joined(task.support, weights)
+        return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage))
 
-    def score(self, state: Discriminant, query: Rows) -> Scores:
-        return -state.distances(_joined(query))
+    def score(self, state: Adapted, query: Rows) -> Scores:
+        # Ratios of distances, not differences: a query that is far from every class is sure of none.
+        to_classes, _ = state.discriminant.distances(_joined(query, state.layers))
+        return -_SHARPNESS * jnp.log(to_classes)
 
-    def familiarity(self, state: Discriminant, query: Rows) -> Float[Array, " query"]:
-        return self.score(state, query).max(1)
+    def familiarity(self, state: Adapted, query: Rows) -> Float[Array, " query"]:
+        # An odd photo of a known class is far from its mean too, but further still from the centre.
+        to_classes, to_centre = state.discriminant.distances(_joined(query, state.layers))
+        return -to_classes.min(1) / jnp.sqrt(to_centre)
 
 
-def _joined(rows: Rows) -> Float[Array, "row dim"]:
-    # The last readout is the feature, before the method's transform.
-    return jnp.concatenate([normalize(x) for x in (*rows.readouts[:-1], rows.features)], axis=1)
+def _layers(rows: Rows) -> list[Float[Array, "row _"]]:
+    # The last readout is the feature, before the method's transform has acted on it.
+    return [normalize(x) for x in (*rows.readouts[:-1], rows.features)]
+
+
+def _joined(rows: Rows, weights: Float[Array, " layer"]) -> Float[Array, "row dim"]:
+    return jnp.concatenate([x * jnp.sqrt(w) for x, w in zip(_layers(rows), weights, strict=True)], axis=1)

@@ -72,6 +72,7 @@ class Learner(Step):
 
     kinds = Registry("classifier")
     normalizes: ClassVar[bool] = False  # It scales features to unit length itself, which spares `l2`.
+    logits: ClassVar[bool] = False  # The softmax of its scores is about right, so calibration starts there.
 
     def score(self, state: Any, query: Rows) -> Scores:
         """The highest wins. Classes that have no support row may get any score."""
@@ -111,6 +112,10 @@ class Chain(Learner):
     @property
     def needs(self) -> Needs:  # type: ignore[override]
         return self.transform.needs | self.classifier.needs
+
+    @property
+    def logits(self) -> bool:  # type: ignore[override]
+        return self.classifier.logits
 
     def bind(self, given: Given) -> Self:
         return self.replace(transform=self.transform.bind(given), classifier=self.classifier.bind(given))

@@ -1,56 +1,95 @@
-"""A linear discriminant whose covariance is shrunk, so that it needs no more rows than classes."""
+"""A linear discriminant whose means and covariance are shrunk, so that one row a class is enough."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from fsljax.methods.sphere import HIGHEST
 
-_LEAST_SPREAD = 1e-6  # Of unit vectors that are all the same.
+_TINY = 1e-8  # Unit vectors whose variance is less are the same but for rounding.
+_PRIOR_ROWS = 20  # The layers' prior weights count as much as this many rows.
+_MOST_WEIGHT = 2.0
 
 
 class Discriminant(NamedTuple):
     """Gaussian classes of one covariance C, where C⁻¹ = I - nuisanceᵀ nuisance."""
 
     centre: Float[Array, " dim"]
-    spread: Float[Array, ""]  # The rows' total variance.
+    variance: Float[Array, ""]  # Of all rows, summed over the components.
     nuisance: Float[Array, "rank dim"]  # What varies within the classes.
     weights: Float[Array, "way dim"]  # C⁻¹ times each class's mean.
-    offsets: Float[Array, " way"]  # The squared length of each mean under C⁻¹, or infinity if there is none.
+    offsets: Float[Array, " way"]  # The squared length of each mean under C⁻¹. Infinite if it has no rows.
 
-    def distances(self, x: Float[Array, "query dim"]) -> Float[Array, "query way"]:
-        """The squared Mahalanobis distance to each class's mean, in units of the spread."""
+    def distances(
+        self, x: Float[Array, "query dim"]
+    ) -> tuple[Float[Array, "query way"], Float[Array, " query"]]:
+        """Squared Mahalanobis distances to each class and to the centre, in units of the variance."""
         x = x - self.centre
-        own = (x * x).sum(1) - (_dots(x, self.nuisance) ** 2).sum(1)
-        return (own[:, None] - 2 * _dots(x, self.weights) + self.offsets) / self.spread
+        to_centre = (x * x).sum(1) - (_dots(x, self.nuisance) ** 2).sum(1)
+        to_classes = to_centre[:, None] - 2 * _dots(x, self.weights) + self.offsets
+        return jnp.maximum(to_classes / self.variance, _TINY), jnp.maximum(to_centre / self.variance, _TINY)
 
 
 def fit_discriminant(
     x: Float[Array, "row dim"], labels: Int[Array, " row"], way: int, shrinkage: Float[ArrayLike, ""]
 ) -> Discriminant:
-    """C = I + S / (shrinkage · spread), with S the scatter within classes. Padding is labelled -1.
+    """The covariance is that within the classes plus `shrinkage` · variance · I. Padding is labelled -1.
 
-    S is a sum, so it outweighs the identity as rows are added. Woodbury's identity inverts C through a
-    Gram matrix, which is never larger than dim by dim.
+    Each class's mean counts the centre as one more row. Otherwise the noisy mean of a small class would be
+    far from everything. Woodbury's identity inverts C through a Gram matrix of at most dim by dim.
     """
+    centre, shots, means, residuals, variances = _moments(x, labels, way)
+    variance = jnp.maximum(variances.sum(), _TINY)
+    means *= (shots / (shots + 1))[:, None]
+    if len(residuals) > x.shape[1]:
+        residuals = jnp.linalg.qr(residuals, mode="r")  # Fewer rows, of the same scatter.
+    gram = _dots(residuals, residuals) + shrinkage * variance * shots.sum() * jnp.eye(len(residuals))
+    nuisance = solve_triangular(jnp.linalg.cholesky(gram), residuals, lower=True)
+    weights = means - _dots(_dots(means, nuisance), nuisance.T)
+    offsets = jnp.where(shots > 0, (weights * means).sum(1), jnp.inf)
+    return Discriminant(centre, variance, nuisance, weights, offsets)
+
+
+def layer_weights(
+    layers: Sequence[Float[Array, "row _"]], labels: Int[Array, " row"], way: int
+) -> Float[Array, " layer"]:
+    """How much the squared distances of each layer of unit vectors count, where the last one's count 1.
+
+    The evidence is a layer's Fisher ratio over the last one's. One row a class gives none. The prior grows
+    with the mean cosine in the last layer: the more alike the rows look there, the more the others must tell.
+    """
+    _, shots, _, residuals, variances = _moments(jnp.concatenate(layers, axis=1), labels, way)
+    # The degrees of freedom within the classes. A class of nothing but copies has none.
+    freedom = (1 - 1 / jnp.maximum(shots[labels], 1)).sum(where=(residuals**2).sum(1) > _TINY)
+    both = jnp.stack([variances, (residuals**2).sum(0) / jnp.maximum(freedom, 1)], axis=1)
+    layer_of = np.repeat(np.arange(len(layers)), [x.shape[1] for x in layers])
+    total, within = jnp.maximum(jax.ops.segment_sum(both, layer_of, len(layers)), _TINY).T
+    fisher = jnp.maximum(total / within - 1, _TINY)
+    evidence, prior = jnp.minimum(fisher / fisher[-1], _MOST_WEIGHT), jnp.maximum(1 - total[-1], 0) ** 2 / 2
+    return ((freedom * evidence + _PRIOR_ROWS * prior) / (freedom + _PRIOR_ROWS)).at[-1].set(1)
+
+
+class _Moments(NamedTuple):
+    centre: Float[Array, " dim"]
+    shots: Float[Array, " way"]
+    means: Float[Array, "way dim"]  # From the centre.
+    residuals: Float[Array, "row dim"]  # From the class's mean.
+    variances: Float[Array, " dim"]
+
+
+def _moments(x: Float[Array, "row dim"], labels: Int[Array, " row"], way: int) -> _Moments:
     real = labels[:, None] >= 0
     centre = x.sum(0, where=real) / real.sum()
     x = jnp.where(real, x - centre, 0)
-    spread = jnp.maximum((x * x).sum() / jnp.maximum(real.sum() - 1, 1), _LEAST_SPREAD)
     shots = jax.ops.segment_sum(jnp.ones(len(x)), labels, way)
     means = jax.ops.segment_sum(x, labels, way) / jnp.maximum(shots, 1)[:, None]
-    residuals = jnp.where(real, x - means[labels], 0)
-    if len(residuals) > x.shape[1]:
-        residuals = jnp.linalg.qr(residuals, mode="r")  # Fewer rows of the same scatter.
-    gram = _dots(residuals, residuals) + shrinkage * spread * jnp.eye(len(residuals))
-    nuisance = solve_triangular(jnp.linalg.cholesky(gram), residuals, lower=True)
-    weights = means - _dots(_dots(means, nuisance), nuisance.T)
-    return Discriminant(
-        centre, spread, nuisance, weights, jnp.where(shots > 0, (weights * means).sum(1), jnp.inf)
-    )
+    variances = (x * x).sum(0) / jnp.maximum(real.sum() - 1, 1)
+    return _Moments(centre, shots, means, jnp.where(real, x - means[labels], 0), variances)
 
 
 def _dots(a: Float[Array, "a dim"], b: Float[Array, "b dim"]) -> Float[Array, "a b"]:

@@ -70,7 +70,11 @@ class Fit:
             view = (views @ means[order[0]]).argmax() if deciding is None else deciding[row, order[0]]
             box = np.sort(query.boxes[row, view].reshape(2, 2), axis=0).ravel()  # A mirrored one has x0 > x1.
             label, score = ranking[0]
-            details = ranking, photos.names[nearest[row]], tuple(box.tolist())
+            details = (
+                ranking,
+                photos.names[nearest[row]],
+                None if np.isnan(box).any() else tuple(box.tolist()),
+            )
             if known[row]:
                 yield Prediction(name, label, score, "ok", *details)
             else:

@@ -11,34 +11,37 @@ from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos
 from fsljax.report.findings import Review
 
-_OWN, _OTHER = (
-    0.1,
-    0.5,
-)  # A suspect's held-out score is below one for its label and above the other elsewhere.
+# A suspect's held-out score is below the first for its label, and above the second for another class.
+_OWN, _OTHER = 0.01, 0.5
 _ENOUGH, _GOOD = 5, 0.8  # The photos, and the held-out accuracy, below which a class needs more.
 _COPY = 0.15  # How far the pixels of copies may differ, as a share of their contrast.
 
 
 def review(fit: Fit) -> Review:
-    photos, held, scale = fit.photos, fit.held_out, fit.scale
+    photos, held = fit.photos, fit.held_out
     classes, labels, answers = photos.classes, photos.labels[held.rows], held.scores.argmax(1)
     right, count = (
         np.bincount(x, minlength=len(classes)).tolist() for x in (labels[labels == answers], labels)
     )
     mistakes = Counter((classes[a], classes[b]) for a, b in zip(labels, answers, strict=True) if a != b)
-    suspects = []
-    for i in np.flatnonzero(labels != answers):
-        scores = special.softmax(scale * held.scores[i])
-        if scores[labels[i]] < _OWN and scores.max() > _OTHER:
-            suspects.append((int(held.rows[i]), classes[answers[i]], float(scores.max())))
     return Review(
         {name: (right[label], count[label]) for label, name in enumerate(classes)},
         [(*pair, times) for pair, times in mistakes.most_common()],
-        sorted(suspects, key=lambda suspect: -suspect[2]),
+        suspects(fit),
         _duplicates(photos),
         [(int(held.rows[i]), classes[answers[i]]) for i in np.flatnonzero(labels != answers)],
         _wanting(photos, right, count),
     )
+
+
+def suspects(fit: Fit) -> list[tuple[int, str, float]]:
+    """Being taken for another class is not enough: in a hard task that happens to many sound photos."""
+    photos, held, found = fit.photos, fit.held_out, []
+    for i in np.flatnonzero((labels := photos.labels[held.rows]) != held.scores.argmax(1)):
+        scores = special.softmax(fit.scale * held.scores[i])
+        if scores[labels[i]] < _OWN and scores.max() > _OTHER:
+            found.append((int(held.rows[i]), photos.classes[scores.argmax()], float(scores.max())))
+    return sorted(found, key=lambda suspect: -suspect[2])
 
 
 def _wanting(photos: Photos, right: list[int], count: list[int]) -> list[str]:

@@ -112,11 +112,11 @@ def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
 
 
 def _confused(photos: Support, review: Review) -> Iterator[tuple[object, ...]]:
-    taken_for, mistaken, sound = dict(review.mistaken), defaultdict(list), defaultdict(list)
+    taken_for, rows_of = dict(review.mistaken), defaultdict[tuple[str, str], list[int]](list)
     for row, name in enumerate(photos.class_names):
-        (mistaken[name, taken_for[row]] if row in taken_for else sound[name]).append(row)
+        rows_of[name, taken_for.get(row, name)].append(row)
     for name, other, times in review.confused[:_LISTED]:
-        sides = mistaken[name, other], sound[other] or [photos.class_names.index(other)]
+        sides = rows_of[name, other], rows_of[other, other] or [photos.class_names.index(other)]
         pictures = (join(_picture(photos, row) for row in rows[:_SHOWN]) for rows in sides)
         yield name, other, times, *pictures
 

@@ -1,0 +1,68 @@
+"""What a classifier says about its own answers."""
+
+import re
+
+import pytest
+from scipy import special
+
+from fsljax import Classifier
+from fsljax.classifier import checks
+from fsljax.classifier.fit import Fit
+from fsljax.classifier.review import suspects
+from fsljax.core.errors import UserError
+from fsljax.learners import Rows
+from fsljax.learners.adapt import Adapt
+from tests.classifier.test_calibration import clusters, photos_of
+
+
+@pytest.mark.parametrize(
+    ("typed", "kept"),
+    [("Auto", "auto"), ("auto:10%", "auto:10%"), ("auto: 2.5 %", "auto:2.5%"), ("auto:0.07", "auto:7%")],
+)
+def test_a_rate_of_wrong_refusals_is_read(typed, kept):
+    assert checks.threshold(typed) == kept == checks.threshold(kept)
+
+
+@pytest.mark.parametrize("typed", ["auto:10", "auto:0%", "auto:100%", "auto:", "auto:-1%"])
+def test_an_impossible_rate_is_refused(typed):
+    with pytest.raises(UserError, match="auto:10%"):
+        checks.threshold(typed)
+
+
+def test_a_hard_task_is_calibrated_refuses_at_the_rate_asked_and_accuses_few():
+    features, labels = clusters([40] * 6, 1.5)
+    fit, (queries, truth) = Fit(Adapt(), photos_of(features, labels)), clusters([200] * 6, 1.5, 1)
+    found = fit.fitted(Rows.of(queries))
+    scores = special.softmax(fit.scale * found.scores, axis=1)
+    assert scores.max(1).mean() == pytest.approx((scores.argmax(1) == truth).mean(), abs=0.05)
+    for threshold, rate in ("auto", 0.05), ("auto:25%", 0.25):
+        # It errs on the low side, since each fold has learnt from fewer photos than the classifier.
+        assert rate / 3 < (found.familiarity < fit.least_familiarity(threshold)).mean() < 1.2 * rate
+    assert (fit.held_out.scores.argmax(1) != labels).sum() > 25 and len(suspects(fit)) <= 3
+
+
+def test_the_rate_is_saved_and_sets_how_many_photos_are_needed(tiny, folders):
+    classifier = Classifier(tiny, threshold="auto:20%").fit("support")
+    classifier.save("saved.npz")
+    loaded = Classifier.load("saved.npz")
+    assert loaded.threshold == "auto:20%" and loaded.predict("queries") == classifier.predict("queries")
+    assert loaded.predict("queries/white.png")[0].status == "unknown"
+    loaded.threshold = "auto:2%"
+    with pytest.raises(UserError, match="at 2% needs 49 different photos"):
+        loaded.predict("queries")
+
+
+def test_the_report_says_what_to_do_next(tiny, folders, photo):
+    photo("green", 70).save("support/blue/wrong.png")
+    classifier = Classifier(tiny).fit("support")
+    classifier.report("report.html", "queries")
+    page = (folders / "report.html").read_text(encoding="utf-8")
+    sections = dict(re.findall("<h2>(.*?)</h2>(.*?)(?=<h2>|$)", page, re.S))
+    assert classifier.review().wanting == ["red"] and "Add photos of red." in sections["What to do next"]
+    assert "only for photos like the support" in sections["Cross-validated accuracy"]
+    shown = re.findall('title="support/(.*?)"', sections["Confused pairs"])
+    assert shown[0] == "blue/wrong.png" and [name[:5] for name in shown[1:4]] == ["green"] * 3
+    surest_last = [answer.path for answer in sorted(classifier.predict("queries"), key=lambda a: a.score)]
+    assert (
+        re.findall("<figcaption>(queries.*?)<", sections["Predictions"]) == surest_last != sorted(surest_last)
+    )

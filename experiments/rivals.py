@@ -169,7 +169,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--slow-episodes", type=int, default=200, help=f"the first ones, for {', '.join(SLOW)}"
     )
-    parser.add_argument("--easyfsl-episodes", type=int, default=200, help="0 leaves it out")
+    parser.add_argument("--easyfsl-episodes", type=int, default=100, help="0 leaves it out")
     args = parser.parse_args(argv)
 
     files = [load_features(path) for path in (args.features, *args.views)]

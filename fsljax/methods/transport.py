@@ -43,18 +43,19 @@ def best_flow(
         reduced = gain - (old.duals[:n, None] + old.duals[None, n:]).reshape(n * m, -1)
         best = reduced.max(0)
         cell, improving = jnp.where(reduced == best, cells, n * m).min(0), best > _TOLERANCE
-        direction = (old.inverse * ((places == cell // m) | (places == n + cell % m))).sum(1) * improving
+        direction = (_picked(old.inverse, cell // m, 1) + _picked(old.inverse, n + cell % m, 1)) * improving
         # The lexicographic rule, under which degenerate pivots cannot cycle.
         falling = direction > 0
         tied = falling & (old.flows == jnp.where(falling, old.flows, jnp.inf).min(0))
         tied &= old.nudges == jnp.where(tied, old.nudges, jnp.inf).min(0)
-        leaving = places == jnp.where(tied, places, n + m).min(0)
-        row, change = (old.inverse * leaving[:, None]).sum(0), direction - leaving
+        place = jnp.where(tied, places, n + m).min(0)
+        row, leaving = _picked(old.inverse, place, 0) * improving, places == place
+        change = direction - leaving
         return _Basis(
             old.inverse - change[:, None] * row,
             jnp.where(leaving, cell, old.cells),
-            old.flows - change * (old.flows * leaving).sum(0),
-            old.nudges - change * (old.nudges * leaving).sum(0),
+            old.flows - change * _picked(old.flows, place, 0),
+            old.nudges - change * _picked(old.nudges, place, 0),
             old.duals + best * row,
             old.pivots + 1,
             improving.any(),
@@ -72,3 +73,8 @@ def best_flow(
     end = jax.lax.while_loop(lambda basis: basis.improving & (basis.pivots < _PIVOTS * (n + m)), pivot, start)
     scatter = jax.vmap(lambda flows, cells: jax.ops.segment_sum(flows, cells, n * m), 1)
     return scatter(end.flows, end.cells).reshape(gains.shape)
+
+
+def _picked(x: Array, places: Array, axis: int) -> Array:
+    """Each problem's own slice along `axis`."""
+    return jnp.take_along_axis(x, places.reshape(*[1] * (x.ndim - 1), -1), axis, mode="clip").squeeze(axis)

@@ -1,9 +1,9 @@
-"""Compares backbones, input sizes and methods for `fsljax predict`, with what each costs a photo.
+"""Compares backbones, input sizes and views for `fsljax predict`, with what each costs a photo.
 
     python experiments/choose_default.py birds20 --classes 10 --images 24 --cache runs/default
 
 Only the first classes and images in sorted order are used, so that the other classes stay unseen by the
-choice. Every episode has all of those classes.
+choice. Every episode has all of those classes. domains.py compares the classifiers.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from fsljax.features.embed import Embedder
 from fsljax.runs import load_backbone
 
 DINO = "facebook/dinov2-small"
-CENTER = ("proto", "tcpr-support+proto", "logistic", "head")
+CENTER = ("proto",)
 CANDIDATES = (
     ("timm/resnet18.a1_in1k", 224, CENTER),
     ("timm/resnet50.a1_in1k", 224, CENTER),

@@ -15,7 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fsljax.methods.sphere import HIGHEST
-from fsljax.models.cpu.convolution import convolve_3x3
+from fsljax.models.cpu.convolution import convolve_3x3, convolve_tiny
 from fsljax.models.maps import Kernel, Map, xla_convolve
 
 
@@ -38,9 +38,12 @@ def convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
     if x.shape[-1] == 3:  # A fourth, empty channel fills the vector lanes: twice as fast on a CPU.
         x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, 1)))
         kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
-    # The CPU's tricks loop over the batch, which would undo its sharding.
-    if jax.default_backend() == "cpu" and jax.device_count() == 1 and len(kernel) == 3 and stride == 1:
-        return convolve_3x3(x, kernel)
+    if jax.default_backend() == "cpu" and len(kernel) == 3:
+        if max(x.shape[1:3]) < 3:
+            return convolve_tiny(x, kernel, stride)
+        # The other tricks loop over the batch, which would undo its sharding.
+        if jax.device_count() == 1 and stride == 1:
+            return convolve_3x3(x, kernel)
     return xla_convolve(x, kernel, stride)
 
 

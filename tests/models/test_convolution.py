@@ -23,6 +23,17 @@ def test_values_and_gradients_are_xlas(ours, shape):
         np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
 
 
+@pytest.mark.parametrize(("height", "width", "stride"), [(2, 2, 1), (2, 2, 2), (1, 2, 1)])
+def test_a_map_smaller_than_the_kernel_avoids_xlas_slow_convolution(monkeypatch, height, width, stride):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.normal(size=s).astype(np.float32) for s in ((3, height, width, 4), (3, 3, 4, 5)))
+    ours = jax.jit(lambda *arrays: convolve(*arrays, stride))
+    assert "conv_general_dilated" not in str(jax.make_jaxpr(ours)(x, kernel))
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(ours(x, kernel), xla_convolve(x, kernel, stride), atol=1e-5)
+
+
 def test_only_a_heavy_batch_on_a_lone_cpu_takes_winograd(monkeypatch):
     def plain(batch, size, devices=1):
         monkeypatch.setattr(jax, "default_backend", lambda: "cpu")

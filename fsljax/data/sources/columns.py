@@ -61,10 +61,14 @@ def splits(table: Table, place: int) -> list[str]:
     meant: dict[str, str] = {}
     for index, cell in enumerate(cells):
         if cell not in meant:
-            if not (split := split_in(cell)) or split in meant.values():
+            split = split_in(cell)
+            other = next((name for name in meant if meant[name] == split), None)
+            if other or not split:
+                fault = f"cannot tell which split {cell!r} is" if cell else "the split is missing"
+                fault = f"{other!r} and {cell!r} would both be the {split} split" if other else fault
                 raise UserError(
-                    f"{table.where(index)}: cannot tell which split {cell!r} is. Write train, val or test, "
-                    "or ignore the column with --split-column none."
+                    f"{table.where(index)}: {fault}. Write train, val or test, or ignore the column with "
+                    "--split-column none."
                 )
             meant[cell] = split
     return [meant[cell] for cell in cells]

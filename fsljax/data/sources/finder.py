@@ -83,6 +83,18 @@ class Finder:
                 found.append(entry.target if elsewhere else None)
         return found if any(found) else self._by_rank(entries)
 
+    def about_lookalike(self, target: str) -> str:
+        """Names an image that differs only in folder, suffix, case or the zeros that spreadsheets drop."""
+
+        def key(path: str) -> str:
+            name = _parts(path)[-1]
+            return (name.rpartition(".")[0] if is_image(name) else name).casefold().lstrip("0")
+
+        wanted = key(target)
+        near = next((image for image in self.tree.images() if key(image) == wanted), None)
+        rule = "its name must match exactly, and so must its folder's if the list gives one"
+        return f" There is {near}, but {rule}." if near else ""
+
     def _by_rank(self, entries: Sequence[Entry]) -> list[str | None]:
         """Ravi and Larochelle's names end in a 1-based rank among the class's ILSVRC files, not an id."""
         ranked: dict[str, dict[int, str]] = {}

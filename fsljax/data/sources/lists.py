@@ -185,6 +185,7 @@ def _find(listing: Listing, finder: Finder) -> Iterator[tuple[Entry, str]]:
         raise UserError(
             f"{missing[0].where}: found no {what} for {missing[0].target!r} under {finder.root}{others}. "
             f"Put or link the images there, or correct the list.{unused.about_archives(finder.tree)}"
+            + (finder.about_lookalike(missing[0].target) if listing.of == "images" else "")
         )
     return ((entry, file) for entry, files in zip(listed, found, strict=True) for file in files)
 

@@ -40,8 +40,9 @@ class Adapt(Learner):
 
     def familiarity(self, state: Adapted, query: Rows) -> Float[Array, " query"]:
         # An odd photo of a known class is far from its mean too, but further still from the centre.
-        to_classes, to_centre = state.discriminant.distances(_joined(query, state.layers))
-        return -to_classes.min(1) / jnp.sqrt(to_centre)
+        to_classes, to_centre = state.discriminant.distances(_joined(query, state.layers), shrunk=False)
+        expected = 1 + 1 / jnp.maximum(state.discriminant.shots, 1)  # A mean of few photos is itself off.
+        return -(to_classes / expected).min(1) / jnp.sqrt(to_centre)
 
 
 def _layers(rows: Rows) -> list[Float[Array, "row _"]]:

@@ -23,15 +23,18 @@ class Discriminant(NamedTuple):
     variance: Float[Array, ""]  # Of all rows, summed over the components.
     nuisance: Float[Array, "rank dim"]  # What varies within the classes.
     weights: Float[Array, "way dim"]  # C⁻¹ times each class's mean.
-    offsets: Float[Array, " way"]  # The squared length of each mean under C⁻¹. Infinite if it has no rows.
+    lengths: Float[Array, " way"]  # The squared length of each mean under C⁻¹.
+    shots: Float[Array, " way"]
+    shares: Float[Array, " way"]  # How much of each mean's way from the centre is believed.
 
     def distances(
-        self, x: Float[Array, "query dim"]
+        self, x: Float[Array, "query dim"], shrunk: bool = True
     ) -> tuple[Float[Array, "query way"], Float[Array, " query"]]:
         """Squared Mahalanobis distances to each class and to the centre, in units of the variance."""
-        x = x - self.centre
+        x, shares = x - self.centre, self.shares if shrunk else 1
         to_centre = (x * x).sum(1) - (_dots(x, self.nuisance) ** 2).sum(1)
-        to_classes = to_centre[:, None] - 2 * _dots(x, self.weights) + self.offsets
+        to_classes = to_centre[:, None] - 2 * shares * _dots(x, self.weights) + shares**2 * self.lengths
+        to_classes = jnp.where(self.shots > 0, to_classes, jnp.inf)
         return jnp.maximum(to_classes / self.variance, _TINY), jnp.maximum(to_centre / self.variance, _TINY)
 
 
@@ -40,19 +43,24 @@ def fit_discriminant(
 ) -> Discriminant:
     """The covariance is that within the classes plus `shrinkage` · variance · I. Padding is labelled -1.
 
-    Each class's mean counts the centre as one more row. Otherwise the noisy mean of a small class would be
-    far from everything. Woodbury's identity inverts C through a Gram matrix of at most dim by dim.
+    Woodbury's identity inverts it through a Gram matrix of at most dim by dim.
+
+    Each class's mean counts the centre as one more row, or the noisy mean of a small class would be far from
+    everything. It moves at most half as far as its nearest neighbour lies, so it keeps its own place.
     """
     centre, shots, means, residuals, variances = _moments(x, labels, way)
     variance = jnp.maximum(variances.sum(), _TINY)
-    means *= (shots / (shots + 1))[:, None]
     if len(residuals) > x.shape[1]:
         residuals = jnp.linalg.qr(residuals, mode="r")  # Fewer rows, of the same scatter.
     gram = _dots(residuals, residuals) + shrinkage * variance * shots.sum() * jnp.eye(len(residuals))
     nuisance = solve_triangular(jnp.linalg.cholesky(gram), residuals, lower=True)
     weights = means - _dots(_dots(means, nuisance), nuisance.T)
-    offsets = jnp.where(shots > 0, (weights * means).sum(1), jnp.inf)
-    return Discriminant(centre, variance, nuisance, weights, offsets)
+    lengths = (weights * means).sum(1)
+    apart = lengths[:, None] + lengths - 2 * _dots(weights, means)
+    nearest = apart.min(1, where=(shots > 0) & ~jnp.eye(way, dtype=bool), initial=jnp.inf)
+    room = jnp.sqrt(jnp.maximum(nearest, 0) / jnp.maximum(lengths, _TINY)) / 2
+    shares = 1 - jnp.minimum(1 / (shots + 1), room)
+    return Discriminant(centre, variance, nuisance, weights, lengths, shots, shares)
 
 
 def layer_weights(

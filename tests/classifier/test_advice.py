@@ -36,8 +36,8 @@ def test_a_hard_task_is_calibrated_refuses_at_the_rate_asked_and_accuses_few():
     scores = special.softmax(fit.scale * found.scores, axis=1)
     assert scores.max(1).mean() == pytest.approx((scores.argmax(1) == truth).mean(), abs=0.05)
     for threshold, rate in ("auto", 0.05), ("auto:25%", 0.25):
-        # It errs on the low side, since each fold has learnt from fewer photos than the classifier.
-        assert rate / 3 < (found.familiarity < fit.least_familiarity(threshold)).mean() < 1.2 * rate
+        refused = (found.familiarity < fit.least_familiarity(threshold)).mean()
+        assert abs(refused - rate) < 3 * (rate * (1 - rate) / len(labels)) ** 0.5  # A quantile's own error.
     assert (fit.held_out.scores.argmax(1) != labels).sum() > 25 and len(suspects(fit)) <= 3
 
 

@@ -43,11 +43,24 @@ def test_it_equals_a_plain_inverse_of_the_covariance(widths):
     centre, variance = x.mean(0), x.var(0, ddof=1).sum()
     within = sum(np.cov(x[labels == c].T, bias=True) * n for c, n in enumerate(SIZES)) / len(x)
     inverse = np.linalg.inv(within / (0.001 * variance) + np.eye(x.shape[1])) / variance
-    points = [*(np.vstack([x[labels == c], centre]).mean(0) for c in range(4)), centre]
-    far = np.array([[(a - point) @ inverse @ (a - point) for point in points] for a in q])
+    means, shots = np.array([x[labels == c].mean(0) for c in range(4)]), np.array(SIZES)
+
+    def far(points, others):
+        return np.array([[(a - b) @ inverse @ (a - b) for b in others] for a in points])
+
+    room = np.sqrt(np.sort(far(means, means))[:, 1] / far([centre], means)[0]) / 2
+    shrunk = means + np.minimum(1 / (shots + 1), room)[:, None] * (centre - means)
     found = Fitted(Adapt(), rows_of(support), labels)(rows_of(query))
-    np.testing.assert_allclose(found.scores, -7 * np.log(far[:, :4]), atol=0.02)
-    np.testing.assert_allclose(found.familiarity, -far[:, :4].min(1) / far[:, 4] ** 0.5, rtol=0.005)
+    np.testing.assert_allclose(found.scores, -7 * np.log(far(q, shrunk)), atol=0.02)
+    strange = (far(q, means) / (1 + 1 / shots)).min(1) / far(q, [centre])[:, 0] ** 0.5
+    np.testing.assert_allclose(found.familiarity, -strange, rtol=0.005)
+
+
+def test_a_lone_photo_keeps_its_place_beside_a_large_class():
+    support, labels = layers(SIZES, noise=(0.001,) * 3)
+    for x in support:
+        x[0] = unit(x[1] + 0.1 * (x[-1] - x[1]) + 0.02)
+    assert (Fitted(Adapt(), rows_of(support), labels)(rows_of(support)).scores.argmax(1) == labels).all()
 
 
 def test_with_many_rows_it_answers_as_scikit_learn_does():

@@ -153,7 +153,8 @@ def _named_arrays(file: epath.Path, stored: Mapping[str, Any]) -> tuple[np.ndarr
             f"{file} needs numeric features [image, dim] and one label for each image, but its shapes are "
             f"{vectors.shape} and {labels.shape}."
         )
-    count = int(np.ravel(stored["count"])[0]) if "count" in stored else None  # Then comes padding.
+    counts = np.ravel(stored.get("count", ()))
+    count = int(counts[0]) if len(counts) == 1 else None  # In CloserLook's files, padding follows.
     return vectors[:count].astype(np.float32), labels.ravel()[:count]
 
 

@@ -66,3 +66,17 @@ def test_a_pickle_of_another_shape_is_named(tmp_path, content):
     (tmp_path / "odd.plk").write_bytes(pickle.dumps(content))
     with pytest.raises(UserError, match=r"odd\.plk"):
         load_features(tmp_path / "odd.plk")
+
+
+def test_labels_from_a_pandas_column_get_advice_that_works(tmp_path):
+    labels = LABELS.astype(str).astype(object)
+    np.savez(file := tmp_path / "own.npz", features=VECTORS, labels=labels)
+    with pytest.raises(UserError, match=r"holds Python objects.*astype\(str\)"):
+        load_features(file)
+    np.savez(file, features=VECTORS, labels=labels.astype(str))
+    assert load_features(file).classes == ["83", "80", "99"]
+
+
+def test_a_count_for_each_class_cuts_no_rows(tmp_path):
+    np.savez(file := tmp_path / "own.npz", features=VECTORS, labels=LABELS, count=[6, 6, 6])
+    assert len(load_features(file).labels) == 18

@@ -100,6 +100,11 @@ def read_npz(path: epath.PathLike, kind: str) -> dict[str, np.ndarray]:
         except MemoryError:
             raise
         except Exception as error:  # zipfile has many, from OSError to NotImplementedError.
+            if "allow_pickle" in str(error):  # NumPy's refusal, as of the strings in a pandas column.
+                raise DamagedFile(
+                    f"{path} holds Python objects, and loading those could run code. Save it again with "
+                    "only arrays of numbers or text, such as `labels.astype(str)`."
+                ) from error
             raise DamagedFile(f"{path} is damaged, or is not an fsljax {kind} file.") from error
 
 

@@ -104,6 +104,7 @@ class Classifier:
         """`add` or `fit`, for a split of a data set."""
         with _CHANGING:
             known = self._fit.photos if self._fit and not afresh else None
+            images = inputs.spelt_as(images, known.classes) if known else images
             scale = known.pixel_scale if known else None
             images = survey.survey(images, skip_unreadable=skip_unreadable, scale=scale)
             if known:
@@ -168,6 +169,7 @@ class Classifier:
     def assess(self, test: ImageSet, skip_unreadable: bool = False) -> scoring.Score:
         """`score`, for a split of a data set."""
         known = self._fitted.photos
+        test = inputs.spelt_as(test, known.classes)
         test = survey.survey(test, skip_unreadable=skip_unreadable, keep=False, scale=known.pixel_scale)
         scoring.check_classes(test, known)
         with progress("Scoring", len(test), "photos") as advance:

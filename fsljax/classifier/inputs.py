@@ -20,6 +20,7 @@ from fsljax.data.images import Record, UnreadableImage
 from fsljax.data.layout import Layout
 from fsljax.data.sources import folders, open_dataset
 from fsljax.data.sources.naming import some
+from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,10 @@ Source = Any  # A path, a file's bytes, a PIL image, or what NumPy takes for [he
 _BYTES = bytes | bytearray | memoryview
 _CHANNELS = (1, 3, 4)
 _FORMS = "a path, a file's bytes, a PIL image, or an array [height, width] or [height, width, channel]"
+_ALL_ASKED = (
+    "The queries include all of the support, whose classes are %s. If one of those holds the photos to "
+    "sort, give only that folder as the queries."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +96,15 @@ def labelled(
     return ImageSet.build(names, list(map(_class_name, each, names)), sources)
 
 
+def spelt_as(images: ImageSet, known: Iterable[str]) -> ImageSet:
+    """Gives a class its `known` name where a Mac, or another locale, spells the same letters otherwise."""
+    ours = {name: name for name in known}
+    alike = {path_key(name): name for name in ours}
+    classes = [ours.get(name) or alike.get(path_key(name), name) for name in images.classes]
+    same = classes == list(images.classes)
+    return images if same else ImageSet.joined([dataclasses.replace(images, classes=classes)])
+
+
 def unlabelled(sources: Sources) -> ImageSet:
     """Each is a class named by its place, so the classes that are left say which were kept."""
     places = range(len(sources))
@@ -121,7 +135,9 @@ def _without_queries(images: ImageSet, folder: str, queries: Iterable[str | os.P
         return real(path) if os.path.isdir(path) else real(os.path.dirname(path)) / os.path.basename(path)
 
     root = real(str(locate(folder)))
-    asked = {place(str(locate(query))) for query in queries} - {root, *root.parents}
+    given = {place(str(locate(query))) for query in queries}
+    if (asked := given - {root, *root.parents}) != given:
+        logger.warning(_ALL_ASKED, some(images.classes, 10))
     if not asked or not isinstance(images.records[0], str):
         return images
     files = [place(str(images.records[index])) for index in range(len(images))]
@@ -137,6 +153,7 @@ def _without_queries(images: ImageSet, folder: str, queries: Iterable[str | os.P
     if unsorted.all():
         if len(asked) == 1 and root in asked.pop().parents:
             raise UserError(f"All the support found in {folder} lies among the queries. Keep the two apart.")
+        logger.warning(_ALL_ASKED, some(images.classes, 10))
         return images
     if (tried := named & ~unsorted).any():
         logger.warning("Some queries are also support photos, of the classes: %s.", classes(tried))

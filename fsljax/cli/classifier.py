@@ -77,5 +77,6 @@ def classifier_of(args: argparse.Namespace, queries: Sequence[str]) -> "Classifi
         classifier = Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size)
     if support:
         classifier.learn(support, args.skip_unreadable)
-    logger.info("%d classes, from %d photos.", len(classifier.classes), len(classifier.photos))
+    way = len(classifier.classes)
+    logger.info("%d %s, from %d photos.", way, "class" if way == 1 else "classes", len(classifier.photos))
     return classifier

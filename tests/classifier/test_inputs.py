@@ -87,8 +87,8 @@ def photos(tmp_path, monkeypatch):
         (["link"], ["cat", "dog"], "from: inbox"),
         (["photos/inbox/0.png", "photos/inbox/1.png"], ["cat", "dog"], "from: inbox"),
         (["photos/cat/0.png", "photos/dog/0.png"], ["cat", "dog", "inbox"], "also support photos"),
-        (["photos"], ["cat", "dog", "inbox"], None),
-        (["photos/cat", "photos/dog", "photos/inbox"], ["cat", "dog", "inbox"], None),
+        (["photos"], ["cat", "dog", "inbox"], "all of the support, whose classes are cat, dog, inbox"),
+        (["photos/cat", "photos/dog", "photos/inbox"], ["cat", "dog", "inbox"], "all of the support"),
         (["photos/in"], ["cat", "dog", "inbox"], None),
     ],
 )

@@ -73,3 +73,10 @@ def test_embed_gives_the_backbones_features_in_order(tiny):
     pixels = np.random.default_rng(0).integers(0, 256, (11, 32, 32, 3), np.uint8)
     np.testing.assert_allclose(fsljax.embed(pixels, backbone), backbone(pixels / 255), atol=1e-5)
     assert fsljax.embed([], backbone).shape == (0, 16)
+
+
+@pytest.mark.parametrize("spelling", ["ble\u0301", "bl\udcc3\udca9"], ids=["macOS", "ASCII locale"])
+def test_another_spelling_of_a_known_class_is_that_class(tiny, photo, spelling):
+    classifier = fsljax.Classifier(tiny).fit([photo("blue", 0), photo("green", 0)], ["blé", "green"])
+    assert classifier.score([photo("blue", 50)], [spelling]).classes == {"blé": (1, 1)}
+    assert list(classifier.add([photo("blue", 1)], spelling).classes) == ["blé", "green"]

@@ -87,7 +87,7 @@ def _steps(review: Review, answers: Sequence[Prediction]) -> Iterator[str]:
             f"Check the first answers under “Predictions”. By their scores, expect about {wrong:,} of them "
             "to be wrong. Add those that you correct to the support."
         )
-    yield "Label some photos that were taken apart from the support, and measure the accuracy on those."
+    yield "Label some photos that were taken apart from the support, and run `fsljax score` on them."
 
 
 def _accuracy(photos: Support, review: Review) -> Iterator[Html]:

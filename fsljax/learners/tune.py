@@ -14,7 +14,7 @@ from fsljax.core.settings import Between, Positive, Weight
 from fsljax.learners.adapt import Adapt
 from fsljax.learners.contract import Learner, Needs, Scores
 from fsljax.learners.task import Rows, Task
-from fsljax.methods.episodic import draw_batch, leave_one_out_loss
+from fsljax.methods.episodic import SCALE, draw_batch, leave_one_out_loss
 from fsljax.methods.prototypes import cosines
 from fsljax.methods.sphere import normalize
 
@@ -29,7 +29,6 @@ class Tuned(NamedTuple):
     weights: Any
     prototypes: Float[Array, "way dim"]
     frozen: Any  # The state of `adapt`.
-    scale: Float[Array, ""]  # Gives a support photo's class the lead in cosines that `adapt` gives it.
 
 
 @register("tune")
@@ -41,7 +40,7 @@ class Tune(Learner):
     size: Annotated[int, Between(1, 2048)] = 126  # The tuned network sees at most this many pixels a side.
     batch: Annotated[int, Between(4, 1024)] = 50
     vote: Weight = 1.0  # Against adapt's 1. The support cannot tell when tuning hurts, so both always vote.
-    needs, normalizes = Needs(readouts=True, pixels=True), True
+    needs, normalizes, logits = Needs(readouts=True, pixels=True), True, True
     implies: ClassVar = {"views": "whole"}
 
     def fit(self, task: Task) -> Tuned:
@@ -64,12 +63,11 @@ class Tune(Learner):
         (weights, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), jnp.arange(self.steps))
         features = self._features(weights, task.support)
         prototypes, frozen = task.class_means(normalize(features)), Adapt().fit(task)
-        scale = _lead(Adapt().score(frozen, task.support), task) / _lead(cosines(features, prototypes), task)
-        return Tuned(weights, prototypes, frozen, scale)
+        return Tuned(weights, prototypes, frozen)
 
     def score(self, state: Tuned, query: Rows) -> Scores:
         tuned = cosines(self._features(state.weights, query), state.prototypes)
-        return (self.vote * state.scale * tuned + Adapt().score(state.frozen, query)) / (self.vote + 1)
+        return (self.vote * SCALE * tuned + Adapt().score(state.frozen, query)) / (self.vote + 1)
 
     def familiarity(self, state: Tuned, query: Rows) -> Float[Array, " query"]:
         return Adapt().familiarity(state.frozen, query)
@@ -107,11 +105,6 @@ def jitter(images: Images, key: PRNGKeyArray) -> Images:
         return jnp.clip(image + _LIGHT * draws[5] * (image - image.mean()), 0, 1)
 
     return jax.vmap(one)(images, jax.random.uniform(key, (len(images), 6), minval=-1))
-
-
-def _lead(scores: Scores, task: Task) -> Float[Array, ""]:
-    own = jnp.take_along_axis(scores, task.labels[:, None], 1)
-    return jnp.maximum(jnp.mean(own - scores, where=task.support.real[:, None] & task.present), 1e-6)
 
 
 def _report(step: Any, steps: Any, loss: Any) -> None:

@@ -4,9 +4,9 @@ from PIL import Image
 
 from experiments import guided_crops
 from fsljax.core.errors import UserError
-from fsljax.core.parts import Choice, Part
 from fsljax.data.sources import open_dataset
 from fsljax.evaluation import parse_method
+from fsljax.features.embed import Embedder
 from fsljax.features.extract import Extractor
 from fsljax.features.views import random_boxes
 from fsljax.models import BackboneConfig, build_backbone
@@ -43,18 +43,14 @@ def test_weighted_rivals_pool_the_same_boxes_as_guided_does(tiny_data):
     backbone = build_backbone(BackboneConfig("conv4", widths=(8,), pooling="mean", image_size=16), 0)
     source = Extractor(backbone, open_dataset(str(tiny_data)).splits["test"].take(np.arange(3)))
     views = parse_method("crops:2").views
-    maps = source.extract(Choice("maps", Part(feature_maps), views.settings)).vectors.reshape(3, 2, -1, 8)
+    boxes = random_boxes(source.images, np.array([[0, 0, row] for row in range(3)]), 2)
+    maps = Embedder(backbone)(source.images, boxes, 0, type(backbone).feature_map).reshape(3, 2, -1, 8)
     np.testing.assert_allclose(source.extract(views).vectors, maps.mean(2), rtol=1e-4, atol=1e-6)
     heat = np.maximum((maps * maps.mean(2, keepdims=True)).sum(-1, keepdims=True), 0)
     expected = (maps * heat).sum(2) / heat.sum(2)
     np.testing.assert_allclose(
-        source.extract(guided_crops.weighted(views)).vectors, expected, rtol=1e-4, atol=1e-6
+        source.extract(guided_crops.Weighted(views)).vectors, expected, rtol=1e-4, atol=1e-6
     )
-
-
-def feature_maps(embed, images, seeds, count, **_):
-    maps = embed(images, random_boxes(images, seeds, count), 0, lambda model, x: model.feature_map(x))
-    return maps.reshape(len(images), count, -1)
 
 
 def test_the_best_rival_is_chosen_at_each_shot():

@@ -21,17 +21,16 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
+def with_blank_unknown(rows):
+    """The one change that is meant: the release gave an all-black image a class."""
+    blank = {"label": None, "score": 0.0, "status": "unknown", "ranking": [], "nearest": None, "crop": None}
+    return [row | blank if row["path"] == "queries/other/black.png" else row for row in rows]
+
+
 def assert_same_answers(actual, expected):
-    """All crops of the black image look alike, so rounding decides which of them counted most."""
-    rows = [
-        {
-            name: value
-            for name, value in row.items()
-            if (name, row["path"]) != ("crop", "queries/other/black.png")
-        }
-        for row in expected["predictions"]
-    ]
-    assert_same(actual, expected | {"predictions": rows}, tolerance=1e-3)
+    assert_same(
+        actual, expected | {"predictions": with_blank_unknown(expected["predictions"])}, tolerance=1e-3
+    )
 
 
 @pytest.mark.usefixtures("own_copy")
@@ -133,7 +132,8 @@ def test_predict_writes_the_releases_answers(source):
     ours = [row | {"label": row["label"] or None, "score": float(row["score"])} for row in rows]
     columns = "path", "label", "score", "status"
     theirs = [
-        {name: row[name] for name in columns} for row in EXPECTED["classifiers"]["proto"]["predictions"]
+        {name: row[name] for name in columns}
+        for row in with_blank_unknown(EXPECTED["classifiers"]["proto"]["predictions"])
     ]
     assert_same(ours, theirs, tolerance=1e-3)
     assert "émeu" in Path("answers.html").read_text("utf-8")

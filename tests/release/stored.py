@@ -55,3 +55,9 @@ def assert_same_rows(actual, expected):
         for our_trial, their_trial in trials:
             assert_same(our_trial["params"], their_trial["params"], "trial")
             assert abs(our_trial["accuracy"] - their_trial["accuracy"]) <= query + 1e-4
+
+
+def with_blank_unknown(rows):
+    """The one change that is meant: the release gave an all-black image a class."""
+    blank = {"label": None, "score": 0.0, "status": "unknown", "ranking": [], "nearest": None, "crop": None}
+    return [row | blank if row["path"] == "queries/other/black.png" else row for row in rows]

@@ -11,7 +11,7 @@ from PIL import Image
 import fsljax
 from tests.release import probes
 from tests.release.probes import command
-from tests.release.stored import EXPECTED, assert_same
+from tests.release.stored import EXPECTED, assert_same, with_blank_unknown
 
 INTERFACE = EXPECTED["interface"]
 METHODS = """center center:size=224 crops crops:9 guided guided:1 guided:3.5 guided:budget=2:size=112
@@ -164,6 +164,7 @@ def test_a_classifier_takes_images_in_memory():
     files = sorted(Path("support").glob("*/*.png"))
     classifier = fsljax.Classifier(fsljax.load_backbone("finished"), "proto", image_size=16, threshold=0.6)
     classifier.fit([np.asarray(Image.open(file)) for file in files], [file.parent.name for file in files])
-    theirs = [row for row in EXPECTED["classifiers"]["proto"]["predictions"] if row["status"] != "unreadable"]
+    rows = with_blank_unknown(EXPECTED["classifiers"]["proto"]["predictions"])
+    theirs = [row for row in rows if row["status"] != "unreadable"]
     ours = classifier.stream(Image.open(row["path"]) for row in theirs)
     assert [answer.label for answer in ours] == [row["label"] for row in theirs]

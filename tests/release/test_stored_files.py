@@ -12,19 +12,13 @@ from orbax.checkpoint import v1 as orbax
 import fsljax
 from tests.release import probes
 from tests.release.probes import EPISODES, command
-from tests.release.stored import EXPECTED, assert_same, assert_same_rows, cases
+from tests.release.stored import EXPECTED, assert_same, assert_same_rows, cases, with_blank_unknown
 
 RUN = EXPECTED["run"]
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
-
-
-def with_blank_unknown(rows):
-    """The one change that is meant: the release gave an all-black image a class."""
-    blank = {"label": None, "score": 0.0, "status": "unknown", "ranking": [], "nearest": None, "crop": None}
-    return [row | blank if row["path"] == "queries/other/black.png" else row for row in rows]
 
 
 def assert_same_answers(actual, expected):

@@ -12,6 +12,7 @@ from experiments.study import Argv, Study, flags, launch
 from experiments.variants import cos_from_scratch
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
+from fsljax.data.survey import survey
 from fsljax.evaluation.datasets import Target
 from fsljax.features.extract import Extractor
 from fsljax.features.saliency import DETECTORS, saliency_boxes
@@ -36,7 +37,9 @@ class Cropped:
 def within(target: Target, boxes: Float[np.ndarray, "image 4"]) -> Target:
     assert isinstance(target.source, Extractor)
     source, images = target.source, target.source.images
-    inside = ImageSet(images.names, images.labels, images.classes, Cropped(images, boxes))
+    inside = survey(ImageSet(images.names, images.labels, images.classes, Cropped(images, boxes)))
+    # Two crops may be alike, and the episodes must stay those of the whole images.
+    inside = dataclasses.replace(inside, digests=images.digests)
     return dataclasses.replace(target, source=dataclasses.replace(source, images=inside))
 
 

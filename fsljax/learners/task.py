@@ -84,7 +84,7 @@ class Task:
 
     @property
     def onehot(self) -> Float[Array, "row way"]:
-        return jax.nn.one_hot(self.labels, self.way)
+        return jax.nn.one_hot(self.labels, self.way, dtype=jnp.float32)
 
     @property
     def shots(self) -> Int[Array, " way"]:

@@ -45,7 +45,7 @@ def fit_logistic(
     x: Float[Array, "n dim"], labels: Int[Array, " n"], way: int, c: Real[ArrayLike, ""]
 ) -> Affine:
     """The logits. Rows of padding are zero, and labelled -1."""
-    real, targets = labels[:, None] >= 0, jax.nn.one_hot(labels, way)
+    real, targets = labels[:, None] >= 0, jax.nn.one_hot(labels, way, dtype=jnp.float32)
     # The intercept absorbs any shift, and centring removes the steep direction that all features share.
     mean = x.sum(axis=0) / jnp.maximum(real.sum(), 1)
     x = jnp.where(real, x - mean, 0)

@@ -19,7 +19,7 @@ def fit_logistic_on_many(
     x: Float[Array, "n dim"], labels: Int[Array, " n"], way: int, c: Real[ArrayLike, ""]
 ) -> Affine:
     """`fit_logistic`'s model, by preconditioned Polak-Ribière steps. Padding is zero, and labelled -1."""
-    real, targets = labels[:, None] >= 0, jax.nn.one_hot(labels, way).T
+    real, targets = labels[:, None] >= 0, jax.nn.one_hot(labels, way, dtype=jnp.float32).T
     mean, present = x.sum(0) / real.sum(), targets.any(1, keepdims=True)
     x = jnp.concatenate([x - mean, jnp.ones_like(x[:, :1])], 1) * real
     penalty = (jnp.arange(x.shape[1]) < len(mean)) / jnp.asarray(c, x.dtype)

@@ -13,13 +13,14 @@ from experiments.classwise import class_accuracies
 from experiments.grad_cam import share_inside
 from experiments.saliency import Cropped
 from experiments.study import Study, flags
-from fsljax import weights
+from fsljax import pipeline, weights
 from fsljax.core.errors import UserError
 from fsljax.data.dataset import ImageSet
 from fsljax.data.episodes import Episodes
 from fsljax.data.sources import open_dataset
 from fsljax.evaluation.compare import Outcome
 from fsljax.models import build_backbone
+from fsljax.pipeline import stages
 from fsljax.runs import Run
 
 
@@ -76,10 +77,17 @@ def test_ablation(study, plain):
     np.testing.assert_array_equal(a, b)
 
 
-def test_training_from_scratch_starts_from_the_baselines_weights(plain):
-    _, progress = Run(variants.cos_from_scratch(plain())).backbone()
+def test_training_from_scratch_starts_from_the_baselines_weights(plain, monkeypatch):
+    folder, starts, train = variants.cos_from_scratch(plain()), [], stages.train
+
+    def noted(objective, *others):
+        starts.append(weights.fingerprint(objective.backbone))
+        train(objective, *others)
+
+    monkeypatch.setattr(stages, "train", noted)
+    pipeline.run(Run(folder).config(), folder)
     config = plain().config("cosine")
-    assert progress.made_from["weights"] == weights.fingerprint(build_backbone(config.backbone, config.seed))
+    assert starts[-1] == weights.fingerprint(build_backbone(config.backbone, config.seed))
 
 
 def test_saliency(study):

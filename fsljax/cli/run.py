@@ -105,7 +105,7 @@ def _fresh(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config
         if not (args.print_config or args.mode != "train" or sharding.on_accelerator()):
             raise UserError(
                 "With --data the default preset is `paper`, which would take months without an accelerator. "
-                f"Name one: {spec}:small and {spec}:finetune suit a laptop, and --config {spec}:paper insists."
+                f"Name one: {spec}:small and {spec}:finetune suit a laptop, and {spec}:paper insists."
             )
         spec += ":paper"
     config = load_config(spec, overrides)

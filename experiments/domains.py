@@ -59,7 +59,7 @@ def logistic_regression(features: Features, episodes: Episodes) -> np.ndarray:
 
 
 def accuracy(method: str, features: Features, backbone: Backbone, drawn: Sequence[Episodes]) -> list[float]:
-    """At each shot, and then the seconds that the method adds to embedding."""
+    """At each shot. At the last: the worst and best task, and the seconds that it adds to embedding."""
     found = []
     for episodes in drawn:
         start = time.process_time()
@@ -68,8 +68,8 @@ def accuracy(method: str, features: Features, backbone: Backbone, drawn: Sequenc
         else:
             predictions = evaluate(parse_method(method), features, episodes, backbone=backbone)
         seconds = (time.process_time() - start) / len(episodes)
-        found.append(accuracies(predictions, episodes).mean())
-    return [*found, seconds]
+        found.append(accuracies(predictions, episodes))
+    return [*(each.mean() for each in found), found[-1].min(), found[-1].max(), seconds]
 
 
 def fit_of(learner: Learner, features: Features, rows: np.ndarray, labels: np.ndarray) -> Fit:
@@ -153,8 +153,9 @@ def main() -> None:
         measure, methods, cell = trust, args.methods, each("{:.3f}") + ", {:.3f}, {:.1f} / {:.0f}"
         print(f"Calibration error at {shots}, AUROC of strangers, percent accused / caught.\n")
     else:
-        measure, methods, cell = accuracy, [*args.methods, SKLEARN], each("{:.1f}") + " (+{:.2f} s)"
-        print(f"Accuracy at {shots}, and the seconds that each method adds to embedding.\n")
+        measure, methods, cell = accuracy, [*args.methods, SKLEARN], each("{:.1f}")
+        cell += " ({:.0f} to {:.0f}, +{:.2f} s)"
+        print(f"Accuracy at {shots} (worst to best task, seconds that the method adds to embedding).\n")
     print(f"| Backbone | Domain | Embedding | {' | '.join(methods)} |\n|{'---|' * (3 + len(methods))}")
     for source in args.backbones:
         for domain, seconds, figures in measured(source, measure, methods, args):

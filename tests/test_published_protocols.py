@@ -1,9 +1,12 @@
+import json
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from fsljax.config import Config
 from fsljax.config_files import load_config
+from fsljax.core import settings
 from fsljax.data.dataset import ImageSet
 from fsljax.evaluation.results import table
 from fsljax.pipeline import checks, published
@@ -62,3 +65,23 @@ def test_a_published_figure_is_marked_and_shown_on_its_own_benchmark_alone(spec,
     published.add_published([row], load_config(spec, changes), benchmark)
     lines = [line for line in table([row]).splitlines() if "68.05" in line]
     assert [line.startswith("Published") for line in lines] == [True] * shown
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "change"),
+    [
+        ("baseline_pp", "head@reference", {"backbone.name": "resnet12"}),
+        ("rfs", "logistic:c=5", {"train.objective": "none"}),
+        ("cosoc", "soc", {"train.foreground": "none"}),
+        ("feat", "feat", {"train.objective.shot": "5"}),
+        ("deepemd_grid", "grid+deepemd", {"init": "weights.safetensors"}),
+    ],
+)
+def test_another_model_is_not_given_the_recipes_figure(name, method, change):
+    def shown(changes):
+        stored = json.loads(json.dumps(settings.to_dict(load_config(f"{name}:paper", changes))))
+        row = {"method": method, "shot": 1}
+        published.add_published([row], settings.from_dict(Config, stored), "miniImageNet")
+        return "published" in row
+
+    assert shown({"seed": "1", "train.batch_size": "160"}) and not shown(change)

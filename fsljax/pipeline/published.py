@@ -3,6 +3,7 @@
 from typing import Any
 
 from fsljax.config import Config, EvalConfig
+from fsljax.config_files import load_config
 from fsljax.presets import PUBLISHED
 
 _COSOC, _COSOC_CODE = "Luo et al. 2021", "the code of Luo et al. 2021"
@@ -45,13 +46,21 @@ _FIGURES: dict[str, dict[str, Figures]] = {
 
 
 def add_published(rows: list[dict[str, Any]], config: Config, benchmark: str) -> None:
-    """Only for the preset's own benchmark and the published kind of episode."""
+    """Only for the preset's own benchmark and model, and the published kind of episode."""
     free = {name: getattr(config.eval, name) for name in ("methods", "shots", "episodes", "repeats", "seed")}
     usual = config.eval == EvalConfig(**free)
     if not usual or benchmark != PUBLISHED.get(config.preset):
         return
     figures = _FIGURES.get(config.preset, {}).get(config.name, {})
+    if not figures or _model(config) != _model(load_config(f"{config.name}:{config.preset}")):
+        return
     for row in rows:
         one, five, source = figures.get(row["method"], (None, None, ""))
         if accuracy := {1: one, 5: five}.get(row["shot"]):
             row["published"] = {"accuracy": accuracy, "source": source}
+
+
+def _model(config: Config) -> tuple[Any, ...]:
+    """What a figure belongs to. Another seed, batch size or schedule still aims at it."""
+    stages = [(stage.objective, stage.foreground) for stage in config.stages().values()]
+    return config.backbone.name, config.backbone.widths, config.backbone.image_size, config.init, stages

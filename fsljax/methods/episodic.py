@@ -17,7 +17,11 @@ def draw_batch(labels: Int[Array, " row"], way: int, key: PRNGKeyArray, size: in
     sorted_labels = labels[order]
     spare = jnp.arange(len(labels)) - jnp.searchsorted(sorted_labels, sorted_labels) >= _SHOTS
     turn = jax.random.uniform(class_key, (way,))[sorted_labels]
-    return order[jnp.lexsort((turn, spare, sorted_labels < 0))][jnp.arange(size) % (labels >= 0).sum()]
+    order, count = order[jnp.lexsort((turn, spare, sorted_labels < 0))], (labels >= 0).sum()
+    # A class's only row adds no loss. Where all are such rows, each must come twice, as two views.
+    first = labels[order[:size]]
+    paired = ((first[1:] == first[:-1]) & (first[1:] >= 0)).any()
+    return order[jnp.arange(size) % jnp.where(paired, count, jnp.minimum(count, size // 2))]
 
 
 def leave_one_out_loss(

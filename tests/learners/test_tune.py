@@ -37,6 +37,15 @@ def test_a_batch_takes_all_of_a_small_support_and_whole_tasks_of_a_large_one():
     assert len(met) == 90
 
 
+@pytest.mark.parametrize("way", [5, 8, 30])
+def test_many_classes_of_one_photo_each_still_give_a_loss(way):
+    labels = np.r_[np.arange(way), -1, -1]
+    rows = np.asarray(jax.jit(draw_batch, static_argnums=(1, 3))(labels, way, jax.random.key(0), 8))
+    assert np.unique(labels[rows], return_counts=True)[1].tolist() == [2] * 4
+    features = np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)
+    assert jax.jit(leave_one_out_loss)(features, labels[rows], rows) > 0
+
+
 def test_jitter_neither_mirrors_nor_changes_hue():
     image = np.zeros((20, 16, 16, 3), np.float32)
     image[:, :, :8, 0], image[:, :, 8:, 2] = 0.7, 0.7

@@ -17,5 +17,6 @@ def get_config(preset: str = "demo") -> Config:
     config = load_config(f"deepemd:{preset}")
     assert isinstance(config.train.objective, DeepEmd)
     config.name, config.eval.methods = "deepemd_grid", ("grid+deepemd", "grid", "proto")
-    config.train.objective.grids, config.train.validation.method = (2, 3), "grid+deepemd"
+    config.train.objective.grids = (2, 3)
+    config.train.validation.method, config.train.validation.shot = "grid+deepemd", 1
     return config

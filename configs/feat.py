@@ -6,7 +6,8 @@
     python -m fsljax.main --config configs/feat.py --data DIR             # paper: an accelerator
 
 The first stage is Meta-Baseline's, since the authors start from published weights. They train a model for
-each shot. For five, set `train.objective`'s shot=5, weight=0.1 and temperature=32, and a batch of 100.
+each shot. For five, set `train.objective`'s shot=5, weight=0.1 and temperature=32, `train.validation`'s
+shot=5, and a batch of 100.
 """
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig

@@ -5,8 +5,9 @@
     python -m fsljax.main --config configs/meta_baseline.py:finetune --data DIR    # the same, pretrained
     python -m fsljax.main --config configs/meta_baseline.py --data DIR             # paper: an accelerator
 
-The authors train a model for each shot. For five, add --config.train.objective.shot=5 and
---config.train.batch_size=400. They use 84 px copies, and `tiered` keeps miniImageNet's recipe.
+The authors train a model for each shot. For five, add --config.train.objective.shot=5,
+--config.train.validation.shot=5 and --config.train.batch_size=400. They use 84 px copies, and `tiered` keeps
+miniImageNet's recipe.
 """
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig

@@ -24,6 +24,7 @@ from fsljax.evaluation import parse_method
 from fsljax.features.bank import given_for
 from fsljax.models import Backbone, BackboneConfig, build_backbone
 from fsljax.models.layers import Train
+from fsljax.presets import PRESETS
 from fsljax.training.objective import TRAINED, Setup
 from fsljax.training.objectives import Cosine, DeepEmd, Feat, LinearBaseline, MetaBaseline, Rfs, feat
 
@@ -154,6 +155,12 @@ def test_grid_cells_and_the_centre_view_are_cut_from_the_original():
     stage = TrainConfig(Cosine(), batch_size=4, augment=AugmentConfig("center"))
     pixels = training_batches(images, stage, dataclasses.replace(backbone, crop_fraction=0.5), 0)[0].pixels
     np.testing.assert_allclose([pixels.min(), pixels.max()], [64, 191], atol=1)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_grid_is_validated_at_one_shot_where_no_nodes_are_trained(preset):
+    validation = load_config(f"deepemd_grid:{preset}").train.validation
+    assert (validation.method, validation.shot) == ("grid+deepemd", 1)
 
 
 def test_feats_attention_is_trained_and_reaches_exports_and_classifiers(tmp_path, make_folders):

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from experiments import compare_runs
 from fsljax.cli import main
 from fsljax.config import Config, EvalConfig
 from fsljax.core import settings, storage
 from fsljax.data.episodes import sample_episodes
+from fsljax.data.uneven_episodes import sample_imbalanced
 from fsljax.evaluation import parse_method, results
 from fsljax.evaluation.compare import Outcome
 from fsljax.features import Features
@@ -24,12 +26,21 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def make_run(folder, seed=0, *, name="mine", episodes=0, data="d1", init="", count=30, shown="birds"):
+def make_run(
+    folder,
+    seed=0,
+    *,
+    name="mine",
+    episodes=0,
+    data="d1",
+    init="",
+    count=30,
+    shown="birds",
+    sample=sample_episodes,
+):
     """With made-up answers of two methods, whose accuracies it returns."""
     rng = np.random.default_rng(list(folder.encode()))
-    drawn = sample_episodes(
-        SOURCE.labels, SOURCE.classes, way=2, shot=1, queries=4, count=count, seed=episodes
-    )
+    drawn = sample(SOURCE.labels, SOURCE.classes, way=2, shot=1, queries=4, count=count, seed=episodes)
     outcomes = [
         Outcome(parse_method(m), drawn, rng.integers(0, 2, (count, 8))) for m in ("proto", "euclidean")
     ]
@@ -163,3 +174,15 @@ def test_a_users_method_is_not_pooled_across_changes_of_its_code(table):
         storage.write_json(f"s{seed}/results.json", content | {"made_from": {"code": f"c{seed}"}})
     found = [(r["method"], r["training_seeds"]) for r in table("s0", "s1")]
     assert found == [("proto", "2"), ("euclidean (code=c0)", "1"), ("euclidean (code=c1)", "1")]
+
+
+@pytest.mark.parametrize("sample", [sample_episodes, sample_imbalanced])
+def test_compare_runs_pairs_the_chosen_methods_on_any_kind_of_episode(sample, capsys):
+    a, b = (make_run(name, sample=sample) for name in "ab")
+    compare_runs.main(["a=euclidean", "b=proto"])
+    low, high = stats.ttest_rel(b[0], a[1]).confidence_interval()
+    assert f"{(low + high) / 2:+.2f} ± {(high - low) / 2:.2f}" in capsys.readouterr().out.splitlines()[3]
+    make_run("c", episodes=1, sample=sample)
+    for other, message in ("c=proto", "not evaluated on the same"), ("nowhere=proto", "There is no run"):
+        with pytest.raises(SystemExit, match=message):
+            compare_runs.main(["a=proto", other])

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -112,6 +112,11 @@ class Fitted:
         *by_class, familiarity = jax.tree.map(lambda *x: np.concatenate(x)[: len(query)], *results)
         scores, views = jax.tree.map(lambda x: x[:, : self.way], by_class)
         return Answers(scores, views, familiarity)
+
+    def scorer(self) -> Callable[[Rows], Scores]:
+        """A pure function with no padding, which can be traced."""
+        state = self._state
+        return lambda query: _score(self.learner, *state, query)[0][:, : self.way]
 
     def without(self, rows: Bool[np.ndarray, " row"]) -> "Fitted":
         """Those rows become padding, so all folds of a cross-validation share their compilations."""

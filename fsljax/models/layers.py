@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fsljax.methods.sphere import HIGHEST
 from fsljax.models.cpu.convolution import convolve_3x3, convolve_tiny
-from fsljax.models.maps import Kernel, Map, xla_convolve
+from fsljax.models.maps import PLAIN, Kernel, Map, xla_convolve
 
 
 @dataclasses.dataclass
@@ -35,6 +35,8 @@ class Train:
 
 
 def convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
+    if PLAIN.value:
+        return xla_convolve(x, kernel, stride)
     if x.shape[-1] == 3:  # A fourth, empty channel fills the vector lanes: twice as fast on a CPU.
         x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, 1)))
         kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
@@ -109,6 +111,8 @@ class BatchNorm(nnx.Module):
 
 def max_pool(x: Map) -> Map:
     """2×2, stride 2, rounding down."""
+    if PLAIN.value:
+        return nnx.max_pool(x, (2, 2), (2, 2))
     batch, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
     return _window_max(x.reshape(batch, height // 2, 2, width // 2, 2, channels))

@@ -210,6 +210,12 @@ class Classifier:
         }
         storage.write_arrays(path, "classifier", header, **arrays)
 
+    def export(self, path: epath.PathLike) -> None:
+        """Writes a new ONNX file that gives `probabilities`, with the backbone's weights in it."""
+        from fsljax.classifier.export import write_onnx
+
+        write_onnx(path, self.backbone, self._method, self._fitted)
+
     @classmethod
     def load(
         cls,

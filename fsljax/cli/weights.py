@@ -1,6 +1,11 @@
 """`fsljax import` and `fsljax export`."""
 
 import argparse
+import logging
+
+from fsljax.core.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -16,10 +21,15 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
     parser.set_defaults(handler=_import)
 
-    about = "write a backbone as safetensors"
+    about = "write a backbone as safetensors, or a saved classifier as ONNX"
     parser = commands.add_parser("export", help=about, description=about)
-    parser.add_argument("source", metavar="RUN", help="a run, or anything else that --backbone takes")
-    parser.add_argument("file", metavar="FILE.safetensors", help="a new file")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a run or any other backbone; for ONNX, a saved classifier"
+    )
+    parser.add_argument("file", metavar="FILE", help="a new file: FILE.safetensors or FILE.onnx")
+    parser.add_argument(
+        "--backbone", metavar="B", help="where a classifier's weights are, if they have moved"
+    )
     parser.set_defaults(handler=_export)
 
 
@@ -31,10 +41,34 @@ def _import(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
+    (_export_classifier if args.file.lower().endswith(".onnx") else _export_backbone)(args)
+    print(f"Wrote {args.file}.")
+
+
+def _export_backbone(args: argparse.Namespace) -> None:
     from fsljax.core import storage
     from fsljax.runs import load_backbone, training_splits
     from fsljax.weights import save_weights
 
+    if args.backbone is not None or args.source.lower().endswith(".npz"):
+        raise UserError(f"A saved classifier is exported to FILE.onnx, not to {args.file}.")
     storage.check_replaceable(args.file)
     save_weights(load_backbone(args.source), args.file, training_splits(args.source))
-    print(f"Wrote {args.file}.")
+
+
+def _export_classifier(args: argparse.Namespace) -> None:
+    from fsljax.classifier import Classifier
+    from fsljax.classifier.export import check_export
+    from fsljax.core import storage
+
+    check_export(args.file)
+    if storage.is_dir(args.source) or args.source.endswith(".safetensors"):
+        raise UserError(
+            f"{args.source} is no saved classifier, which ONNX needs. Make one with `fsljax predict --save`, "
+            "or export a backbone to FILE.safetensors."
+        )
+    # A transductive method is let in, to be told why it cannot be exported.
+    classifier = Classifier.load(args.source, args.backbone, transductive=True)
+    classifier.export(args.file)
+    if classifier.threshold is not None:
+        logger.warning("%s gives probabilities, and does not apply the classifier's threshold.", args.file)

@@ -1,0 +1,89 @@
+"""A fitted classifier as one ONNX file: docs/onnx.md."""
+
+import importlib.util
+import json
+from typing import Any
+
+import jax
+from etils import epath
+from jaxtyping import Array, Float, UInt8
+
+from fsljax.classifier.fit import Fit
+from fsljax.core import storage
+from fsljax.core.errors import UserError
+from fsljax.evaluation.method import Method
+from fsljax.features.views import Center, Views, Whole
+from fsljax.learners import Rows
+from fsljax.models import Backbone, BackboneConfig
+from fsljax.models.maps import PLAIN
+
+FORMAT = 1  # Of the input, the output and the metadata.
+
+
+def check_export(path: epath.PathLike) -> None:
+    """What can be known before a classifier is loaded."""
+    if not importlib.util.find_spec("onnx"):
+        raise UserError(f"Writing {path} needs an extra: pip install 'fsljax[onnx]'.")
+    storage.check_replaceable(path)
+
+
+def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fit) -> None:
+    check_export(path)
+    from fsljax.classifier.export.convert import convert
+    from fsljax.classifier.export.graph import serialized
+    from fsljax.classifier.export.primitives import Unsupported
+
+    if reason := _obstacle(method):
+        raise _refusal(method, reason)
+    size, needs = method.views.size or backbone.config.image_size, method.needs
+    score, scale = fit.fitted.scorer(), fit.scale
+
+    def probabilities(image: UInt8[Array, "size size 3"]) -> Float[Array, " way"]:
+        pixels = image[None]
+        readouts = backbone.readouts(pixels / 255) if needs.readouts else ()
+        feature = readouts[-1] if readouts else backbone(pixels / 255)
+        query = Rows.of(feature[:, None], None, readouts, pixels if needs.pixels else None)
+        return jax.nn.softmax(scale * score(query)[0])
+
+    try:
+        with PLAIN(True):
+            ends = convert(probabilities, (size, size, 3), "uint8")
+    except Unsupported as error:
+        reason = f"it or its backbone uses {error}, which fsljax cannot write as ONNX"
+        raise _refusal(method, reason) from error
+    metadata = {
+        "format": FORMAT,
+        "classes": fit.photos.classes,
+        "resize": _resize(method.views, backbone.config, size),
+        "pixel_scale": fit.photos.pixel_scale,
+        "method": method.describe(),
+    }
+    texts = {key: json.dumps(value) for key, value in metadata.items()}
+    storage.write_bytes(path, serialized(*ends, ("images", "probabilities"), texts))
+
+
+def _obstacle(method: Method) -> str | None:
+    views = type(method.views)
+    if method.needs.queries:
+        return "its answer for one image depends on the other queries"
+    if method.needs.views:
+        return "it compares several views of an image, and the file is given one"
+    if views.boxes is not Center.boxes or views.__call__ not in (Center.__call__, Whole.__call__):
+        return (
+            f"the views `{views.name}` choose their own boxes in an image, and the file is given its centre"
+        )
+    return None
+
+
+def _refusal(method: Method, reason: str) -> UserError:
+    return UserError(f"Cannot export {method.text}: {reason}. adapt, proto and tune export on our backbones.")
+
+
+def _resize(views: Views, config: BackboneConfig, size: int) -> dict[str, Any]:
+    return {
+        "size": size,
+        "interpolation": config.interpolation,
+        "crop_fraction": config.crop_fraction,
+        "squash": config.squash,
+        "tile_above": views.ordinary if isinstance(views, Whole) else None,
+    }

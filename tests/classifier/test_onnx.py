@@ -1,0 +1,164 @@
+"""An exported classifier, used by the code in docs/onnx.md, against the classifier itself."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from PIL import Image
+
+from fsljax import Classifier, cli
+from fsljax.data import crops
+from fsljax.features import views
+from fsljax.learners import Learner
+from fsljax.models import BackboneConfig, build_backbone
+
+PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
+TRANSFORMER = {"widths": (8, 8), "heads": 2, "patch": 4, "grid": 3, "pooling": "token", "image_size": 16}
+CONV4 = BackboneConfig("conv4", widths=(8,), image_size=13, pooling="flatten")
+PLUGIN = """
+import fsljax, jax.numpy as jnp
+
+@fsljax.register("onnx-own")
+class Own(fsljax.Learner):
+    sort: bool = False
+
+    def fit(self, task):
+        return task.class_means(task.support.features)
+
+    def score(self, state, query):
+        gaps = abs(query.features[:, None] - state)
+        return -(jnp.sort(gaps)[..., :4] if self.sort else gaps).sum(-1)
+"""
+
+
+@pytest.fixture(autouse=True)
+def snippet():
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    exec(code := re.search(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.S)[1], names := {})
+    return names | {"code": code}
+
+
+def fitted(config, method, photo):
+    """With no weight left at 0 or 1, and with two classes that overlap, so that no answer is sure."""
+    backbone, rng = build_backbone(config), np.random.default_rng(0)
+    state = jax.tree.map(np.asarray, nnx.state(backbone))
+    nnx.update(
+        backbone, jax.tree.map(lambda x: x + rng.uniform(0, 0.1, x.shape).astype("f") * (x.ndim == 1), state)
+    )
+    colours = "red", "red", "blue", "blue", "green"
+    return Classifier(backbone, method).fit(
+        [photo(c, i) for i, c in enumerate(colours)], ["ä", "b", "ä", "b", "c"]
+    )
+
+
+def operations(file):
+    import onnx
+
+    onnx.checker.check_model(file, full_check=True)
+    return [node.op_type for node in onnx.load(file).graph.node]
+
+
+@pytest.mark.parametrize(
+    ("config", "method", "expected"),
+    [
+        (
+            BackboneConfig("dinov2", **TRANSFORMER, squash=False),
+            "adapt",
+            {"Gelu": 2, "Softmax": 3, "LayerNormalization": 6},
+        ),
+        (
+            BackboneConfig("siglip", **TRANSFORMER, interpolation="bicubic"),
+            "proto",
+            {"Gelu": 3, "Softmax": 4},
+        ),
+        (
+            BackboneConfig("resnet18", widths=(4, 4, 4, 4), image_size=32),
+            "proto",
+            {"Conv": 20, "Relu": 17, "Pad": 0},
+        ),
+        (BackboneConfig("resnet12", widths=(8,), image_size=16), "euclidean", {"Conv": 4, "LeakyRelu": 3}),
+        (CONV4, "tune:steps=1:size=8:learning_rate=0.05", {"Conv": 2, "MaxPool": 2}),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_the_file_gives_the_classifiers_probabilities(config, method, expected, snippet, photo, tmp_path):
+    classifier, file = fitted(config, method, photo), tmp_path / "c.onnx"
+    classifier.export(file)
+    photos = [tmp_path / f"{colour}.png" for colour in ("red", "blue", "green", "white")]
+    for path in photos:
+        photo(path.stem, 99).save(path)
+    wanted, answers = classifier.probabilities(photos), list(map(snippet["load"](file), photos))
+    assert np.ptp(wanted, axis=0).min() > 0.02
+    assert list(answers[0]) == classifier.classes
+    np.testing.assert_allclose([list(answer.values()) for answer in answers], wanted, atol=2e-3)
+    assert {op: operations(file).count(op) for op in expected} == expected
+
+    session, size = snippet["onnxruntime"].InferenceSession(file), config.image_size
+    assert [(x.type, x.shape) for x in session.get_inputs()] == [("tensor(uint8)", ["batch", size, size, 3])]
+    assert [x.shape for x in session.get_outputs()] == [["batch", 3]]
+    batch = np.stack([Image.open(path).resize((size, size)) for path in photos])
+    alone = [session.run(None, {"images": image[None]})[0][0] for image in batch]
+    np.testing.assert_allclose(session.run(None, {"images": batch})[0], alone, atol=1e-3)
+
+
+@pytest.mark.parametrize("sides", [(40, 25), (41, 25), (20, 70), (100, 20), (7, 300)])
+def test_the_pages_views_are_those_of_whole(sides, snippet):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*sides[::-1], 3), np.uint8))
+    sizes, above = np.array([sides]), views.Whole().ordinary
+    boxes = crops.center_boxes(sizes, 0.9, False) if sides == (40, 25) else views._tiles(sizes)[0]
+    found = snippet["views"](image, 16, "bicubic", 0.9, False, above)
+    np.testing.assert_allclose(found, crops.cut(image, boxes, 16, "bicubic").astype(int), atol=1)
+
+
+@pytest.mark.parametrize(
+    ("method", "reason"),
+    [
+        ("soft-kmeans", "the other queries"),
+        ("crops:2+soc", "several views"),
+        ("crops:2+proto", "their own boxes"),
+    ],
+)
+def test_a_method_that_one_view_cannot_serve_says_why(method, reason, tiny, photo, tmp_path):
+    classifier = Classifier(tiny, method, transductive=True).fit(
+        [photo("red", 0), photo("blue", 0)], ["r", "b"]
+    )
+    with pytest.raises(ValueError, match=reason):
+        classifier.export(tmp_path / "c.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command(folders, write_backbone, snippet, capsys, monkeypatch):
+    def fails(words, message):
+        assert cli.main(["export", *words.split()]) == 1
+        assert message in capsys.readouterr().err
+
+    write_backbone("old.safetensors")
+    Path("own.py").write_text(PLUGIN)
+    predict = "predict queries --support support --backbone old.safetensors --plugin own.py --threshold 0.5"
+    try:
+        for method, file in ("onnx-own", "c.npz"), ("onnx-own:true", "sorts.npz"):
+            assert cli.main([*predict.split(), "--method", method, "--save", file]) == 0
+        fails("sorts.npz c.onnx", "uses JAX's sort")
+        Path("old.safetensors").rename("new.safetensors")
+        fails("c.npz c.onnx", "--backbone")
+        fails("c.npz c.safetensors", "FILE.onnx")
+        fails("new.safetensors c.onnx", "is no saved classifier")
+        assert cli.main(["export", "c.npz", "c.onnx", "--backbone=new.safetensors", "--plugin=own.py"]) == 0
+        assert "does not apply the classifier's threshold" in capsys.readouterr().err
+    finally:
+        Learner.kinds.pop("onnx-own", None)
+    written = Path("c.onnx").read_bytes()
+    fails("c.npz c.onnx --backbone new.safetensors", "c.onnx exists")
+    assert Path("c.onnx").read_bytes() == written
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    fails("c.npz d.onnx", "fsljax[onnx]")
+
+    program = f"import sys; sys.modules.update(jax=None, fsljax=None, onnx=None)\n{snippet['code']}\n"
+    program += "found = load('c.onnx')('queries/green.png'); print(max(found, key=found.get))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "green"

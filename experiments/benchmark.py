@@ -1,6 +1,6 @@
 """Times fsljax beside PyTorch, torchvision and scikit-learn, on whatever device JAX finds.
 
-    python -m experiments.benchmark [training inference evaluations clustering input]
+    python -m experiments.benchmark [training inference evaluations clustering input predicting]
 
 Use a quiet machine, and trust the ratios rather than the rates. A row whose rival is not installed says so.
 Each group runs in a process of its own, whose peak memory includes the rival's.
@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 GROUPS = ("training", "inference", "evaluations", "clustering", "input")
+_ALL = (*GROUPS, "predicting")  # The last downloads a model, so it runs only when it is named.
 _COLUMNS = ("Work", "fsljax", "Rivals", "Ratio", "Compiling, s", "Host's peak, GB")
 FAILED = "**No result:**"
 
@@ -58,11 +59,11 @@ def _measure(group: str, rounds: int, tiny: bool) -> None:
     from fsljax.cli.process import keep_freed_memory
 
     keep_freed_memory()  # Before any thread starts, as the command line does. Both sides gain from it.
-    from experiments.speed import networks, stages
+    from experiments.speed import networks, predicting, stages
     from experiments.speed.timing import Effort
 
     rows = networks.training, networks.inference, stages.evaluations, stages.clustering, stages.input_pipeline
-    for row in rows[GROUPS.index(group)](Effort(rounds, tiny)):
+    for row in (*rows, predicting.predicting)[_ALL.index(group)](Effort(rounds, tiny)):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(_line([*row.cells(), f"{peak / 1e9:.1f}"]), flush=True)
 
@@ -70,7 +71,7 @@ def _measure(group: str, rounds: int, tiny: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("groups", nargs="*", default=GROUPS)
-    parser.add_argument("--child", choices=GROUPS, help=argparse.SUPPRESS)
+    parser.add_argument("--child", choices=_ALL, help=argparse.SUPPRESS)
     add_flags(parser)
     args = parser.parse_args()
     if args.child:

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Float, Int
-from scipy import optimize, special
 
 from fsljax.classifier.photos import Photos
 from fsljax.core.errors import UserError
@@ -52,10 +52,10 @@ def softmax_scale(fitted: Fitted, photos: Photos, held: HeldOut) -> float:
     behind = _behind(held.scores[rows], photos.labels[held.rows[rows]])
 
     def loss(log_scale: float) -> float:
-        surprise = special.logsumexp(np.exp(log_scale) * behind, axis=1).sum()
+        surprise = scipy.special.logsumexp(np.exp(log_scale) * behind, axis=1).sum()
         return surprise + ((log_scale - prior) / _PRIOR_SPREAD) ** 2 / 2
 
-    return float(np.exp(optimize.minimize_scalar(loss, bounds=(prior - 6, prior + 4)).x))
+    return float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(prior - 6, prior + 4)).x))
 
 
 def familiarities(photos: Photos, held: HeldOut) -> Float[np.ndarray, " photo"]:

@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 from etils import epath
 from jaxtyping import Float
-from scipy import special
 
 from fsljax import weights
 from fsljax.classifier import checks, inputs, scoring, stored
@@ -154,10 +153,8 @@ class Classifier:
             readable, faults = _read(fit, sources)
             if faults:
                 raise UserError(faults[0])
-            scores = fit.fitted(embed_rows(self._embed, self._method, readable)).scores.astype(np.float64)
-            found.append(
-                np.where(np.asarray(readable.blank)[:, None], 1 / way, special.softmax(fit.scale * scores, 1))
-            )
+            scores = fit.fitted(embed_rows(self._embed, self._method, readable)).scores
+            found.append(np.where(np.asarray(readable.blank)[:, None], 1 / way, fit.probabilities(scores)))
         return np.concatenate(found)
 
     def score(

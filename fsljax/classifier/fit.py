@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy import special
+from jaxtyping import Float
 
 from fsljax.classifier import calibration
 from fsljax.classifier.photos import Photos
@@ -43,6 +43,11 @@ class Fit:
     def familiarities(self) -> np.ndarray:
         return calibration.familiarities(self.photos, self.held_out)
 
+    def probabilities(self, scores: Float[np.ndarray, "*query way"]) -> Float[np.ndarray, "*query way"]:
+        # Importing SciPy's softmax would take longer than answering a photo.
+        odds = np.exp(self.scale * (scores.astype(np.float64) - scores.max(-1, keepdims=True)))
+        return odds / odds.sum(-1, keepdims=True)
+
     def familiarity(self, query: Rows, found: Answers) -> np.ndarray:
         if found.familiarity is not None:
             return found.familiarity
@@ -56,7 +61,7 @@ class Fit:
         self, names: Sequence[str], query: Rows, threshold: float | str | None
     ) -> Iterator[Prediction]:
         photos, found = self.photos, self.fitted(query)
-        scores, deciding = special.softmax(self.scale * found.scores.astype(np.float64), axis=1), found.views
+        scores, deciding = self.probabilities(found.scores), found.views
         pooled, means = unit(np.asarray(query.features)), unit(photos.class_sums)
         nearest = (pooled @ photos.units.T).argmax(1)
         if isinstance(threshold, str):

@@ -5,7 +5,6 @@ from collections import Counter
 
 import numpy as np
 from PIL import Image
-from scipy import special
 
 from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos
@@ -38,7 +37,7 @@ def suspects(fit: Fit) -> list[tuple[int, str, float]]:
     """Being taken for another class is not enough: in a hard task that happens to many sound photos."""
     photos, held, found = fit.photos, fit.held_out, []
     for i in np.flatnonzero((labels := photos.labels[held.rows]) != held.scores.argmax(1)):
-        scores = special.softmax(fit.scale * held.scores[i])
+        scores = fit.probabilities(held.scores[i])
         if scores[labels[i]] < _OWN and scores.max() > _OTHER:
             found.append((int(held.rows[i]), photos.classes[scores.argmax()], float(scores.max())))
     return sorted(found, key=lambda suspect: -suspect[2])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from fsljax.classifier.photos import Photos, thumbnails
 from fsljax.classifier.review import same_picture
@@ -40,7 +40,7 @@ class Score:
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's, at 95% and in percent. It covers the draw of test photos, not that of the support."""
-        (right, photos), z = self.counts, float(special.ndtri(0.975))
+        (right, photos), z = self.counts, float(scipy.special.ndtri(0.975))
         centre, half = right + z**2 / 2, z * (right * (photos - right) / photos + z**2 / 4) ** 0.5
         return 100 * (centre - half) / (photos + z**2), 100 * (centre + half) / (photos + z**2)
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from fsljax.cli import process
 from fsljax.cli.evaluate import HelpWithMethods
 from fsljax.cli.layout import add_layout_flags, layout_of
 from fsljax.core.errors import UserError
@@ -64,6 +65,7 @@ def classifier_of(args: argparse.Namespace, queries: Sequence[str]) -> "Classifi
     from fsljax.classifier.inputs import labelled
     from fsljax.core import settings
 
+    process.keep_compiled_programs()
     support = args.support and labelled(args.support, None, layout_of(args), queries)
     if args.classifier is not None:
         classifier = Classifier.load(args.classifier, args.backbone, transductive=args.transductive)

@@ -39,8 +39,9 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def _predict(args: argparse.Namespace) -> None:
     _check(args)
     process.keep_freed_memory()
-    from fsljax.classifier.inputs import each_image
-    from fsljax.core.progress import progress
+    with process.without_collecting():
+        from fsljax.classifier.inputs import each_image
+        from fsljax.core.progress import progress
 
     queries = [path for query in args.queries for path in each_image(query)]
     classifier = classifier_of(args, args.queries)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -17,6 +18,7 @@ from fsljax.core import cluster
 from fsljax.core.errors import UserError
 
 _TPU_START_SECONDS = 120
+_CACHE_BYTES = 2**28
 _JOIN_THE_POD = "Run the command on every host with --distributed added, as scripts/launch_pod.sh does."
 
 
@@ -52,6 +54,33 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
         ctypes.CDLL(None).mallopt(arena_max, 1)  # A thread's own arena maps anew whatever exceeds 64 MB.
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """For imports, which leave no garbage. Searching them for it, now and at exit, takes most of a second."""
+    first = "jax" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+        gc.enable()
+
+
+def keep_compiled_programs() -> None:
+    """Turns JAX's compilation cache on, unless its own variables have spoken. It holds no photo or weight."""
+    import jax
+
+    from fsljax.core import storage
+
+    if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
+        with contextlib.suppress(OSError):  # A home that cannot be written only costs time.
+            (folder := storage.cache_folder() / "compiled").mkdir(0o700, parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
 
 def add_host_flags(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-import grain
 import numpy as np
 from jaxtyping import Int
 
@@ -188,6 +187,8 @@ def sample_episodes(
         if len(indices) < 2:
             raise UserError(f"{what} is too small for two episodes that share no image. Lower the queries.")
     else:
+        import grain  # It imports Orbax, and `predict` would wait for both.
+
         blocks = grain.MapDataset.range(-(-count // _BLOCK)).map(
             lambda block: sampler.draw(np.random.default_rng([seed, repeat, block, _STREAM]), _BLOCK)
         )

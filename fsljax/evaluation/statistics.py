@@ -1,8 +1,8 @@
 """Intervals over episodes."""
 
 import numpy as np
+import scipy
 from jaxtyping import Float
-from scipy import special
 
 
 def mean_and_interval(values: Float[np.ndarray, " episode"]) -> tuple[float, float]:
@@ -11,5 +11,5 @@ def mean_and_interval(values: Float[np.ndarray, " episode"]) -> tuple[float, flo
     For a paired comparison, pass the differences between two methods on the same episodes.
     """
     count = len(values)
-    half = special.stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / np.sqrt(count)
+    half = scipy.special.stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / np.sqrt(count)
     return float(np.mean(values)), float(half)

@@ -1,23 +1,26 @@
 """Runs a backbone over boxes of images, on every device."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import grain
 import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, UInt8
 
-from fsljax.core import sharding
+from fsljax.core import resources, sharding
 from fsljax.data import crops
-from fsljax.data.batches import prefetched
 from fsljax.data.dataset import ImageSet
 from fsljax.models import Backbone
 
 Readout = Callable[[Backbone, Array], Any]  # An array for each image, or a tuple of them.
+
+_STREAMS = 4  # Batches in a CPU's memory at once.
+_FEW = 7  # So few views go singly, which is quicker than padding them to a batch.
 
 
 def unwatched(images: int) -> None:
@@ -30,14 +33,15 @@ def _feature(backbone: Backbone, pixels: Array) -> Array:
 
 @dataclasses.dataclass
 class Embedder:
-    """Every batch has one shape, so there is one compilation, and a feature does not depend on its batch."""
+    """A call's batches have one shape, so it compiles once. Only rounding depends on the batch."""
 
     backbone: Backbone
     advance: Callable[[int], None] = unwatched
 
     def __post_init__(self) -> None:
         self._graph, state = nnx.split(self.backbone)
-        self._state = sharding.replicate(state)
+        # A call would otherwise spend milliseconds on flattening the state.
+        self._weights, self._structure = jax.tree.flatten(sharding.replicate(state))
 
     def __call__(
         self,
@@ -48,40 +52,64 @@ class Embedder:
     ) -> Any:
         """What `readout` gives, as [image, view, ...]. A box of NaN is skipped, and gets zeros."""
         size = size or self.backbone.config.image_size
-        slots, batch = np.flatnonzero(np.isfinite(boxes[..., 0])), _batch_size(size)
+        slots = np.flatnonzero(np.isfinite(boxes[..., 0]))
+        batch, views = _batch_size(size, len(slots)), boxes.shape[1]
         load = functools.partial(_load, images, boxes, slots, size, self.backbone.config.interpolation, batch)
-        starts, views = range(0, len(slots), batch), boxes.shape[1]
-        forward = _compiled(self._graph, readout, sharding.replicated())
-        threads, done = 16 if sharding.on_accelerator() else 1, 0
-        with prefetched(grain.MapDataset.source(starts).map(load), threads) as batches:
-            results = (forward(self._state, sharding.shard(pixels)) for pixels in batches)
-            ahead = next(results)
-            features = jax.tree.map(lambda x: np.zeros((*boxes.shape[:2], *x.shape[1:]), np.float32), ahead)
-            for start in starts:
-                # The next batch is on its way before this one is waited for.
-                result, ahead, own = ahead, next(results, ahead), slots[start : start + batch]
-                for whole, part in zip(jax.tree.leaves(features), jax.tree.leaves(result), strict=True):
-                    whole[np.divmod(own, views)] = np.asarray(part)[: len(own)]
-                finished = int(slots[start + batch]) // views if start + batch < len(slots) else len(boxes)
-                self.advance(finished - done)
-                done = finished
+        starts = range(0, len(slots), batch)
+        forward = _compiled(self._graph, self._structure, readout, sharding.replicated())
+        # XLA's threads wait for each other after every layer, and whole batches side by side do not. Several
+        # devices must be given their programs in one order.
+        lone_cpu = not sharding.on_accelerator() and len(sharding.devices()) == 1
+        streams = min(resources.cores(), _STREAMS) if lone_cpu else 1
+
+        def run(pixels: np.ndarray) -> Any:
+            result = forward(self._weights, sharding.shard(pixels))
+            return jax.block_until_ready(result) if lone_cpu else result
+
+        batches = _ahead(load, starts, 16 if sharding.on_accelerator() else streams)
+        features, done = None, 0
+        for start, result in zip(starts, _ahead(run, batches, streams), strict=True):
+            if features is None:
+                features = jax.tree.map(lambda x: np.zeros(boxes.shape[:2] + x.shape[1:], "float32"), result)
+            own = slots[start : start + batch]
+            for whole, part in zip(jax.tree.leaves(features), jax.tree.leaves(result), strict=True):
+                whole[np.divmod(own, views)] = np.asarray(part)[: len(own)]
+            finished = int(slots[start + batch]) // views if start + batch < len(slots) else len(boxes)
+            self.advance(finished - done)
+            done = finished
         return features
 
 
+def _ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
+    """`map` in threads. Unlike an executor's, it holds only a few results that nobody has asked for yet."""
+    pool, waiting = ThreadPoolExecutor(threads), collections.deque[Future]()
+    try:
+        for item in items:
+            waiting.append(pool.submit(function, item))
+            if len(waiting) > 2 * threads:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 @functools.lru_cache(maxsize=16)
-def _compiled(graph: nnx.GraphDef, readout: Readout, replicated: Any) -> Callable[..., Array]:
-    def forward(state: nnx.State, pixels: UInt8[Array, "batch size size 3"]) -> Array:
+def _compiled(graph: nnx.GraphDef, structure: Any, readout: Readout, replicated: Any) -> Callable[..., Array]:
+    def forward(weights: list[Array], pixels: UInt8[Array, "batch size size 3"]) -> Array:
         # Reported features are float32 throughout, on accelerators too.
         with jax.default_matmul_precision("highest" if sharding.on_accelerator() else None):
-            return readout(nnx.merge(graph, state), pixels / 255)
+            return readout(nnx.merge(graph, structure.unflatten(weights)), pixels / 255)
 
     return jax.jit(forward, out_shardings=replicated)
 
 
-def _batch_size(size: int) -> int:
-    # An accelerator wants to be full. A CPU wants a batch in its cache, but reads all weights for each.
-    pixels = 2**21 if sharding.on_accelerator() else 2**16
-    return max(pixels // size**2, 16 if size <= 160 else 8) * len(sharding.devices())
+def _batch_size(size: int, views: int) -> int:
+    """An accelerator wants to be full. A CPU wants a batch in its cache, but reads all weights for each."""
+    if sharding.on_accelerator():
+        each = max(2**21 // size**2, 8)
+    else:
+        each = max(2**16 // size**2, 16) if size <= 160 and views > _FEW else 1
+    return each * len(sharding.devices())
 
 
 def _load(

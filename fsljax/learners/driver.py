@@ -87,7 +87,7 @@ class Fitted:
         shape = Shape.of(labels[None], padded(self.way))._replace(even=False)
         labels = np.pad(labels.astype(np.int32), (0, rows - len(labels)), constant_values=-1)
         support = _padded_rows(support, rows)
-        self._task = Task(support, jnp.asarray(labels), jax.random.key(0), UNDECLARED, *shape)
+        self._task = Task(support, jax.device_put(labels), jax.random.key(0), UNDECLARED, *shape)
 
     @functools.cached_property
     def _state(self) -> tuple[Any, Array]:
@@ -137,7 +137,7 @@ class Fitted:
             like = jax.eval_shape(_fit, self.learner, self._task, None)
             old, new = ({path: (x.shape, x.dtype) for path, x in s.items()} for s in (stored, _by_path(like)))
             if old == new:
-                leaves = [jnp.asarray(stored[path]) for path in _by_path(like)]
+                leaves = jax.device_put([stored[path] for path in _by_path(like)])
                 self._state = jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 

@@ -8,6 +8,7 @@ from fsljax.core.errors import UserError
 from fsljax.models import conv4, dinov2, resnet, resnet12, siglip, vit, wrn  # noqa: F401
 from fsljax.models.backbone import Backbone, BackboneConfig
 from fsljax.models.flax_layers import at_rest
+from fsljax.models.layers import ShapesOnly
 
 __all__ = ["BACKBONES", "Backbone", "BackboneConfig", "build_backbone"]
 
@@ -26,7 +27,7 @@ def build_backbone(config: BackboneConfig, seed: int = 0, *, abstract: bool = Fa
     kind = BACKBONES.find(config.name)
 
     def build() -> Backbone:
-        return at_rest(kind(config, rngs=nnx.Rngs(seed)))
+        return at_rest(kind(config, rngs=(ShapesOnly if abstract else nnx.Rngs)(seed)))
 
     # Counting takes a moment, and narrower networks cannot reach the limit.
     if not abstract and max(*config.widths, config.hidden, 0) > 1024:

@@ -1,5 +1,6 @@
 """The layers of a vision transformer, computed as Hugging Face transformers computes them."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fsljax.models.layers import Linear, Map, Train, normal
+from fsljax.models.layers import Linear, Map, ShapesOnly, Train, normal
 
 # Any class token, then the patches. As a map of one row, they pass through stages like any other map.
 Tokens = Float[Array, "batch 1 token channel"]
@@ -41,7 +42,8 @@ class LayerNorm(nnx.Module):
 class Embedding(nnx.Module):
     def __init__(self, width: int, patch: int, grid: int, class_token: bool, *, rngs: nnx.Rngs):
         def small(*shape: int) -> nnx.Param:
-            return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape))
+            drawn = not isinstance(rngs, ShapesOnly)
+            return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape) if drawn else jnp.zeros(shape))
 
         self.kernel, self.bias = small(patch, patch, 3, width), nnx.Param(jnp.zeros(width))
         self.token = small(1, 1, width) if class_token else None
@@ -123,6 +125,10 @@ class Block(Attending):
 
     def __call__(self, x: Tokens, train: Train | None, keep: int | None = None) -> Tokens:
         """Computes only the first `keep` tokens, which still attend to all."""
+        return self._forward(x, keep)
+
+    @functools.partial(jax.jit, static_argnames="keep")  # All blocks then share one trace.
+    def _forward(self, x: Tokens, keep: int | None) -> Tokens:
         y = self.norm1(x)
         return self.update(x[:, :, :keep], self.attend(y[:, :, :keep], y))
 

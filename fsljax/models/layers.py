@@ -165,6 +165,10 @@ def drop_block(x: Map, rate: float, size: int, train: Train | None) -> Map:
     return jnp.where(keep, x / jnp.maximum(keep.mean(), 1e-6).astype(x.dtype), 0)
 
 
+class ShapesOnly(nnx.Rngs):
+    """For a model whose weights will be loaded. Merely tracing their draws takes a second."""
+
+
 def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], fan_in: int) -> Array:
     """PyTorch's start for linear layers."""
     return _draw(rngs, shape, lambda rng: rng.uniform(-1, 1, shape) / math.sqrt(fan_in))
@@ -179,6 +183,8 @@ def _draw(rngs: nnx.Rngs, shape: tuple[int, ...], sample: Callable[[np.random.Ge
     def draw(seed: Array) -> np.ndarray:
         return sample(np.random.default_rng(np.asarray(seed))).astype(np.float32)
 
+    if isinstance(rngs, ShapesOnly):
+        return jnp.zeros(shape)
     seed = jax.random.key_data(rngs.params())
     if isinstance(seed, jax.core.Tracer):
         return jax.pure_callback(draw, jax.ShapeDtypeStruct(shape, jnp.float32), seed)

@@ -15,7 +15,6 @@ from fsljax.models import Backbone, build_backbone
 from fsljax.runs.folder import Run
 from fsljax.runs.lineage import find_run, training_splits
 from fsljax.weights import hub
-from fsljax.weights.checkpoint import Checkpoints, Progress, backbone_only
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +67,8 @@ def import_weights(
     source: str, workdir: epath.PathLike, dataset: str = "mini", publisher: str | None = None
 ) -> None:
     """Makes a run whose one checkpoint holds these weights."""
+    from fsljax.weights.checkpoint import Checkpoints, Progress, backbone_only
+
     backbone, run = weights.load_weights(source, dataset=dataset, publisher=publisher), Run(workdir)
     if storage.exists(run.folder) and (not storage.is_dir(run.folder) or any(storage.entries(run.folder))):
         raise UserError(f"{run.folder} is not empty. Import into a new folder.")

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
@@ -17,7 +17,9 @@ from fsljax.core.errors import DamagedFile, UserError
 from fsljax.features import Features, load_features
 from fsljax.models import Backbone
 from fsljax.runs import lock
-from fsljax.weights.checkpoint import Checkpoints, Progress
+
+if TYPE_CHECKING:
+    from fsljax.weights.checkpoint import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -88,8 +90,10 @@ class Run:
             storage.write_json(self.folder / "data.json", data)
             storage.write_json(self.folder / "config.json", settings.to_dict(config))
 
-    def backbone(self, stage: str | None = None) -> tuple[Backbone, Progress]:
+    def backbone(self, stage: str | None = None) -> tuple[Backbone, "Progress"]:
         """The kept checkpoint of `stage`, or of the last stage that has one."""
+        from fsljax.weights.checkpoint import Checkpoints  # Importing Orbax takes long.
+
         for name in [stage] if stage else ["train", "pretrain"]:
             checkpoints = Checkpoints(self.folder / name)
             if progress := checkpoints.latest():

@@ -15,8 +15,9 @@ from fsljax.config import Precision, RuntimeConfig, TrainConfig
 from fsljax.core import preemption, sharding
 from fsljax.core.errors import DamagedFile, UserError
 from fsljax.core.progress import progress as progress_bar
-from fsljax.data.batches import Batch, Fusion, affordable_workers, prefetched, training_batches
+from fsljax.data.batches import Batch, Fusion, training_batches
 from fsljax.data.dataset import ImageSet
+from fsljax.data.workers import affordable_workers, prefetched
 from fsljax.models import Backbone
 from fsljax.training import memory
 from fsljax.training.clock import Clock

@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 
 from fsljax.config import TrainConfig
-from fsljax.data.batches import Fusion, prefetched, training_batches
+from fsljax.data.batches import Fusion, training_batches
 from fsljax.data.dataset import ImageSet
 from fsljax.data.sources import open_dataset
 from fsljax.data.survey import survey
+from fsljax.data.workers import prefetched
 from fsljax.models import BackboneConfig
 from fsljax.training.objectives import Cosine, Exemplar, ProtoNet
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fsljax.core import resources, sharding
-from fsljax.data import batches
+from fsljax.data.workers import affordable_workers
 
 GB = 2**30
 IMAGES = types.SimpleNamespace(sizes=[(8, 8)], records=[np.zeros((8, 8, 3), np.uint8)])
@@ -50,18 +50,21 @@ def test_memory_is_the_least_that_any_control_group_allows(machine, groups, limi
 
 
 def test_workers_fit_the_container_even_when_their_number_is_named(machine, monkeypatch, caplog):
-    assert [batches.affordable_workers(IMAGES, wanted) for wanted in (-1, 0, 48)] == [32, 0, 48]
+    assert [affordable_workers(IMAGES, wanted) for wanted in (-1, 0, 48)] == [32, 0, 48]
     machine("0::/", {"memory.max": 7 * GB})
-    assert [batches.affordable_workers(IMAGES, wanted) for wanted in (-1, 8)] == [3, 8] and not caplog.text
-    assert batches.affordable_workers(IMAGES, 48) == 9 and "9 input workers, not 48" in caplog.text
+    assert [affordable_workers(IMAGES, wanted) for wanted in (-1, 8)] == [
+        3,
+        8,
+    ] and not caplog.text
+    assert affordable_workers(IMAGES, 48) == 9 and "9 input workers, not 48" in caplog.text
     monkeypatch.setattr(joblib, "cpu_count", lambda: 4)
-    assert [batches.affordable_workers(IMAGES, wanted) for wanted in (-1, 48)] == [2, 4]
+    assert [affordable_workers(IMAGES, wanted) for wanted in (-1, 48)] == [2, 4]
 
 
 PARENT = """
 import multiprocessing, os, shutil, signal, time, types
 import grain, numpy as np
-from fsljax.data.batches import prefetched
+from fsljax.data.workers import prefetched
 
 shutil.disk_usage = lambda folder: types.SimpleNamespace(free=50_000)
 rows = grain.MapDataset.range(99).map(lambda n: np.full(10_000, n, np.uint8))

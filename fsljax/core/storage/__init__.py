@@ -1,6 +1,7 @@
 """Files on a disk or in a bucket, and the formats that we store in them. See docs/formats.md."""
 
 from fsljax.core.storage.files import (
+    cache_folder,
     discard_unfinished,
     entries,
     exists,
@@ -33,6 +34,7 @@ from fsljax.core.storage.outputs import check_replaceable
 
 __all__ = [
     "FORMAT",
+    "cache_folder",
     "check_format",
     "check_replaceable",
     "checksum",

@@ -140,6 +140,11 @@ def reading(path: epath.PathLike) -> Iterator[IO[bytes]]:
         yield stream
 
 
+def cache_folder() -> pathlib.Path:
+    """For what can be made again."""
+    return pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fsljax").expanduser()
+
+
 def local_copy(path: epath.PathLike, version: str | None = None) -> pathlib.Path:
     """A local file as it is. A bucket's is fetched into the user's cache, once however many processes ask.
 
@@ -152,7 +157,7 @@ def local_copy(path: epath.PathLike, version: str | None = None) -> pathlib.Path
 
     with translated("fetch", path):
         version = version or _bucket(path).ukey(str(path))
-    cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fsljax").expanduser()
+    cache = cache_folder()
     folder = cache / hashlib.sha256(os.fsencode(f"{path}\n{version}")).hexdigest()[:32]
     copy = folder / path.name
     with translated("fetch", f"{path} into {cache}"):

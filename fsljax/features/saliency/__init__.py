@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 from PIL import Image
-from scipy import ndimage
 
 from fsljax.core.errors import check_choice
 from fsljax.core.settings import Share, convert
@@ -47,10 +47,11 @@ def saliency_boxes(images: ImageSet, detector: str, threshold: float = 0.0) -> F
 
 def salient_box(saliency: SaliencyMap, threshold: float) -> Float[np.ndarray, "4"]:
     """Around the connected region that holds the most saliency, or the whole image if there is none."""
-    regions, count = ndimage.label(saliency >= threshold, np.ones((3, 3)))
+    regions, count = scipy.ndimage.label(saliency >= threshold, np.ones((3, 3)))
     if not count:
         return crops.WHOLE_IMAGE
-    rows, columns = ndimage.find_objects(regions)[np.bincount(regions.ravel(), saliency.ravel())[1:].argmax()]
+    richest = np.bincount(regions.ravel(), saliency.ravel())[1:].argmax()
+    rows, columns = scipy.ndimage.find_objects(regions)[richest]
     low, high = np.array([[columns.start, rows.start], [columns.stop, rows.stop]]) / saliency.shape[::-1]
     side = np.maximum(high - low, _LEAST_SIDE)
     corner = np.clip((low + high - side) / 2, 0, 1 - side)

@@ -1,7 +1,7 @@
 """Frequency-tuned saliency (Achanta et al. 2009)."""
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from fsljax.features.saliency.maps import Rgb, SaliencyMap, rescale, to_lab
 
@@ -12,5 +12,5 @@ def frequency_tuned(rgb: Rgb) -> SaliencyMap:
     """The distance in Lab from each blurred pixel to the image's mean colour."""
     blurred = lab = to_lab(rgb)
     for axis in 0, 1:
-        blurred = ndimage.convolve1d(blurred, _BINOMIAL, axis, mode="nearest")
+        blurred = scipy.ndimage.convolve1d(blurred, _BINOMIAL, axis, mode="nearest")
     return rescale(np.linalg.norm(blurred - lab.mean((0, 1)), axis=-1))

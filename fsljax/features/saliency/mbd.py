@@ -1,8 +1,8 @@
 """Minimum barrier saliency, in the form called MB+ (Zhang et al. 2015)."""
 
 import numpy as np
+import scipy
 from jaxtyping import Float
-from scipy import ndimage, special
 
 from fsljax.features.saliency.maps import Lab, Rgb, SaliencyMap, rescale, to_lab
 
@@ -25,7 +25,7 @@ def minimum_barrier(rgb: Rgb) -> SaliencyMap:
     if not saliency.any():
         return saliency
     middle = (saliency[saliency > 0.5].mean() + saliency[saliency <= 0.5].mean()) / 2
-    return rescale(special.expit(_SLOPE * (saliency - middle)))
+    return rescale(scipy.special.expit(_SLOPE * (saliency - middle)))
 
 
 def barrier_distance(image: Channels, scans: int = 3) -> Channels:
@@ -86,5 +86,5 @@ def _smooth(saliency: SaliencyMap) -> SaliencyMap:
     from skimage.morphology import reconstruction
 
     side = max(3, int(_SMOOTHING * max(saliency.shape) * np.sqrt(saliency.mean())))
-    opened = reconstruction(ndimage.minimum_filter(saliency, side), saliency, "dilation")
-    return reconstruction(ndimage.maximum_filter(opened, side), opened, "erosion")
+    opened = reconstruction(scipy.ndimage.minimum_filter(saliency, side), saliency, "dilation")
+    return reconstruction(scipy.ndimage.maximum_filter(opened, side), opened, "erosion")

@@ -1,9 +1,8 @@
 """Saliency from robust background detection (Zhu et al. 2014)."""
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float, Int
-from scipy.sparse import csgraph
-from scipy.spatial.distance import cdist
 
 from fsljax.features.saliency.maps import Lab, Rgb, SaliencyMap, rescale, to_lab
 
@@ -30,13 +29,14 @@ def robust_background(rgb: Rgb) -> SaliencyMap:
     regions = _superpixels(lab)
     colours = _means(lab, regions)
     places = _means((np.indices(regions.shape).transpose(1, 2, 0) + 0.5) / regions.shape, regions)
-    distances = cdist(colours, colours)
+    distances = scipy.spatial.distance.cdist(colours, colours)
     touching, on_border = region_graph(regions)
     around = np.outer(on_border, on_border)
 
     connectivity = boundary_connectivity(distances, touching | around, on_border)
     background = 1 - _gaussian(connectivity, 1)
-    foreground = rescale((distances * _gaussian(cdist(places, places), _SIGMA_SPACE)) @ background)
+    nearness = _gaussian(scipy.spatial.distance.cdist(places, places), _SIGMA_SPACE)
+    foreground = rescale((distances * nearness) @ background)
     if not foreground.any():
         return np.zeros(regions.shape)
     foreground[foreground < threshold_otsu(foreground)] = 0
@@ -60,8 +60,8 @@ def boundary_connectivity(
 ) -> PerRegion:
     """The border length of the area that a region blends into, over the square root of that area."""
     # Two regions of one colour are joined by an edge of length zero, so zero cannot stand for no edge.
-    graph = csgraph.csgraph_from_dense(np.where(links, distances, np.inf), null_value=np.inf)
-    blends = _gaussian(csgraph.shortest_path(graph), _SIGMA_GEODESIC)
+    graph = scipy.sparse.csgraph.csgraph_from_dense(np.where(links, distances, np.inf), null_value=np.inf)
+    blends = _gaussian(scipy.sparse.csgraph.shortest_path(graph), _SIGMA_GEODESIC)
     return blends[:, on_border].sum(1) / np.sqrt(blends.sum(1))
 
 

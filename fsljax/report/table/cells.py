@@ -4,8 +4,8 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Float
-from scipy import special
 
 from fsljax.evaluation.statistics import mean_and_interval
 from fsljax.report.table.entries import Entry
@@ -97,4 +97,4 @@ def _welch(a: Float[np.ndarray, " n"], b: Float[np.ndarray, " m"]) -> float:
     if not variances.any():
         return 0.0
     freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
-    return float(special.stdtrit(freedom, 0.975) * variances.sum() ** 0.5)
+    return float(scipy.special.stdtrit(freedom, 0.975) * variances.sum() ** 0.5)

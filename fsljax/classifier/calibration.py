@@ -16,7 +16,7 @@ FOLDS = 5
 REFUSALS = 0.05  # The share of photos from the classes themselves that a plain `auto` threshold gives up.
 _PRIOR_LOGITS = 14.0  # By which a support photo's class leads the average other, before any is held out.
 _PRIOR_SPREAD = 0.5  # Of the scale's logarithm.
-_SAMPLE = 2048  # Photos that are plenty for fitting one number.
+SAMPLE = 2048  # Photos that are plenty for fitting one number.
 
 
 class HeldOut(NamedTuple):
@@ -27,17 +27,23 @@ class HeldOut(NamedTuple):
     familiarity: Float[np.ndarray, " held"] | None  # If the learner measures it.
 
 
-def cross_validate(fitted: Fitted, photos: Photos) -> HeldOut:
-    """Each fold takes every fifth photo of each class. The only photo of a class is never held out."""
+def cross_validate(fitted: Fitted, photos: Photos, sampled: bool = False) -> HeldOut:
+    """Each fold takes every fifth photo of each class. The only photo of a class is never held out.
+
+    If `sampled`, at most `SAMPLE` photos are scored, from as few folds as hold them.
+    """
     rank, distinct = _ranks(photos)
     folds = np.where(distinct > 1, rank % FOLDS, -1)
-    scores = np.zeros((len(photos), len(photos.classes)), np.float32)
-    familiarity, rows = np.full(len(photos), np.nan), np.flatnonzero(folds >= 0)
+    rows = np.flatnonzero(folds >= 0)
+    if sampled:
+        rows = rows[folds[rows] <= np.searchsorted(np.bincount(folds[rows]).cumsum(), SAMPLE)]
+        rows = rows[_sample(len(rows))]
+    scores, familiarity = np.zeros((len(rows), len(photos.classes)), np.float32), np.full(len(rows), np.nan)
     for fold in np.unique(folds[rows]):
-        held = folds == fold
-        scores[held], _, own = fitted.without(held)(photos.rows[held])
+        held = folds[rows] == fold
+        scores[held], _, own = fitted.without(folds == fold)(photos.rows[rows[held]])
         familiarity[held] = np.nan if own is None else own
-    return HeldOut(rows, scores[rows], None if np.isnan(familiarity).all() else familiarity[rows])
+    return HeldOut(rows, scores, None if np.isnan(familiarity).all() else familiarity)
 
 
 def softmax_scale(fitted: Fitted, photos: Photos, held: HeldOut) -> float:
@@ -48,8 +54,7 @@ def softmax_scale(fitted: Fitted, photos: Photos, held: HeldOut) -> float:
     if len(photos.classes) == 1:
         return 1.0
     prior = 0.0 if fitted.learner.logits else np.log(_PRIOR_LOGITS / max(_lead(fitted, photos), 1e-6))
-    rows = _sample(len(held.rows))
-    behind = _behind(held.scores[rows], photos.labels[held.rows[rows]])
+    behind = _behind(held.scores, photos.labels[held.rows])
 
     def loss(log_scale: float) -> float:
         surprise = scipy.special.logsumexp(np.exp(log_scale) * behind, axis=1).sum()
@@ -115,4 +120,4 @@ def _behind(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _sample(count: int) -> Int[np.ndarray, " row"]:
-    return np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)
+    return np.linspace(0, count - 1, min(count, SAMPLE)).astype(int)

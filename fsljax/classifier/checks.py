@@ -69,6 +69,14 @@ def can_answer(fit: Fit, threshold: float | str | None) -> None:
         )
 
 
+def warn_of_few_queries(fit: Fit, count: int) -> None:
+    if fit.learner.needs.queries and count < len(fit.photos.classes):
+        logger.warning(
+            "A transductive method expects queries of every class, but there are fewer queries than classes. "
+            "Its answers may have little to do with the images."
+        )
+
+
 def warn_of_two_labels(photos: Photos) -> None:
     order = np.argsort(photos.digests, kind="stable")
     a, b = order[:-1], order[1:]

@@ -273,6 +273,7 @@ class Classifier:
 def _chunks(fit: Fit, images: Any) -> Iterator[inputs.Sources]:
     sources, start = inputs.each_image(images), 0
     while chunk := list(itertools.islice(sources, None if fit.learner.needs.queries else _CHUNK)):
+        checks.warn_of_few_queries(fit, len(chunk))
         yield inputs.Sources(chunk, start)
         start += len(chunk)
 

@@ -37,7 +37,10 @@ class Fit:
 
     @functools.cached_property
     def scale(self) -> float:
-        return calibration.softmax_scale(self._checked, self.photos, self.held_out)
+        # Every photo against every class would grow with the square of their number.
+        many = len(self.photos) > calibration.SAMPLE
+        held = calibration.cross_validate(self._checked, self.photos, sampled=True) if many else self.held_out
+        return calibration.softmax_scale(self._checked, self.photos, held)
 
     @functools.cached_property
     def familiarities(self) -> np.ndarray:

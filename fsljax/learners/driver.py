@@ -16,7 +16,7 @@ from fsljax.core.errors import UserError
 from fsljax.learners.contract import Learner, Scores
 from fsljax.learners.task import UNDECLARED, Rows, Task
 
-_BLOCK = 64  # Queries in every call: one shape compiles once, and rounds alike in any batch.
+_BLOCK = 64  # Queries in every call but that for a lone one, so that little is compiled.
 # On a CPU, LAPACK's routines wait for XLA's threads, and two callers can hold them all.
 _ALONE = threading.Lock()
 
@@ -99,7 +99,8 @@ class Fitted:
 
     def __call__(self, query: Rows) -> Answers:
         together = self.learner.needs.queries
-        size = padded(len(query)) if together else 8 if self.learner.needs.pixels else _BLOCK
+        usual = 8 if self.learner.needs.pixels else _BLOCK
+        size = padded(len(query)) if together or len(query) == 1 else usual
         results = []
         for start in range(0, len(query), size):
             block = _padded_rows(query[start : start + size], size)

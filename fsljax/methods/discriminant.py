@@ -14,6 +14,7 @@ from fsljax.methods.sphere import HIGHEST
 _TINY = 1e-8  # Unit vectors whose variance is less are the same but for rounding.
 _PRIOR_ROWS = 20  # The layers' prior weights count as much as this many rows.
 _MOST_WEIGHT = 2.0
+_CLASSES_AT_ONCE = 512
 
 
 class Discriminant(NamedTuple):
@@ -56,8 +57,12 @@ def fit_discriminant(
     nuisance = solve_triangular(jnp.linalg.cholesky(gram), residuals, lower=True)
     weights = means - _dots(_dots(means, nuisance), nuisance.T)
     lengths = (weights * means).sum(1)
-    apart = lengths[:, None] + lengths - 2 * _dots(weights, means)
-    nearest = apart.min(1, where=(shots > 0) & ~jnp.eye(way, dtype=bool), initial=jnp.inf)
+
+    def to_nearest(label: Array) -> Array:
+        apart = lengths[label] + lengths - 2 * jnp.matmul(means, weights[label], precision=HIGHEST)
+        return apart.min(where=(shots > 0) & (jnp.arange(way) != label), initial=jnp.inf)
+
+    nearest = jax.lax.map(to_nearest, jnp.arange(way), batch_size=min(way, _CLASSES_AT_ONCE))
     room = jnp.sqrt(jnp.maximum(nearest, 0) / jnp.maximum(lengths, _TINY)) / 2
     shares = 1 - jnp.minimum(1 / (shots + 1), room)
     return Discriminant(centre, variance, nuisance, weights, lengths, shots, shares)

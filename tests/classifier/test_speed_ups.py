@@ -1,0 +1,85 @@
+"""What makes `predict` quick changes no answer. How quick it is, the benchmarks say."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from fsljax import Classifier
+from fsljax.classifier import calibration
+from fsljax.features import embed
+
+PROGRAM = """
+import json, sys, jax
+from fsljax.cli import main
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("/")[2]))
+main(["predict", "--classifier", "saved.npz", "queries", "--output", "answers.csv"])
+heavy = [name for name in ("grain", "orbax", "matplotlib", "scipy.special") if name in sys.modules]
+print(json.dumps([heavy, events.count("cache_misses"), events.count("cache_hits")]))
+"""
+
+
+def test_a_second_command_compiles_nothing_and_imports_nothing_of_training(tiny, folders):
+    classifier = Classifier(tiny).fit("support")
+    classifier.save("saved.npz")
+    plain = {name: value for name, value in os.environ.items() if "_CACHE_" not in name}
+
+    def run(home):
+        env = plain | {"XDG_CACHE_HOME": str(folders / home), "JAX_PLATFORMS": "cpu"}
+        done = subprocess.run([sys.executable, "-c", PROGRAM], env=env, capture_output=True, check=True)
+        return *json.loads(done.stdout), (folders / "answers.csv").read_text()
+
+    (_, first_misses, _, first), (heavy, misses, hits, second) = run("home"), run("home")
+    assert (heavy, misses) == ([], 0) and hits == first_misses > 0
+    assert (folders / "home/fsljax/compiled").stat().st_mode & 0o077 == 0
+    assert first == second == run("saved.npz")[-1]  # No folder can be made in a file.
+    labels = [line.split(",")[1] for line in first.splitlines()[1:]]
+    assert labels == [answer.label for answer in classifier.predict("queries")]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_work_done_ahead_keeps_its_order_and_stays_near(threads):
+    taken = []
+    items = (taken.append(n) or n for n in range(50))
+    for n, result in enumerate(embed._ahead(lambda x: x * x, items, threads)):
+        assert result == n * n and len(taken) <= n + 2 * threads + 1
+    assert n == 49
+    with pytest.raises(ZeroDivisionError):
+        list(embed._ahead(lambda x: 1 / x, range(-9, 9), threads))
+
+
+def test_adding_a_class_compiles_nothing_again(tiny, photo, caplog):
+    classifier = Classifier(tiny).fit([photo("red", n) for n in range(34)], np.arange(34) // 2)
+
+    def add(name):
+        classifier.add([photo("blue", name), photo("green", name)], name).predict(photo("red", 99))
+
+    add(20)
+    with jax.log_compiles():
+        add(21)
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 21)(0)
+    assert "Compiling" in caplog.text
+
+
+def test_a_sampled_cross_validation_gives_some_rows_of_the_whole(tiny, folders, monkeypatch):
+    fit = Classifier(tiny).fit("support")._fitted
+    whole = fit.held_out
+    monkeypatch.setattr(calibration, "SAMPLE", 7)
+    part = calibration.cross_validate(fit.fitted, fit.photos, sampled=True)
+    assert len(part.rows) == 7 < len(whole.rows) and len(set(fit.photos.labels[part.rows])) == 2
+    np.testing.assert_allclose(part.scores, whole.scores[np.searchsorted(whole.rows, part.rows)], atol=1e-3)
+    assert fit.scale == calibration.softmax_scale(fit.fitted, fit.photos, part)
+
+
+def test_a_transductive_method_warns_of_fewer_queries_than_classes(tiny, folders, caplog):
+    classifier = Classifier(tiny, "bd-cspn", transductive=True).fit("support")
+    classifier.predict("queries")
+    assert "fewer queries" not in caplog.text
+    classifier.predict("queries/red.png")
+    assert "fewer queries" in caplog.text

@@ -34,8 +34,8 @@ def main(argv: Argv = None) -> None:
     parser = flags(__doc__)
     recipes = [UNTRAINED, "tcpr", "baseline_pp", "inv_equ", "s2m2"]
     parser.add_argument("--recipes", nargs="*", default=recipes, help=f"default: {' '.join(recipes)}")
-    about = "other lengths of the recipe tcpr (default: 100 1200)"
-    parser.add_argument("--steps", nargs="*", type=count, default=[100, 1200], help=about)
+    about = "other lengths of the recipe tcpr (default: 400)"
+    parser.add_argument("--steps", nargs="*", type=count, default=[400], help=about)
     parser.set_defaults(preset="finetune")
     study = Study("tcpr_photos", parser, argv)
     runs = {name: untrained(study) if name == UNTRAINED else study.run(name) for name in study.args.recipes}

@@ -44,15 +44,16 @@ def shorten(stage: TrainConfig, steps: int, batch_size: int, learning_rate: floa
     stage.validation.every, stage.validation.episodes = -(-steps // 2), 300
 
 
-def finetune(stage: TrainConfig, steps: int = 400, batch_size: int = 64) -> None:
+def finetune(stage: TrainConfig, steps: int = 100, batch_size: int = 64) -> None:
     """Fits a recipe to a pretrained backbone and two cores.
 
-    With half of ResNet-18 frozen, an image costs 2.2 GFLOP at 128 px, and 400 steps of 64 cost 56 TFLOP.
+    With half of ResNet-18 frozen, an image costs 2.2 GFLOP at 128 px, and 100 steps of 64 cost 14 TFLOP.
+    The rate was chosen on cub100's validation classes.
     """
     stage.steps, stage.batch_size = steps, batch_size
     warmup = steps // 10  # The head starts at random, and its first gradients are noise.
     stage.optimizer = OptimizerConfig(
-        "adamw", 3e-4, weight_decay=0.05, warmup_steps=warmup, frozen_stages=2, head_factor=10
+        "adamw", 1e-3, weight_decay=0.05, warmup_steps=warmup, frozen_stages=2, head_factor=10
     )
     stage.validation = ValidationConfig(every=steps, episodes=300, keep="last")
 

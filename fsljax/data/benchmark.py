@@ -31,6 +31,11 @@ class Benchmark:
         self._read: dict[str, ImageSet] = {}
         for fault in shared_classes(self.dataset):
             logger.warning("%s: %s", config.path, fault)
+        if (name := self.dataset.benchmark) and (self.unsplit or len(self.dataset.splits) == 3):
+            count, wanted = sum(map(len, self.dataset.splits.values())), published.benchmarks()[name].images
+            if count != wanted:
+                message = "%s has %d images and %s has %d, so results cannot be set against published ones."
+                logger.warning(message, self.name, count, name, wanted)
 
     @property
     def name(self) -> str:
@@ -83,11 +88,8 @@ class Benchmark:
         """Whether the set was unsplit, and has the classes of a benchmark."""
         if not (self.unsplit and (name := self.dataset.benchmark)):
             return False
-        about, count = published.benchmarks()[name], len(self.dataset.splits[WHOLE])
+        about = published.benchmarks()[name]
         logger.info("%s has the classes of %s: using the split of %s.", self.name, name, about.credit)
-        if count != about.images:
-            message = "%s has %d images and %s has %d, so results cannot be set against published ones."
-            logger.warning(message, self.name, count, name, about.images)
         self.use_split(about.splits)
         return True
 

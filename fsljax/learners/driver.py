@@ -148,4 +148,6 @@ def _by_path(state: Any) -> dict[str, Any]:
 
 
 def _padded_rows(rows: Rows, count: int) -> Rows:
+    if len(rows) == count:
+        return rows
     return jax.tree.map(lambda x: np.pad(x, [(0, count - len(x))] + [(0, 0)] * (x.ndim - 1)), rows)

@@ -230,6 +230,12 @@ def test_a_reader_of_ones_own_takes_only_the_root(tmp_path, monkeypatch):
     assert counts(make(tmp_path / "b", FLAT)) == PETS
 
 
+def test_part_of_a_split_benchmark_does_not_pass_for_the_whole(tmp_path, caplog):
+    splits = published.benchmarks()["CIFAR-FS"].splits
+    Benchmark(DataConfig(make(tmp_path, [f"{split}/{c}/1.jpg" for split in splits for c in splits[split]])))
+    assert "has 100 images and CIFAR-FS has 60000" in caplog.text
+
+
 @pytest.mark.parametrize("name", ["miniImageNet", "tieredImageNet", "CIFAR-FS", "CUB"])
 def test_an_unsplit_benchmark_gets_its_published_split(tmp_path, caplog, name):
     splits = published.benchmarks()[name].splits

@@ -106,7 +106,8 @@ def test_it_looks_again_at_the_object_and_at_each_image_alone(conv):
     loose, tight = embed.boxes[:, 0], embed.boxes[:, 1]
     assert (loose[:, :2] <= truth[:, :2]).all() and (loose[:, 2:] >= truth[:, 2:]).all()
     assert crops.iou(tight, truth).min() > 0.5  # The whole image has 0.08.
-    np.testing.assert_allclose(guided(embed, as_set(photos[4:5]), None)[0], features[4], atol=1e-6)
+    # A lone photo is not padded to a batch, so its sums round otherwise.
+    np.testing.assert_allclose(guided(embed, as_set(photos[4:5]), None)[0], features[4], 2e-6, 1e-6)
 
 
 def test_a_small_photo_is_not_enlarged_into_a_blur(conv):

@@ -39,7 +39,7 @@ class Tune(Learner):
     learning_rate: Positive = 2e-3
     size: Annotated[int, Between(1, 2048)] = 126  # The tuned network sees at most this many pixels a side.
     batch: Annotated[int, Between(4, 256)] = 50  # The loss holds its cube.
-    vote: Weight = 1.0  # Against adapt's 1. The support cannot tell when tuning hurts, so both always vote.
+    vote: Weight = 0.25  # Against adapt's 1. The support cannot tell when tuning hurts, so both always vote.
     needs, normalizes, logits = Needs(readouts=True, pixels=True), True, True
     implies: ClassVar = {"views": "whole"}
 

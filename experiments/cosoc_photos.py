@@ -35,12 +35,15 @@ TRAININGS = {
     **{f"PN{suffix}": _on("protonet", images) for suffix, images in _IMAGES.items()},
 }
 METHODS = {"": "proto", ", multicrop": "multicrop", ", SOC": "soc", ", true box": "box"}
-# The whole gain, and then its three parts, which add up to it.
+METHODS[", SOC at β = 0.4"] = "soc:beta=0.4"
+# The whole gain with each β, and then its parts, which add up to it.
 PARTS = [
+    ("CC+COS, SOC at β = 0.4", "CC"),
     ("CC+COS, SOC", "CC"),
     ("CC, multicrop", "CC"),
     ("CC, SOC", "CC, multicrop"),
     ("CC+COS, SOC", "CC, SOC"),
+    ("CC+COS, SOC at β = 0.4", "CC+COS, SOC"),
 ]
 
 

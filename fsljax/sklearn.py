@@ -6,11 +6,12 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import assert_all_finite, check_is_fitted, column_or_1d
 
 from fsljax.classifier import Classifier
 from fsljax.classifier.classifier import DEFAULT_METHOD
 from fsljax.classifier.embedding import DEFAULT_BACKBONE
+from fsljax.core.errors import UserError
 from fsljax.models import Backbone
 
 
@@ -24,20 +25,33 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         *,
         image_size: int | None = None,
         base: epath.PathLike | None = None,
+        transductive: bool = False,
     ):
         self.backbone, self.method, self.image_size, self.base = backbone, method, image_size, base
+        self.transductive = transductive
 
     def fit(self, X: Any, y: Any) -> Self:
-        self.classes_, labels = np.unique(column_or_1d(y), return_inverse=True)
-        classifier = Classifier(self.backbone, self.method, image_size=self.image_size, base=self.base)
+        assert_all_finite(y := column_or_1d(y), input_name="y")
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        classifier = Classifier(**self.get_params(deep=False))
         # The classifier sorts its classes as text.
-        self.classifier_ = classifier.fit(X, [f"{label:09}" for label in labels])
+        self.classifier_ = classifier.fit(_images(X), [f"{label:09}" for label in labels])
         return self
 
     def predict_proba(self, X: Any) -> Float[np.ndarray, "image classes"]:
         check_is_fitted(self)
-        return self.classifier_.probabilities(X)
+        return self.classifier_.probabilities(_images(X))
 
     def predict(self, X: Any) -> np.ndarray:
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
+
+
+def _images(X: Any) -> Any:
+    """To scikit-learn a matrix has a sample in each row, but `Classifier` would see one grey picture."""
+    if getattr(X, "ndim", 0) == 2 and np.issubdtype(np.asarray(X).dtype, np.number):
+        raise UserError(
+            f"X is a matrix of shape {X.shape}. Give images, not features or flattened pixels, and put a "
+            "lone image in a list."
+        )
+    return X

@@ -67,6 +67,15 @@ def test_the_estimator_clones_cross_validates_and_pickles(tiny, folders):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(estimator)).predict_proba(queries), chances)
 
 
+def test_the_estimator_refuses_feature_rows_and_missing_labels(tiny, photo):
+    photos = [photo("blue", 0), photo("green", 0)]
+    estimator = FewShotClassifier(tiny, "soft-kmeans", transductive=True).fit(photos, [0, 1])
+    with pytest.raises(ValueError, match="not features"):
+        estimator.predict(np.random.default_rng(0).random((12, 16)))
+    with pytest.raises(ValueError, match="NaN"):
+        estimator.fit(photos, [0, np.nan])
+
+
 def test_embed_gives_the_backbones_features_in_order(tiny):
     backbone = fsljax.load_backbone(tiny)
     backbone.config.crop_fraction = 1.0

@@ -11,10 +11,7 @@ import re
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from fsljax.cli import interrupt
 from fsljax.core import cluster
@@ -85,21 +82,6 @@ def keep_compiled_programs() -> None:
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
             jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-            _empty_when_damaged(folder)
-
-
-def _empty_when_damaged(folder: Path) -> None:
-    """A kill or a full disk can cut an entry short. JAX never replaces it, and would warn at every start."""
-    show = warnings.showwarning
-
-    def empty_or_show(message: Warning | str, *where: Any, **more: Any) -> None:
-        if not re.match("Error (reading|writing) persistent compilation cache", str(message)):
-            return show(message, *where, **more)
-        with contextlib.suppress(OSError):
-            for entry in folder.glob("[!.]*"):  # Another command may hold the hidden lock.
-                entry.unlink(missing_ok=True)
-
-    warnings.showwarning = empty_or_show  # type: ignore[assignment]
 
 
 def add_host_flags(parser: argparse.ArgumentParser) -> None:

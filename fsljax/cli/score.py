@@ -51,5 +51,5 @@ def _text(score: "Score") -> str:
     if score.strangers[1]:
         parts.append("{:,} of {:,} photos of other classes were answered `unknown`.".format(*score.strangers))
     if score.duplicates:
-        parts.append(f"WARNING: {len(score.duplicates):,} test photos are copies of support photos.")
+        parts.append(f"WARNING: copies or near copies of support photos: {len(score.duplicates):,}.")
     return "\n\n".join(parts)

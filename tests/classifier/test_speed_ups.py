@@ -32,16 +32,12 @@ def test_a_second_command_compiles_nothing_and_imports_nothing_of_training(tiny,
     def run(home):
         env = plain | {"XDG_CACHE_HOME": str(folders / home), "JAX_PLATFORMS": "cpu"}
         done = subprocess.run([sys.executable, "-c", PROGRAM], env=env, capture_output=True, check=True)
-        assert b"compilation cache" not in done.stderr
         return *json.loads(done.stdout), (folders / "answers.csv").read_text()
 
     (_, first_misses, _, first), (heavy, misses, hits, second) = run("home"), run("home")
     assert (heavy, misses) == ([], 0) and hits == first_misses > 0
     assert (folders / "home/fsljax/compiled").stat().st_mode & 0o077 == 0
     assert first == second == run("saved.npz")[-1]  # No folder can be made in a file.
-    for entry in (entries := list(folders.glob("home/fsljax/compiled/*-cache"))):
-        os.truncate(entry, 10)
-    assert run("home")[-1] == first and min(entry.stat().st_size for entry in entries) > 10
     labels = [line.split(",")[1] for line in first.splitlines()[1:]]
     assert labels == [answer.label for answer in classifier.predict("queries")]
 

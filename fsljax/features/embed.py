@@ -39,13 +39,9 @@ class Embedder:
     advance: Callable[[int], None] = unwatched
 
     def __post_init__(self) -> None:
-        graph, state = nnx.split(self.backbone)
-        # Each call would otherwise spend milliseconds on flattening the state and hashing the graph.
-        self._weights, structure = jax.tree.flatten(sharding.replicate(state))
-        self._forward = _compiled(graph, structure, sharding.replicated())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Embedder, (self.backbone, self.advance)
+        self._graph, state = nnx.split(self.backbone)
+        # A call would otherwise spend milliseconds on flattening the state.
+        self._weights, self._structure = jax.tree.flatten(sharding.replicate(state))
 
     def __call__(
         self,
@@ -60,13 +56,14 @@ class Embedder:
         batch, views = _batch_size(size, len(slots)), boxes.shape[1]
         load = functools.partial(_load, images, boxes, slots, size, self.backbone.config.interpolation, batch)
         starts = range(0, len(slots), batch)
+        forward = _compiled(self._graph, self._structure, readout, sharding.replicated())
         # XLA's threads wait for each other after every layer, and whole batches side by side do not. Several
         # devices must be given their programs in one order.
         lone_cpu = not sharding.on_accelerator() and len(sharding.devices()) == 1
         streams = min(resources.cores(), _STREAMS) if lone_cpu else 1
 
         def run(pixels: np.ndarray) -> Any:
-            result = self._forward(readout, self._weights, sharding.shard(pixels))
+            result = forward(self._weights, sharding.shard(pixels))
             return jax.block_until_ready(result) if lone_cpu else result
 
         batches = _ahead(load, starts, 16 if sharding.on_accelerator() else streams)
@@ -97,13 +94,13 @@ def _ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(graph: nnx.GraphDef, structure: Any, replicated: Any) -> Callable[..., Array]:
-    def forward(readout: Readout, weights: list[Array], pixels: UInt8[Array, "batch size size 3"]) -> Array:
+def _compiled(graph: nnx.GraphDef, structure: Any, readout: Readout, replicated: Any) -> Callable[..., Array]:
+    def forward(weights: list[Array], pixels: UInt8[Array, "batch size size 3"]) -> Array:
         # Reported features are float32 throughout, on accelerators too.
         with jax.default_matmul_precision("highest" if sharding.on_accelerator() else None):
             return readout(nnx.merge(graph, structure.unflatten(weights)), pixels / 255)
 
-    return jax.jit(forward, static_argnums=0, out_shardings=replicated)
+    return jax.jit(forward, out_shardings=replicated)
 
 
 def _batch_size(size: int, views: int) -> int:

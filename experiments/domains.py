@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy import special
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
@@ -81,7 +80,7 @@ def answered(learner: Learner, features: Features, episodes: Episodes) -> tuple[
     """The `score` that `predict` gives each query, and whether its answer is right."""
     fits = (fit_of(learner, features, rows, episodes.support_labels[0]) for rows in episodes.support)
     pairs = zip(fits, episodes.query, strict=True)
-    scores = special.softmax([fit.scale * fit.fitted(features.rows[rows]).scores for fit, rows in pairs], -1)
+    scores = np.stack([fit.probabilities(fit.fitted(features.rows[rows]).scores) for fit, rows in pairs])
     return scores.max(-1).ravel(), (scores.argmax(-1) == episodes.query_labels).ravel()
 
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
@@ -20,7 +19,7 @@ from fsljax import load_backbone
 from fsljax.cli import process
 from fsljax.config import Config, DataConfig
 from fsljax.config_files import load_config
-from fsljax.core import settings, sharding, storage
+from fsljax.core import compiled, settings, sharding, storage
 from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.boxes import BOXES_FILE
@@ -86,8 +85,7 @@ class Study:
         config = self.config("cosoc", ignore=["pretrain.", "train."])  # All recipes agree on the rest.
         self.protocol, self.seed, self._skip = config.eval, config.seed, config.data.skip_unreadable
         if cache := config.runtime.compilation_cache:
-            jax.config.update("jax_compilation_cache_dir", str(storage.locate(cache)))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            compiled.keep_in(cache)
         self._load = functools.cache(lambda name: load_backbone(name, self.protocol.image_size))
         self._opened: dict[tuple[str, str], Benchmark] = {}
         self._described: dict[str, None] = {}

@@ -73,15 +73,13 @@ def keep_compiled_programs() -> None:
     """Turns JAX's compilation cache on, unless its own variables have spoken. It holds no photo or weight."""
     import jax
 
-    from fsljax.core import storage
+    from fsljax.core import compiled, storage
 
     chosen = jax.config.values
     if chosen["jax_compilation_cache_dir"] is None and chosen["jax_enable_compilation_cache"]:
         with contextlib.suppress(OSError):  # A home that cannot be written only costs time.
             (folder := storage.cache_folder() / "compiled").mkdir(0o700, parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+            compiled.keep_in(folder, _CACHE_BYTES)
 
 
 def add_host_flags(parser: argparse.ArgumentParser) -> None:

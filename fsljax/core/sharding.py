@@ -71,6 +71,11 @@ def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
+def on_lone_cpu() -> bool:
+    """Whether threads may run programs side by side. Several devices must be given theirs in one order."""
+    return not on_accelerator() and jax.device_count() == 1
+
+
 def is_leader() -> bool:
     """Whether this is the one host that writes logs and results."""
     return jax.process_index() == 0

@@ -47,9 +47,9 @@ def affordable_workers(images: ImageSet, wanted: int = -1) -> int:
 
 
 @contextlib.contextmanager
-def prefetched(dataset: grain.MapDataset, threads: int = 1, workers: int = 0) -> Iterator[Iterator]:
-    """Iterates in order, while threads or worker processes prepare what comes next."""
-    stream = dataset.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=2 * threads))
+def prefetched(dataset: grain.MapDataset, workers: int = 0) -> Iterator[Iterator]:
+    """Iterates in order, while a thread or worker processes prepare what comes next."""
+    stream = dataset.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2))
     if workers and len(dataset):
         iterator = _in_workers(stream, workers, sum(x.nbytes for x in jax.tree.leaves(dataset[0])))
     else:

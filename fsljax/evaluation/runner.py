@@ -55,7 +55,7 @@ def evaluate(
 
     # XLA keeps small kernels on one core, so a lone CPU runs their chunks side by side. The others must go
     # one at a time: LAPACK's routines wait for XLA's threads, and two callers can hold them all.
-    alone = sharding.on_accelerator() or len(sharding.devices()) > 1 or method.needs.solver
+    alone = method.needs.solver or not sharding.on_lone_cpu()
     with (
         ThreadPoolExecutor(1 if alone else min(resources.cores(), 8)) as pool,
         progress(method.text, len(numbers) * chunk, "episodes") as advance,

@@ -40,8 +40,12 @@ class Embedder:
 
     def __post_init__(self) -> None:
         self._graph, state = nnx.split(self.backbone)
-        # A call would otherwise spend milliseconds on flattening the state.
+        # A call would otherwise spend milliseconds on flattening the state and hashing the graph.
         self._weights, self._structure = jax.tree.flatten(sharding.replicate(state))
+        self._programs: dict[Any, Callable[..., Array]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_programs": {}}
 
     def __call__(
         self,
@@ -56,19 +60,20 @@ class Embedder:
         batch, views = _batch_size(size, len(slots)), boxes.shape[1]
         load = functools.partial(_load, images, boxes, slots, size, self.backbone.config.interpolation, batch)
         starts = range(0, len(slots), batch)
-        forward = _compiled(self._graph, self._structure, readout, sharding.replicated())
-        # XLA's threads wait for each other after every layer, and whole batches side by side do not. Several
-        # devices must be given their programs in one order.
-        lone_cpu = not sharding.on_accelerator() and len(sharding.devices()) == 1
+        if (key := (readout, sharding.replicated())) not in self._programs:
+            self._programs[key] = _compiled(self._graph, self._structure, *key)
+        forward, lone_cpu = self._programs[key], sharding.on_lone_cpu()
+        # XLA's threads wait for each other after every layer, and whole batches side by side do not.
         streams = min(resources.cores(), _STREAMS) if lone_cpu else 1
 
         def run(pixels: np.ndarray) -> Any:
             result = forward(self._weights, sharding.shard(pixels))
             return jax.block_until_ready(result) if lone_cpu else result
 
-        batches = _ahead(load, starts, 16 if sharding.on_accelerator() else streams)
+        loaders = 16 if sharding.on_accelerator() else streams
+        results = _ahead(run, _ahead(load, starts, loaders), streams) if len(starts) > 1 else [run(load(0))]
         features, done = None, 0
-        for start, result in zip(starts, _ahead(run, batches, streams), strict=True):
+        for start, result in zip(starts, results, strict=True):
             if features is None:
                 features = jax.tree.map(lambda x: np.zeros(boxes.shape[:2] + x.shape[1:], "float32"), result)
             own = slots[start : start + batch]

@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax.experimental.compilation_cache import compilation_cache
 
 from fsljax import weights
 from fsljax.config import Config
-from fsljax.core import sharding, storage
+from fsljax.core import compiled, sharding, storage
 from fsljax.core.registry import code_fingerprint
 from fsljax.data import survey
 from fsljax.data.batches import Fusion
@@ -36,19 +35,8 @@ def started(config: Config, folder: Run) -> Iterator[None]:
     synthetic = " (synthetic)" if config.data.path.partition(":")[0] == "scenes" else ""
     logger.info("Preset:  %s:%s\nData:    %s%s", config.name, config.preset, config.data.path, synthetic)
     logger.info("Devices: %s\nFolder:  %s", sharding.describe(), folder.folder)
-    with contextlib.ExitStack() as undo:
-        if cache := config.runtime.compilation_cache:
-            options: dict[str, Any] = {
-                "jax_compilation_cache_dir": str(storage.locate(cache)),
-                "jax_persistent_cache_min_compile_time_secs": 0,
-            }
-            if storage.in_bucket(cache):  # Or XLA is given a folder in it for autotuning, and cannot open it.
-                options["jax_persistent_cache_enable_xla_caches"] = "none"
-            undo.callback(compilation_cache.reset_cache)
-            for name, value in options.items():
-                undo.callback(jax.config.update, name, getattr(jax.config, name))
-                jax.config.update(name, value)
-            compilation_cache.reset_cache()  # JAX looks at these options only once.
+    cache = config.runtime.compilation_cache
+    with compiled.keep_in(cache) if cache else contextlib.nullcontext():
         yield
 
 

@@ -5,8 +5,10 @@ import pytest
 from flax import nnx
 
 from fsljax.config import AugmentConfig, OptimizerConfig
+from fsljax.config_files import load_config
 from fsljax.core.errors import UserError
 from fsljax.data.batches import Batch
+from fsljax.learners.feat import Feat
 from fsljax.models import BackboneConfig, build_backbone
 from fsljax.training.frozen import stage_weights
 from fsljax.training.objective import Setup
@@ -57,3 +59,9 @@ def test_a_resnets_first_stage_takes_in_its_stem():
     assert parts == {"conv", "bn", ("groups", 0), ("groups", 1)}
     with pytest.raises(UserError, match="has 4 stages"):
         stage_weights(backbone, 5)
+
+
+def test_adamw_moves_feats_attention_by_a_small_share_of_its_size():
+    optimizer = load_config("feat:finetune").train.optimizer
+    size = Feat().first_weights(512, np.random.default_rng(0))["feat_output"].std()
+    assert optimizer.name == "adamw" and optimizer.learning_rate * optimizer.head_factor < size / 20

@@ -35,15 +35,18 @@ TRAININGS = {
     **{f"PN{suffix}": _on("protonet", images) for suffix, images in _IMAGES.items()},
 }
 METHODS = {"": "proto", ", multicrop": "multicrop", ", SOC": "soc", ", true box": "box"}
-METHODS[", SOC at β = 0.4"] = "soc:beta=0.4"
-# The whole gain with each β, and then its parts, which add up to it.
+# The best of eleven settings on the birds that are trained on. The paper's SOC has seven crops and β = 0.8.
+METHODS |= {", 14 crops": "crops:14+proto", ", tuned SOC": "crops:14+soc:beta=0.6"}
+# For each SOC the whole gain, and then its parts, which add up to it.
 PARTS = [
-    ("CC+COS, SOC at β = 0.4", "CC"),
-    ("CC+COS, SOC", "CC"),
-    ("CC, multicrop", "CC"),
-    ("CC, SOC", "CC, multicrop"),
-    ("CC+COS, SOC", "CC, SOC"),
-    ("CC+COS, SOC at β = 0.4", "CC+COS, SOC"),
+    pair
+    for crops, soc in (("multicrop", "SOC"), ("14 crops", "tuned SOC"))
+    for pair in (
+        (f"CC+COS, {soc}", "CC"),
+        (f"CC, {crops}", "CC"),
+        (f"CC, {soc}", f"CC, {crops}"),
+        (f"CC+COS, {soc}", f"CC, {soc}"),
+    )
 ]
 
 

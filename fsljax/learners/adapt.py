@@ -29,7 +29,9 @@ class Adapt(Learner):
     implies: ClassVar = {"views": "whole"}
 
     def fit(self, task: Task) -> Adapted:
-        weights = layer_weights(_layers(task.support), task.labels, task.way)
+        return self.fit_weighted(task, layer_weights(_layers(task.support), task.labels, task.way))
+
+    def fit_weighted(self, task: Task, weights: Float[Array, " layer"]) -> Adapted:
         x = _joined(task.support, weights)
         return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage))
 

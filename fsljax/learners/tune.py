@@ -1,5 +1,6 @@
 """Fits a few of the backbone's weights to the support."""
 
+import dataclasses
 import logging
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -10,13 +11,14 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, UInt8
 
 from fsljax.core.registry import register
-from fsljax.core.settings import Between, Positive, Weight
-from fsljax.learners.adapt import Adapt
+from fsljax.core.settings import Between, Positive, Share, Weight
+from fsljax.learners.adapt import Adapt, Adapted
 from fsljax.learners.contract import Learner, Needs, Scores
 from fsljax.learners.task import Rows, Task
-from fsljax.methods.episodic import SCALE, draw_batch, leave_one_out_loss
-from fsljax.methods.prototypes import cosines
+from fsljax.methods.discriminant import likeness
+from fsljax.methods.episodic import draw_batch, leave_one_out_loss
 from fsljax.methods.sphere import normalize
+from fsljax.models import Backbone
 
 logger = logging.getLogger(__name__)
 
@@ -27,19 +29,21 @@ _ZOOM, _TURN, _LIGHT = 0.3, 0.2, 0.2  # The turn is in radians.
 
 class Tuned(NamedTuple):
     weights: Any
-    prototypes: Float[Array, "way dim"]
-    frozen: Any  # The state of `adapt`.
+    frozen: Adapted
+    tuned: Adapted
+    vote: Float[Array, ""]  # Of the tuned network, against the frozen one's 1.
 
 
 @register("tune")
 class Tune(Learner):
-    """Tunes the backbone's norms and biases on the support, and adds its prototypes' vote to adapt's."""
+    """Tunes the backbone's norms and biases on the support, and lets adapt read it before and after."""
 
     steps: Annotated[int, Between(1, 10_000)] = 30
     learning_rate: Positive = 2e-3
     size: Annotated[int, Between(1, 2048)] = 126  # The tuned network sees at most this many pixels a side.
     batch: Annotated[int, Between(4, 256)] = 50  # The loss holds its cube.
-    vote: Weight = 0.25  # Against adapt's 1. The support cannot tell when tuning hurts, so both always vote.
+    kept: Share = 0.75  # Of each weight's change. Going part of the way back restores what was forgotten.
+    vote: Weight = 2.0  # Of the tuned network, where the frozen one finds all photos alike.
     needs, normalizes, logits = Needs(readouts=True, pixels=True), True, True
     implies: ClassVar = {"views": "whole"}
 
@@ -50,7 +54,7 @@ class Tune(Learner):
             batch_key, jitter_key = jax.random.split(key)
             rows = draw_batch(task.labels, task.way, batch_key, self.batch)
             images = jitter(self._shrunk(task.support.pixels[rows]), jitter_key)
-            return leave_one_out_loss(self._embed(weights, images), task.labels[rows], rows)
+            return leave_one_out_loss(self._network(weights)(images), task.labels[rows], rows)
 
         def step(state: tuple[Any, Any], n: Array) -> tuple[tuple[Any, Any], None]:
             with jax.default_matmul_precision("default"):
@@ -61,13 +65,15 @@ class Tune(Learner):
 
         start = nnx.state(self.given.backbone, _TUNED)
         (weights, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), jnp.arange(self.steps))
-        features = self._features(weights, task.support)
-        prototypes, frozen = task.class_means(normalize(features)), Adapt().fit(task)
-        return Tuned(weights, prototypes, frozen)
+        weights = optax.incremental_update(weights, start, self.kept)
+        # The support is now fitted almost exactly, so it cannot tell what to trust. The frozen network can.
+        frozen, seen = Adapt().fit(task), dataclasses.replace(task, support=self._seen(weights, task.support))
+        vote = self.vote * likeness(normalize(task.support.readouts[-1]), task.labels)
+        return Tuned(weights, frozen, Adapt().fit_weighted(seen, frozen.layers), vote)
 
     def score(self, state: Tuned, query: Rows) -> Scores:
-        tuned = cosines(self._features(state.weights, query), state.prototypes)
-        return (self.vote * SCALE * tuned + Adapt().score(state.frozen, query)) / (self.vote + 1)
+        tuned = Adapt().score(state.tuned, self._seen(state.weights, query))
+        return (state.vote * tuned + Adapt().score(state.frozen, query)) / (state.vote + 1)
 
     def familiarity(self, state: Tuned, query: Rows) -> Float[Array, " query"]:
         return Adapt().familiarity(state.frozen, query)
@@ -79,12 +85,18 @@ class Tune(Learner):
         size = min(max(self.size, self.given.backbone.min_size), pixels.shape[1])
         return jax.image.resize(pixels / 255, (len(pixels), size, size, 3), "bilinear")
 
-    def _embed(self, weights: Any, images: Images) -> Float[Array, "batch dim"]:
+    def _network(self, weights: Any) -> Backbone:
         graph, state = nnx.split(self.given.backbone)
-        return nnx.merge(graph, weights, nnx.filter_state(state, nnx.Not(_TUNED)), copy=True)(images)
+        return nnx.merge(graph, weights, nnx.filter_state(state, nnx.Not(_TUNED)), copy=True)
 
-    def _features(self, weights: Any, rows: Rows) -> Float[Array, "row dim"]:
-        return jax.lax.map(lambda pixels: self._embed(weights, self._shrunk(pixels[None]))[0], rows.pixels)
+    def _seen(self, weights: Any, rows: Rows) -> Rows:
+        """As the tuned network sees them."""
+
+        def read(pixels: Array) -> tuple[Array, ...]:
+            return tuple(x[0] for x in self._network(weights).readouts(self._shrunk(pixels[None])))
+
+        readouts = jax.lax.map(read, rows.pixels)
+        return dataclasses.replace(rows, readouts=readouts, features=readouts[-1])
 
 
 def jitter(images: Images, key: PRNGKeyArray) -> Images:

@@ -73,8 +73,8 @@ def layer_weights(
 ) -> Float[Array, " layer"]:
     """How much the squared distances of each layer of unit vectors count, where the last one's count 1.
 
-    The evidence is a layer's Fisher ratio over the last one's. One row a class gives none. The prior grows
-    with the mean cosine in the last layer: the more alike the rows look there, the more the others must tell.
+    The evidence is a layer's Fisher ratio over the last one's. One row a class gives none. The prior is
+    half the last layer's `likeness`.
     """
     _, shots, _, residuals, variances = _moments(jnp.concatenate(layers, axis=1), labels, way)
     # The degrees of freedom within the classes. A class of nothing but copies has none.
@@ -83,8 +83,13 @@ def layer_weights(
     layer_of = np.repeat(np.arange(len(layers)), [x.shape[1] for x in layers])
     total, within = jnp.maximum(jax.ops.segment_sum(both, layer_of, len(layers)), _TINY).T
     fisher = jnp.maximum(total / within - 1, _TINY)
-    evidence, prior = jnp.minimum(fisher / fisher[-1], _MOST_WEIGHT), jnp.maximum(1 - total[-1], 0) ** 2 / 2
+    evidence, prior = jnp.minimum(fisher / fisher[-1], _MOST_WEIGHT), likeness(layers[-1], labels) / 2
     return ((freedom * evidence + _PRIOR_ROWS * prior) / (freedom + _PRIOR_ROWS)).at[-1].set(1)
+
+
+def likeness(x: Float[Array, "row dim"], labels: Int[Array, " row"]) -> Float[Array, ""]:
+    """The squared mean cosine of different unit rows. The more alike they are, the more others must tell."""
+    return jnp.maximum(1 - _moments(x, jnp.minimum(labels, 0), 1).variances.sum(), 0) ** 2
 
 
 class _Moments(NamedTuple):

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from fsljax.methods.sphere import normalize
 
 _SHOTS = 5
-SCALE = 10
+_SCALE = 10
 
 
 def draw_batch(labels: Int[Array, " row"], way: int, key: PRNGKeyArray, size: int) -> Int[Array, " size"]:
@@ -35,7 +35,7 @@ def leave_one_out_loss(
     others = images[:, None] != images
     usable = jnp.where((same & others).any(1, keepdims=True), others, ~jnp.eye(len(z), dtype=bool))
     members = usable[:, None] & same  # For row i, those that make the mean of row j's class.
-    logits = SCALE * jnp.einsum("id,ijd->ij", z, normalize(members.astype(z.dtype) @ z))
+    logits = _SCALE * jnp.einsum("id,ijd->ij", z, normalize(members.astype(z.dtype) @ z))
     first = same.argmax(1) == jnp.arange(len(z))  # One column for each class.
     losses = jax.nn.logsumexp(logits, 1, where=first) - jnp.diag(logits)
     counted = (usable & same).any(1)

@@ -160,4 +160,5 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def evenly_spaced(items: Sequence[T], count: int = 4) -> list[T]:
     """Up to `count` of `items`, ending with the last."""
-    return [items[end - 1] for end in sorted({-(-len(items) * n // count) for n in range(1, count + 1)})]
+    ends = sorted({-(-len(items) * n // count) for n in range(1, count + 1)})
+    return [items[end - 1] for end in ends if end]

@@ -51,24 +51,20 @@ class VisionTransformer(Backbone):
         return self._grid(super().feature_map(pixels, train), pixels)
 
     def __call__(self, pixels: Pixels, train: Train | None = None) -> Features:
-        if self.config.pooling != "token":
-            return super().__call__(pixels, train)
-        last = functools.partial(self.blocks[-1], keep=1 if self.class_token else None)
-        return self.token(self.through([*self.stages()[:-1], last], pixels, train)[-1])
+        return self._blocks_and_feature(pixels, train)[1]
 
     def readouts(self, pixels: Pixels) -> tuple[Features, ...]:
-        """The patches' mean and then the token at four depths, each after the final norm.
+        """The patches' mean and the token at four earlier depths, after the final norm. Then the feature."""
+        blocks, feature = self._blocks_and_feature(pixels, None)
+        finished = [self.finish(x, None) for x in evenly_spaced(blocks)]
+        return *(y for x in finished for y in (self._grid(x, pixels).mean((1, 2)), self.token(x))), feature
 
-        With another pooling than "token", the last depth gives the token first and the feature second.
-        """
-        *blocks, _ = self.through(self.stages(), pixels)[1:]
-        found = []
-        for x in evenly_spaced(blocks):
-            x = self.finish(x, None)
-            found += [self._grid(x, pixels).mean((1, 2)), self.token(x)]
-        if self.config.pooling != "token":
-            found[-2:] = found[-1], self.pool(self._grid(x, pixels))
-        return tuple(found)
+    def _blocks_and_feature(self, pixels: Pixels, train: Train | None) -> tuple[list[Tokens], Features]:
+        """Of all blocks but the last, which computes only the class token if that is the feature."""
+        by_token = self.config.pooling == "token"
+        last = functools.partial(self.blocks[-1], keep=1 if by_token and self.class_token else None)
+        _, *blocks, _, x = self.through([*self.stages()[:-1], last], pixels, train)
+        return blocks, self.token(x) if by_token else self.pool(self._grid(x, pixels))
 
     def token_and_attention(self, pixels: Pixels) -> tuple[Features, Float[Array, "batch patch"]]:
         """The token, and its last attention to each patch, as the mean over heads."""

@@ -24,8 +24,9 @@ def test_depths_are_evenly_spaced_and_end_at_the_last():
     ("name", "widths", "pooling", "dims"),
     [
         ("conv4", (3, 4, 5), "flatten", [3, 4, 20]),
-        ("dinov2", (8, 8), "token", [8] * 4),
-        ("siglip", (8,), "unit", [8] * 2),
+        ("dinov2", (8, 8, 8), "token", [8] * 5),
+        ("vit", (8,), "token", [8]),
+        ("siglip", (8, 8), "unit", [8] * 3),
     ],
 )
 def test_the_last_readout_is_the_feature(name, widths, pooling, dims):

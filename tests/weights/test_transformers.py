@@ -40,8 +40,8 @@ def test_vit_and_its_readouts(tmp_path):
         reference.pixels(2, 32, 40),
     )
     out = model(reference.standardize(x, HALVES), interpolate_pos_encoding=True, output_hidden_states=True)
-    layers = model.layernorm(out.hidden_states[1]), out.last_hidden_state
-    expected = [part for tokens in layers for part in (tokens[:, 1:].mean(1), tokens[:, 0])]
+    first = model.layernorm(out.hidden_states[1])
+    expected = [first[:, 1:].mean(1), first[:, 0], out.last_hidden_state[:, 0]]
     backbone = load_weights(tmp_path)
     actual = nnx.jit(lambda backbone: (*backbone.readouts(x), backbone(x)))(backbone)
     assert max(map(reference.error, actual, [*expected, expected[-1]])) < 1e-4

@@ -11,7 +11,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -26,7 +26,9 @@ from fsljax.evaluation.results import markdown
 from fsljax.evaluation.runner import accuracies
 from fsljax.features import Features, load_features
 from fsljax.learners import Learner
+from fsljax.models import Backbone
 from fsljax.pipeline.measure import timed
+from fsljax.runs import load_backbone
 
 FIRST = ("proto", "multicrop", "simpleshot", "tcpr", "tcpr-support", "tcpr-transductive", "grid+deepemd")
 SLOW = ("calibration", "deepemd", "grid+deepemd")
@@ -47,7 +49,13 @@ class Trial:
     transductive: bool
 
 
-def run(text: str, files: Sequence[Features], bank: Features | None, protocol: EvalConfig) -> Trial:
+def run(
+    text: str,
+    files: Sequence[Features],
+    bank: Features | None,
+    protocol: EvalConfig,
+    trained: Backbone | None = None,
+) -> Trial:
     """On the first file that has the method's views. Episodes are always drawn from the first of all."""
     for file in files:
         try:
@@ -60,7 +68,7 @@ def run(text: str, files: Sequence[Features], bank: Features | None, protocol: E
     features, (episodes,), answers = file.narrowed(method.asked_views), drawn(files[0], protocol), []
 
     def work() -> None:
-        answers.append(evaluate(method, features, episodes, bank, protocol.seed))
+        answers.append(evaluate(method, features, episodes, bank, protocol.seed, trained))
 
     # The time to compile is known too roughly to be taken from a short run, so that is repeated.
     if (time := timed(work).seconds) < 1 and not protocol.imbalance:
@@ -78,18 +86,15 @@ def _drawn(features: Features, protocol: tuple) -> list[AnyEpisodes]:
 
 
 def every_method(
-    texts: Sequence[str], files: Sequence[Features], bank: Features | None, protocol: EvalConfig, slow: int
+    texts: Sequence[str], trial_of: Callable[[str, EvalConfig], Trial], protocol: EvalConfig, slow: int
 ) -> str:
     lines, notes, baseline = [], [], dict[tuple[int, float], np.ndarray]()
     for text in texts:
         count = min(protocol.episodes, slow) if text in SLOW else protocol.episodes
         try:
             trials = {
-                (shot, a): run(
-                    text,
-                    files,
-                    bank,
-                    dataclasses.replace(protocol, shots=(shot,), imbalance=a, episodes=count),
+                (shot, a): trial_of(
+                    text, dataclasses.replace(protocol, shots=(shot,), imbalance=a, episodes=count)
                 )
                 for shot in protocol.shots
                 for a in (0, 2)
@@ -163,6 +168,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("features", help="the centre views of the classes to test on")
     parser.add_argument("--base", help="the features of the base classes")
     parser.add_argument("--views", nargs="*", default=[], help="other views of the same images")
+    parser.add_argument("--trained", help="a run that trained FEAT's attention on this backbone, frozen")
     parser.add_argument("--methods", nargs="*", help="default: all")
     parser.add_argument("--shots", type=int, nargs="+", default=[1, 5])
     parser.add_argument("--episodes", type=int, default=2000)
@@ -189,7 +195,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             "shares. Accuracy in %, with the paired difference from the first row and its 95% interval. "
             "Times are for one balanced episode, without compilation.\n"
         )
-        print(every_method(texts, files, bank, protocol, args.slow_episodes), flush=True)
+        trained = args.trained and load_backbone(args.trained)
+        table = every_method(
+            texts, lambda text, own: run(text, files, bank, own, trained), protocol, args.slow_episodes
+        )
+        print(table, flush=True)
     if count := min(args.easyfsl_episodes, args.episodes):
         there = installed("easyfsl")
         print("\n" + (against_easyfsl(files[0], protocol, count) if there else "easyfsl is not installed."))

@@ -9,6 +9,7 @@ the last shot with its queries, and compilation is spread over all tasks. `--tru
 
 import argparse
 import dataclasses
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -28,7 +29,7 @@ from fsljax.evaluation.runner import accuracies
 from fsljax.features import Features, load_features, save_features
 from fsljax.features.bank import given_for
 from fsljax.features.extract import Extractor
-from fsljax.features.views import Center
+from fsljax.features.views import Whole
 from fsljax.learners import Learner, Needs
 from fsljax.models import Backbone
 from fsljax.runs import load_backbone
@@ -40,11 +41,11 @@ def embedded(folder: Path, backbone: Backbone, name: str, pixels: bool, args: ar
     (whole,) = open_dataset(str(folder)).splits.values()
     rows = [np.flatnonzero(whole.labels == label)[: args.images] for label in range(len(whole.classes))]
     images = whole.take(np.concatenate(rows[: args.classes]))
-    size = backbone.config.image_size
-    file = args.cache / f"{name}-{size}-{folder.name}-{len(images)}{'-pixels' * pixels}.npz"
+    size, centre = backbone.config.image_size, Whole(ordinary=sys.maxsize, precision=args.precision)
+    file = args.cache / f"{name}-{size}-{args.precision}-{folder.name}-{len(images)}{'-pixels' * pixels}.npz"
     if not file.exists():
         start, needs = time.process_time(), Needs(readouts=True, pixels=pixels)
-        features = Extractor(backbone, images, folder.name).extract(Center(), needs=needs)
+        features = Extractor(backbone, images, folder.name).extract(centre, needs=needs)
         cost = {"seconds": (time.process_time() - start) / len(images)}
         save_features(dataclasses.replace(features, origin={**features.origin, **cost}), file)
     return load_features(file)
@@ -133,6 +134,7 @@ def main() -> None:
     parser.add_argument("data", nargs="+", type=Path, help="for each domain, a folder of class folders")
     parser.add_argument("--backbones", nargs="+", default=["facebook/dinov2-small"])
     parser.add_argument("--image-size", type=int, help="default: each backbone's own")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--methods", nargs="+", default=["proto", "adapt"])
     parser.add_argument("--classes", type=int, help="only the first few")
     parser.add_argument("--images", type=int, help="only the first few of each class")

@@ -34,4 +34,5 @@ def embed(
     )
     if not len(sources):
         return np.zeros((0, embedder.backbone.dim), np.float32)
-    return np.asarray(Whole()(embedder, survey.survey(inputs.unlabelled(sources)), None).features)
+    rows = Whole(precision="float32")(embedder, survey.survey(inputs.unlabelled(sources)), None)
+    return np.asarray(rows.features)

@@ -28,6 +28,14 @@ def free_shared_memory() -> int:
     return shutil.disk_usage(folder).free // cluster.tasks_here() if folder.is_dir() else memory()
 
 
+def multiplies_bfloat16() -> bool:
+    """Whether the CPU has instructions for it that XLA uses. Every core is listed, and the first will do."""
+    if not (file := _ROOT / "proc/cpuinfo").exists():
+        return False
+    with file.open("rb") as cores:
+        return b"avx512_bf16" in cores.read(8192).split()
+
+
 def _memory_limits() -> Iterator[int]:
     """Of our control group and those above it. A container may see its own as the top, by another name."""
     listing, top = _ROOT / "proc/self/cgroup", _ROOT / "sys/fs/cgroup"

@@ -16,6 +16,7 @@ from fsljax.core import resources, sharding
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.models import Backbone
+from fsljax.models.layers import with_bfloat16_products
 
 Readout = Callable[[Backbone, Array], Any]  # An array for each image, or a tuple of them.
 
@@ -46,6 +47,10 @@ class Embedder:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_programs": {}}
+
+    @functools.cached_property
+    def in_bfloat16(self) -> "Embedder":
+        return Embedder(with_bfloat16_products(self.backbone), self.advance)
 
     def __call__(
         self,

@@ -1,10 +1,13 @@
 """Ways to look at an image: each chooses boxes, and the backbone gives a feature for each box."""
 
-from typing import Annotated, ClassVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from fsljax.config import Precision
+from fsljax.core import resources, sharding
 from fsljax.core.parts import Part
 from fsljax.core.registry import Registry, register
 from fsljax.core.settings import Between, Fraction, Share
@@ -83,11 +86,19 @@ class Center(Views):
 class Whole(Center):
     """The centre view of an ordinary photo, and the mean over square tiles of a longer one."""
 
-    ordinary: Annotated[float, Between(1)] = (
-        1.6  # The longer side over the shorter. Cameras give 4:3 and 3:2.
-    )
+    ordinary: Annotated[float, Between(1)] = 1.6  # The longer side over the shorter. Cameras give up to 3:2.
+    precision: Precision = "auto"  # Of a transformer's linear layers.
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """`auto` is decided here, so that results and saved classifiers say what was used."""
+        if (views := super().of(values)).precision != "auto":
+            return views
+        quicker = resources.multiplies_bfloat16() and not sharding.on_accelerator()
+        return views.replace(precision="bfloat16" if quicker else "float32")
 
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
+        embed = embed.in_bfloat16 if self.precision == "bfloat16" else embed
         centres, sizes = self.boxes(embed, images, seeds), np.asarray(images.sizes)
         long = (sizes.max(1) > self.ordinary * sizes.min(1))[:, None, None]
         tiles = _tiles(sizes)

@@ -6,7 +6,7 @@ Each layer computes in the dtype of its input and keeps float32 weights.
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from fsljax.methods.sphere import HIGHEST
 from fsljax.models.cpu.convolution import convolve_3x3, convolve_tiny
 from fsljax.models.maps import PLAIN, Kernel, Map, xla_convolve
+
+Model = TypeVar("Model", bound=nnx.Module)
 
 
 @dataclasses.dataclass
@@ -69,7 +71,18 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(uniform(rngs, (outputs,), inputs))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return x @ self.kernel[...].astype(x.dtype) + self.bias[...].astype(x.dtype)
+        kernel, bias = self.kernel[...], self.bias[...].astype(x.dtype)
+        if kernel.dtype == jnp.bfloat16:
+            return jnp.matmul(x.astype(kernel.dtype), kernel, preferred_element_type=x.dtype) + bias
+        return x @ kernel.astype(x.dtype) + bias
+
+
+def with_bfloat16_products(model: Model) -> Model:
+    """A copy for inference, whose linear layers round their factors and still sum in float32."""
+    for _, layer in nnx.iter_graph(model := nnx.clone(model)):
+        if isinstance(layer, Linear):
+            layer.kernel = nnx.Param(np.asarray(layer.kernel[...]).astype(jnp.bfloat16))
+    return model
 
 
 class BatchNorm(nnx.Module):

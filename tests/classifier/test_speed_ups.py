@@ -1,4 +1,4 @@
-"""What makes `predict` quick changes no answer. How quick it is, the benchmarks say."""
+"""What makes `predict` quick changes no answer, but for rounding. How quick it is, the benchmarks say."""
 
 import json
 import os
@@ -8,10 +8,15 @@ import sys
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from fsljax import Classifier
 from fsljax.classifier import calibration
+from fsljax.core import resources, sharding
+from fsljax.evaluation import parse_method
 from fsljax.features import embed
+from fsljax.models import BackboneConfig, build_backbone
+from fsljax.models.layers import Linear, with_bfloat16_products
 
 PROGRAM = """
 import json, sys, jax
@@ -83,3 +88,33 @@ def test_a_transductive_method_warns_of_fewer_queries_than_classes(tiny, folders
     assert "fewer queries" not in caplog.text
     classifier.predict("queries/red.png")
     assert "fewer queries" in caplog.text
+
+
+def test_bfloat16_products_round_their_factors_and_nothing_else():
+    layer, x = Linear(300, 4, rngs=nnx.Rngs(0)), np.random.default_rng(0).normal(size=(3, 300)).astype("f")
+    left, right = (np.asarray(y).astype(jax.numpy.bfloat16).astype(float) for y in (x, layer.kernel[...]))
+    found = with_bfloat16_products(layer)(x)
+    np.testing.assert_allclose(found, left @ right + np.asarray(layer.bias[...]), atol=1e-5)
+    assert np.abs(found - layer(x)).max() > 1e-4
+
+
+def test_the_default_takes_bfloat16_from_the_cpu_and_a_saved_classifier_keeps_it(folders, monkeypatch):
+    def on_cpu(flags):
+        (folders / "proc/cpuinfo").write_text(f"processor\t: 0\nflags\t\t: fpu {flags}\n")
+
+    (folders / "proc").mkdir()
+    monkeypatch.setattr(resources, "_ROOT", folders)
+    monkeypatch.setattr(sharding, "on_accelerator", lambda: False)
+    backbone = build_backbone(BackboneConfig("vit", (16, 16), "token", image_size=16, patch=8, grid=2))
+    found = {}
+    for flags in "avx512f", "avx512f avx512_bf16":
+        on_cpu(flags)
+        each = [Classifier(backbone, method).fit("support") for method in ("adapt", "proto")]
+        found[flags] = [np.asarray(classifier._fitted.photos.rows.features) for classifier in each]
+    (exact, proto), (rounded, same_proto) = found.values()
+    assert 0 < np.abs(rounded - exact).max() < 0.05 and (proto == same_proto).all()
+    assert parse_method("whole:precision=float32+adapt").views.precision == "float32"
+
+    each[0].save("saved.npz")
+    on_cpu("avx2")
+    assert Classifier.load("saved.npz", backbone).predict("queries") == each[0].predict("queries")

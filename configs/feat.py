@@ -35,6 +35,5 @@ def get_config(preset: str = "demo") -> Config:
         config.backbone.squash = False
     else:
         classifier_then_episodes(config, steps=160, batch_size=80)
-    # The authors' factor is for SGD. With AdamW each step would move the attention by a fifth of its size.
-    config.train.optimizer.head_factor = 1 if preset == "finetune" else 10
+    config.train.optimizer.head_factor = 10
     return config

@@ -63,6 +63,7 @@ def classifier_then_episodes(config: Config, steps: int, batch_size: int) -> Non
     if config.preset == "finetune":
         finetune(config.pretrain, steps=200)
         finetune(config.train, steps, batch_size)
+        config.train.optimizer.learning_rate /= 25  # As below. The papers lower it a hundredfold or more.
     else:
         longer = 1 if config.preset == "demo" else 10
         shorten(config.pretrain, 800 * longer, batch_size=64, learning_rate=0.05)

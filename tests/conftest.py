@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fsljax.core import resources
+
 # With FSLJAX_TEST_DEVICE=1 the tests run on whatever JAX finds, compiled as a user's programs are.
 if os.environ.get("FSLJAX_TEST_DEVICE") != "1":
     jax.config.update("jax_platforms", "cpu")
@@ -27,6 +29,13 @@ def pytest_configure(config):
         os.environ.update(JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
         jax.config.update("jax_compilation_cache_dir", folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def plain_cpu():
+    """Answers are compared to float32's rounding, so they must not depend on the CPU's instructions."""
+    real, resources.multiplies_bfloat16 = resources.multiplies_bfloat16, lambda: False
+    return real
 
 
 @pytest.hookimpl(wrapper=True)

@@ -27,7 +27,7 @@ def open_backbone(backbone: Backbone | epath.PathLike, image_size: int | None) -
 def embed(
     images: Any, backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE, *, image_size: int | None = None
 ) -> Float[np.ndarray, "image dim"]:
-    """The raw feature of each image, seen as `predict` sees it. It takes what `Classifier.predict` takes."""
+    """The raw feature of each image, of the views that `predict` takes, in float32."""
     sources, embedder = (
         inputs.Sources(list(inputs.each_image(images))),
         Embedder(open_backbone(backbone, image_size)),

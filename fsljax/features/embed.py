@@ -46,7 +46,7 @@ class Embedder:
         self._programs: dict[Any, Callable[..., Array]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_programs": {}}
+        return {name: x for name, x in vars(self).items() if name != "in_bfloat16"} | {"_programs": {}}
 
     @functools.cached_property
     def in_bfloat16(self) -> "Embedder":

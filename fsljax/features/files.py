@@ -86,9 +86,12 @@ class Features:
         stored |= {"count": asked["count"]} if fewer else {}
         stored |= {"size": self.origin["image_size"]} if stored.get("size") == 0 else {}
         if any(stored.get(k, v) != v for k, v in asked.items() if (k, v) != ("size", 0)):
-            wanted = ":".join([asked["name"], *(f"{k}={v}" for k, v in asked.items() if k != "name")])
+            held, wanted = (
+                ":".join([views["name"], *(f"{k}={views[k]}" for k in asked if k != "name" and k in views)])
+                for views in (stored, asked)
+            )
             raise UserError(
-                f"{self.name} holds the views `{stored['name']}`, {count} an image, not `{wanted}`. "
+                f"{self.name} holds the views `{held}`, {count} an image, not `{wanted}`. "
                 f"Extract those with `fsljax features --views {wanted}`."
             )
         if not fewer:

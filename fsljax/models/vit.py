@@ -51,20 +51,22 @@ class VisionTransformer(Backbone):
         return self._grid(super().feature_map(pixels, train), pixels)
 
     def __call__(self, pixels: Pixels, train: Train | None = None) -> Features:
-        return self._blocks_and_feature(pixels, train)[1]
+        if self.config.pooling != "token":
+            return super().__call__(pixels, train)
+        return self.token(self.through(self._needed(), pixels, train)[-1])
 
     def readouts(self, pixels: Pixels) -> tuple[Features, ...]:
         """The patches' mean and the token at four earlier depths, after the final norm. Then the feature."""
-        blocks, feature = self._blocks_and_feature(pixels, None)
+        _, *blocks, _, last = self.through(self._needed(), pixels)
         finished = [self.finish(x, None) for x in evenly_spaced(blocks)]
+        feature = self.token(last) if self.config.pooling == "token" else self.pool(self._grid(last, pixels))
         return *(y for x in finished for y in (self._grid(x, pixels).mean((1, 2)), self.token(x))), feature
 
-    def _blocks_and_feature(self, pixels: Pixels, train: Train | None) -> tuple[list[Tokens], Features]:
-        """Of all blocks but the last, which computes only the class token if that is the feature."""
-        by_token = self.config.pooling == "token"
-        last = functools.partial(self.blocks[-1], keep=1 if by_token and self.class_token else None)
-        _, *blocks, _, x = self.through([*self.stages()[:-1], last], pixels, train)
-        return blocks, self.token(x) if by_token else self.pool(self._grid(x, pixels))
+    def _needed(self) -> Sequence[Stage]:
+        """If the class token is the feature, a last block computes no other."""
+        *stages, last = self.stages()
+        alone = self.config.pooling == "token" and self.class_token and isinstance(last, Block)
+        return [*stages, functools.partial(last, keep=1) if alone else last]
 
     def token_and_attention(self, pixels: Pixels) -> tuple[Features, Float[Array, "batch patch"]]:
         """The token, and its last attention to each patch, as the mean over heads."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 
@@ -98,12 +99,15 @@ def test_bfloat16_products_round_their_factors_and_nothing_else():
     assert np.abs(found - layer(x)).max() > 1e-4
 
 
-def test_the_default_takes_bfloat16_from_the_cpu_and_a_saved_classifier_keeps_it(folders, monkeypatch):
+def test_the_default_takes_bfloat16_from_the_cpu_and_a_saved_classifier_keeps_it(
+    folders, monkeypatch, plain_cpu
+):
     def on_cpu(flags):
         (folders / "proc/cpuinfo").write_text(f"processor\t: 0\nflags\t\t: fpu {flags}\n")
 
     (folders / "proc").mkdir()
     monkeypatch.setattr(resources, "_ROOT", folders)
+    monkeypatch.setattr(resources, "multiplies_bfloat16", plain_cpu)
     monkeypatch.setattr(sharding, "on_accelerator", lambda: False)
     backbone = build_backbone(BackboneConfig("vit", (16, 16), "token", image_size=16, patch=8, grid=2))
     found = {}
@@ -116,5 +120,8 @@ def test_the_default_takes_bfloat16_from_the_cpu_and_a_saved_classifier_keeps_it
     assert parse_method("whole:precision=float32+adapt").views.precision == "float32"
 
     each[0].save("saved.npz")
+    size = len(pickle.dumps(each[0]._embed))
+    each[0].predict("queries")
+    assert len(pickle.dumps(each[0]._embed)) == size
     on_cpu("avx2")
     assert Classifier.load("saved.npz", backbone).predict("queries") == each[0].predict("queries")

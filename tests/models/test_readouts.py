@@ -5,6 +5,7 @@ from flax import nnx
 
 from fsljax.models import Backbone, BackboneConfig, build_backbone
 from fsljax.models.backbone import evenly_spaced
+from fsljax.models.vit import VisionTransformer
 
 PIXELS = np.random.default_rng(0).random((2, 16, 16, 3), np.float32)
 
@@ -68,3 +69,14 @@ def test_the_ways_into_the_last_attention_end_at_the_token(name):
     np.testing.assert_allclose([same, token], [feature, feature], atol=1e-6)
     assert not np.allclose(other, feature)
     assert (patches.shape, attention.shape) == ((2, 2, 2, 8), (2, 4))
+
+
+@pytest.mark.parametrize("pooling", ["mean", "token"])
+def test_a_transformer_of_ones_own_keeps_a_further_stage(pooling):
+    class Own(VisionTransformer):
+        def stages(self):
+            return [*super().stages(), lambda x, train: -x]
+
+    config = BackboneConfig("vit", (8, 8), pooling, patch=8, grid=2)
+    plain, own = (cls(config, rngs=nnx.Rngs(0)) for cls in (VisionTransformer, Own))
+    np.testing.assert_allclose([own(PIXELS), own.readouts(PIXELS)[-1]], [-plain(PIXELS)] * 2, atol=1e-5)

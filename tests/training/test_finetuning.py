@@ -65,3 +65,10 @@ def test_adamw_moves_feats_attention_by_a_small_share_of_its_size():
     optimizer = load_config("feat:finetune").train.optimizer
     size = Feat().first_weights(512, np.random.default_rng(0))["feat_output"].std()
     assert optimizer.name == "adamw" and optimizer.learning_rate * optimizer.head_factor < size / 20
+
+
+@pytest.mark.parametrize("recipe", ["meta_baseline", "feat", "deepemd", "deepemd_grid"])
+@pytest.mark.parametrize("preset", ["small", "finetune", "paper"])
+def test_episodes_follow_a_classifier_at_a_far_lower_rate(recipe, preset):
+    config = load_config(f"{recipe}:{preset}")
+    assert config.train.optimizer.learning_rate < config.pretrain.optimizer.learning_rate / 20

@@ -1,5 +1,6 @@
 """A classifier's arguments, checked and put into the form that it works with."""
 
+import itertools
 import logging
 import os
 import re
@@ -77,7 +78,13 @@ def warn_of_few_queries(fit: Fit, count: int) -> None:
         )
 
 
-def warn_of_two_labels(photos: Photos) -> None:
+def warn_of_doubtful_labels(photos: Photos) -> None:
+    if alike := [
+        f"{a} and {b}"
+        for a, b in itertools.pairwise(sorted(photos.classes, key=str.casefold))
+        if a.casefold() == b.casefold()
+    ]:
+        logger.warning("These classes differ only in letter case, and are learnt as two: %s.", some(alike))
     order = np.argsort(photos.digests, kind="stable")
     a, b = order[:-1], order[1:]
     twins = np.flatnonzero((photos.digests[a] == photos.digests[b]) & (photos.labels[a] != photos.labels[b]))

@@ -113,7 +113,7 @@ class Classifier:
                     return self
             with progress("Embedding the support", len(images), "photos") as advance:
                 photos = embed_photos(Embedder(self.backbone, advance), self._method, images)
-            checks.warn_of_two_labels(self._keep(known.joined(photos) if known else photos).photos)
+            checks.warn_of_doubtful_labels(self._keep(known.joined(photos) if known else photos).photos)
         return self
 
     def remove(self, classes: Any = (), *, photos: Any = ()) -> Self:

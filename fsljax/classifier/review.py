@@ -30,6 +30,7 @@ def review(fit: Fit) -> Review:
         _duplicates(photos),
         [(int(held.rows[i]), classes[answers[i]]) for i in np.flatnonzero(labels != answers)],
         _wanting(photos, right, count),
+        cheaper.name if (cheaper := fit.learner.stand_in()) else None,
     )
 
 

@@ -48,6 +48,8 @@ def _text(score: "Score") -> str:
     ]
     if confused := [[a, b or "(unknown)", str(n)] for a, b, n in score.confused[:_CONFUSIONS]]:
         parts.append(markdown(["class", "taken for", "photos"], confused))
+    if refused := sum(count for _, answer, count in score.confused if answer is None):
+        parts.append(f"The {refused:,} that were answered `unknown` count as wrong.")
     if score.strangers[1]:
         parts.append("{:,} of {:,} photos of other classes were answered `unknown`.".format(*score.strangers))
     if score.duplicates:

@@ -117,6 +117,10 @@ class Chain(Learner):
     def logits(self) -> bool:  # type: ignore[override]
         return self.classifier.logits
 
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.classifier.name
+
     def bind(self, given: Given) -> Self:
         return self.replace(transform=self.transform.bind(given), classifier=self.classifier.bind(given))
 

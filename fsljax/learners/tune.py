@@ -120,5 +120,5 @@ def jitter(images: Images, key: PRNGKeyArray) -> Images:
 
 
 def _report(step: Any, steps: Any, loss: Any) -> None:
-    if step % 5 == 0:
+    if step % 5 == 0 or step in (1, steps):
         logger.info("Tuning: step %d of %d, loss %.3f", step, steps, loss)

@@ -26,6 +26,7 @@ class Review:
     duplicates: list[tuple[int, int]]
     mistaken: list[tuple[int, str]]  # A photo, and the class that it was taken for while held out.
     wanting: list[str]  # The classes that need more photos, the neediest first.
+    stand_in: str | None  # The cheaper classifier that these findings are of, if the method named one.
 
     @property
     def accuracy(self) -> float | None:

@@ -33,10 +33,6 @@ def write_report(
 ) -> None:
     check_replaceable(path)
     facts = {**settings, "Classes": f"{len(review.tested):,}", "Support photos": f"{len(photos.names):,}"}
-    suspects = [
-        (_photo(photos, row), photos.class_names[row], other, f"{score:.2f}")
-        for row, other, score in review.suspects[:_LISTED]
-    ]
     duplicates = [
         (_photo(photos, a), _photo(photos, b), " and ".join(sorted({photos.class_names[i] for i in (a, b)})))
         for a, b in review.duplicates[:_LISTED]
@@ -49,15 +45,7 @@ def write_report(
         tag("h2", "What to do next"),
         tag("ol", *(tag("li", step) for step in _steps(review, [answer for _, answer in answers]))),
         *_accuracy(photos, review),
-        *_findings(
-            "Confused pairs",
-            ("Class", "Taken for", "Times", "The photos", "Photos of that other class"),
-            list(_confused(photos, review)),
-            review.confused,
-        ),
-        *_findings(
-            "Likely mislabelled", ("Photo", "Label", "Looks like", "Score"), suspects, review.suspects
-        ),
+        *(() if review.accuracy is None else _mistakes(photos, review)),
         *_findings("Duplicates", ("Photo", "Copy", "In"), duplicates, review.duplicates),
         *_predictions(photos, lambda i, name: decode(queries[i], name, 1, pixel_scale), answers),
     )
@@ -84,30 +72,53 @@ def _steps(review: Review, answers: Sequence[Prediction]) -> Iterator[str]:
         yield f"Compare {first} with {second} under “Confused pairs”. Add photos that show how they differ."
     if wrong := round(sum(1 - answer.score for answer in answers if answer.status == "ok")):
         yield (
-            f"Check the first answers under “Predictions”. By their scores, expect about {wrong:,} of them "
-            "to be wrong. Add those that you correct to the support."
+            f"Check the labels under “Predictions”, from the top. By their scores, expect about {wrong:,} to "
+            "be wrong in all. Add those that you correct to the support."
         )
-    yield "Label some photos that were taken apart from the support, and run `fsljax score` on them."
+    yield "Label some photos from another day or place, and run the command fsljax score on them."
 
 
 def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
     yield tag("h2", "Cross-validated accuracy")
     if review.accuracy is None:
-        yield tag("p", "Not measured: no class has two different photos.")
+        yield tag(
+            "p",
+            "Not measured: no class has two different photos. So confusions and wrong labels were not ",
+            "looked for, and the scores are rough.",
+        )
         return
     tested = sum(count for _, count in review.tested.values())
     yield tag(
         "p",
         tag("strong", f"{review.accuracy:.1f}%"),
         f" of {tested:,} support photos were classified correctly while held out. ",
-        "The only photo of a class is not tested. This holds only for photos like the support's: with ",
+        "The only photo of a class is not tested. " * (tested < len(photos.names)),
+        "This holds only for photos like the support's: with ",
         "another camera, light or background, or other specimens, the accuracy may be far lower.",
     )
+    if review.stand_in:
+        yield tag(
+            "p",
+            f"This figure and the mistakes below are those of the method {review.stand_in}, since yours ",
+            "is too slow to fit for each fold. To measure yours, use the command fsljax score.",
+        )
     sizes = Counter(photos.class_names)
     ranked = sorted(review.tested.items(), key=lambda item: item[1][0] / item[1][1] if item[1][1] else 2)
     rows = [(name, sizes[name], f"{right} of {count}" if count else "–") for name, (right, count) in ranked]
-    yield tag(
-        "details", tag("summary", "Each class, weakest first"), table(("Class", "Photos", "Right"), rows)
+    each = table(("Class", "Photos", "Right"), rows)
+    opened = {"open": ""} if len(rows) <= _NAMED else {}
+    yield tag("details", tag("summary", "Each class, weakest first"), each, **opened)
+
+
+def _mistakes(photos: Support, review: Review) -> Iterator[Html]:
+    header = "Class", "Taken for", "Times", "The photos", "Photos of that other class"
+    yield from _findings("Confused pairs", header, list(_confused(photos, review)), review.confused)
+    suspects = [
+        (_photo(photos, row), photos.class_names[row], other, f"{score:.2f}")
+        for row, other, score in review.suspects[:_LISTED]
+    ]
+    yield from _findings(
+        "Likely mislabelled", ("Photo", "Label", "Looks like", "Score"), suspects, review.suspects
     )
 
 
@@ -140,7 +151,7 @@ def _predictions(
         (best, _), *others = answer.ranking
         return (
             _query(queries, index, answer) if pictured else answer.path,
-            answer.label or tag("em", f"none of these (nearest: {best})"),
+            answer.label or tag("em", f"unknown (or else {best})"),
             f"{answer.score:.2f}",
             f"{others[0][0]} ({others[0][1]:.2f})" if others else "",
             _photo(photos, row_of[answer.nearest]) if pictured else answer.nearest,
@@ -150,7 +161,10 @@ def _predictions(
         statuses = Counter(answer.status for _, answer in answers)
         counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
         more = f" Only the first {_PICTURED:,} have pictures." * (len(answers) > _PICTURED)
-        header = "Query and deciding crop", "Answer", "Score", "Runner-up", "Nearest support photo"
+        more += " A score only compares the classes, so an unknown image may have a high one." * (
+            "unknown" in statuses
+        )
+        header = "Query, and the part seen", "Answer", "Score", "Runner-up", "Most similar support photo"
         yield join([tag("h2", "Predictions"), tag("p", f"{counts}. The least confident come first.{more}")])
         yield table(header, (cells(*answer, place < _PICTURED) for place, answer in enumerate(answers)))
 

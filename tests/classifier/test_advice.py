@@ -66,3 +66,21 @@ def test_the_report_says_what_to_do_next(tiny, folders, photo):
     assert (
         re.findall("<figcaption>(queries.*?)<", sections["Predictions"]) == surest_last != sorted(surest_last)
     )
+
+
+def test_the_report_says_what_it_did_not_check(tiny, folders, photo):
+    def page(classifier):
+        classifier.report("report.html")
+        return (folders / "report.html").read_text(encoding="utf-8")
+
+    lone = page(Classifier(tiny).fit([photo("red", 0), photo("blue", 0)], ["red", "blue"]))
+    assert "were not looked for" in lone and "Confused pairs" not in lone
+    tuned, plain = (page(Classifier(tiny, m).fit("support")) for m in ("tune:steps=1:batch=4", "adapt"))
+    assert "those of the method adapt" in tuned and "those of the method" not in plain
+
+
+def test_a_class_that_differs_only_in_case_is_named(tiny, folders, photo, caplog):
+    classifier = Classifier(tiny).fit("support")
+    assert "letter case" not in caplog.text
+    classifier.add(photo("red", 50), "Red")
+    assert "letter case, and are learnt as two: Red and red" in caplog.text

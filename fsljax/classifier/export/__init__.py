@@ -1,6 +1,6 @@
 """A fitted classifier as one ONNX file: docs/onnx.md."""
 
-import importlib.util
+import importlib
 import json
 from typing import Any
 
@@ -22,8 +22,10 @@ FORMAT = 1  # Of the input, the output and the metadata.
 
 def check_export(path: epath.PathLike) -> None:
     """What can be known before a classifier is loaded."""
-    if not importlib.util.find_spec("onnx"):
-        raise UserError(f"Writing {path} needs an extra: pip install 'fsljax[onnx]'.")
+    try:
+        importlib.import_module("onnx.helper")  # Any folder named onnx would pass for the package itself.
+    except ImportError as error:
+        raise UserError(f"Writing {path} needs an extra: pip install 'fsljax[onnx]'.") from error
     storage.check_replaceable(path)
 
 

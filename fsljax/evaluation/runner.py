@@ -46,12 +46,14 @@ def evaluate(
     numbers = numbers[:, sharding.host_rows(chunk)] % len(episodes)
     columns = episodes.support, episodes.support_labels, episodes.query, episodes.query_labels
     balanced = bool((episodes.query_labels >= 0).all())
-    predict = _compiled(Shape.of(episodes.support_labels, episodes.way), balanced, block, devices)
+    edges = tuple(np.cumsum([column.shape[1] for column in columns]).tolist())
+    predict = _compiled(Shape.of(episodes.support_labels, episodes.way), edges, balanced, block, devices)
     constants = sharding.replicate((method.bind(given).learner, np.uint32(seed)))
 
     def run(n: Int[np.ndarray, " episode"]) -> np.ndarray:
-        inputs = sharding.shard((*(column[n] for column in columns), n))
-        return np.asarray(predict(*constants, copies[devices], *inputs))
+        # One array, since sending each takes as long as several episodes.
+        table = np.column_stack([*(column[n] for column in columns), n]).astype(np.int32, copy=False)
+        return np.asarray(predict(*constants, copies[devices], sharding.shard(table)))
 
     # XLA keeps small kernels on one core, so a lone CPU runs their chunks side by side. The others must go
     # one at a time: LAPACK's routines wait for XLA's threads, and two callers can hold them all.
@@ -99,10 +101,12 @@ def _chunk_sizes(needs: Needs, episodes: AnyEpisodes, rows: Rows, bank: int) -> 
 
 
 @functools.cache
-def _compiled(shape: Shape, unpadded: bool, block: int, replicated: Any) -> Callable[..., Array]:
-    def predict(learner: Learner, seed: Array, rows: Rows, *chunk: Array) -> Array:
-        def one(episode: tuple[Array, ...]) -> Array:
-            support, labels, queries, query_labels, n = episode
+def _compiled(
+    shape: Shape, edges: tuple[int, ...], unpadded: bool, block: int, replicated: Any
+) -> Callable[..., Array]:
+    def predict(learner: Learner, seed: Array, rows: Rows, chunk: Array) -> Array:
+        def one(episode: Array) -> Array:
+            support, labels, queries, query_labels, (n,) = jnp.split(episode, edges)
             query = rows[queries].only(True if unpadded else query_labels >= 0)
             task = Task(rows[support], labels, jax.random.fold_in(jax.random.key(seed), n), query, *shape)
             scores = answer(learner, task)
@@ -110,4 +114,4 @@ def _compiled(shape: Shape, unpadded: bool, block: int, replicated: Any) -> Call
 
         return jax.lax.map(one, chunk, batch_size=block if block > 1 else None)
 
-    return jax.jit(sharding.on_each_device(predict, shared=3, split=5), out_shardings=replicated)
+    return jax.jit(sharding.on_each_device(predict, shared=3, split=1), out_shardings=replicated)

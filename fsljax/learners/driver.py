@@ -64,6 +64,8 @@ def answer(learner: Learner, task: Task) -> Scores:
 
 
 def _fit(learner: Learner, task: Task, query: Rows) -> tuple[Any, Bool[Array, " way"]]:
+    if task.even:  # As constants, the labels spare XLA all masks and searches.
+        task = dataclasses.replace(task, labels=jnp.arange(task.way).repeat(len(task.labels) // task.way))
     support = task.support.only(task.even or task.labels >= 0)
     task = dataclasses.replace(task, support=support, query=query if learner.needs.queries else UNDECLARED)
     with jax.default_matmul_precision("highest"):

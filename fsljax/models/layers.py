@@ -81,7 +81,7 @@ def with_bfloat16_products(model: Model) -> Model:
     """A copy for inference, whose linear layers round their factors and still sum in float32."""
     for _, layer in nnx.iter_graph(model := nnx.clone(model)):
         if isinstance(layer, Linear):
-            layer.kernel = nnx.Param(np.asarray(layer.kernel[...]).astype(jnp.bfloat16))
+            layer.kernel = nnx.Param(layer.kernel[...].astype(jnp.bfloat16))
     return model
 
 

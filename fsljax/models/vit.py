@@ -65,8 +65,9 @@ class VisionTransformer(Backbone):
     def _needed(self) -> Sequence[Stage]:
         """If the class token is the feature, a last block computes no other."""
         *stages, last = self.stages()
-        alone = self.config.pooling == "token" and self.class_token and isinstance(last, Block)
-        return [*stages, functools.partial(last, keep=1) if alone else last]
+        if self.config.pooling == "token" and self.class_token and isinstance(last, Block):
+            last = functools.partial(last, keep=1)
+        return [*stages, last]
 
     def token_and_attention(self, pixels: Pixels) -> tuple[Features, Float[Array, "batch patch"]]:
         """The token, and its last attention to each patch, as the mean over heads."""

@@ -73,7 +73,7 @@ def on_accelerator() -> bool:
 
 def on_lone_cpu() -> bool:
     """Whether threads may run programs side by side. Several devices must be given theirs in one order."""
-    return not on_accelerator() and jax.device_count() == 1
+    return not on_accelerator() and len(devices()) == 1
 
 
 def is_leader() -> bool:

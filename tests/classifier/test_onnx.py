@@ -156,7 +156,7 @@ def test_the_command(folders, write_backbone, snippet, capsys, monkeypatch):
     written = Path("c.onnx").read_bytes()
     fails("c.npz c.onnx --backbone new.safetensors", "c.onnx exists")
     assert Path("c.onnx").read_bytes() == written
-    monkeypatch.setitem(sys.modules, "onnx", None)
+    monkeypatch.setitem(sys.modules, "onnx.helper", None)
     fails("c.npz d.onnx", "fsljax[onnx]")
 
     program = f"import sys; sys.modules.update(jax=None, fsljax=None, onnx=None)\n{snippet['code']}\n"

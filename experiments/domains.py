@@ -9,7 +9,6 @@ the last shot with its queries, and compilation is spread over all tasks. `--tru
 
 import argparse
 import dataclasses
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -41,7 +40,7 @@ def embedded(folder: Path, backbone: Backbone, name: str, pixels: bool, args: ar
     (whole,) = open_dataset(str(folder)).splits.values()
     rows = [np.flatnonzero(whole.labels == label)[: args.images] for label in range(len(whole.classes))]
     images = whole.take(np.concatenate(rows[: args.classes]))
-    size, centre = backbone.config.image_size, Whole(ordinary=sys.maxsize, precision=args.precision)
+    size, centre = backbone.config.image_size, Whole(ordinary=np.inf, precision=args.precision)
     file = args.cache / f"{name}-{size}-{args.precision}-{folder.name}-{len(images)}{'-pixels' * pixels}.npz"
     if not file.exists():
         start, needs = time.process_time(), Needs(readouts=True, pixels=pixels)

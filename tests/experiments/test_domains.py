@@ -1,0 +1,20 @@
+import sys
+
+import pytest
+
+from experiments import domains
+from fsljax.models import BackboneConfig, build_backbone
+from fsljax.weights import save_weights
+
+
+@pytest.mark.parametrize(("flags", "cell"), [("--precision bfloat16", " to "), ("--trust", ", ")])
+def test_the_table_has_each_domain_and_their_mean(flags, cell, tiny_data, tmp_path, monkeypatch, capsys):
+    backbone = build_backbone(BackboneConfig("vit", (8, 8), "token", image_size=16, patch=8, grid=2))
+    save_weights(backbone, file := tmp_path / "vit.safetensors")
+    words = f"--methods adapt --classes 3 --shots 2 --queries 2 --episodes 2 {flags}".split()
+    places = [str(tiny_data / "test"), "--backbones", str(file), "--cache", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["domains", *places, *words])
+    monkeypatch.setattr(domains, "keep_freed_memory", lambda: None)
+    domains.main()
+    own, mean = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:])
+    assert (own[1], mean[1]) == ("test", "Mean") and own[3] == mean[3] and cell in own[3]

@@ -19,6 +19,7 @@ from fsljax.methods.discriminant import likeness
 from fsljax.methods.episodic import draw_batch, leave_one_out_loss
 from fsljax.methods.sphere import normalize
 from fsljax.models import Backbone
+from fsljax.models.cpu.looped import IN_LOOP
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Tune(Learner):
             return leave_one_out_loss(self._network(weights)(images), task.labels[rows], rows)
 
         def step(state: tuple[Any, Any], n: Array) -> tuple[tuple[Any, Any], None]:
-            with jax.default_matmul_precision("default"):
+            with jax.default_matmul_precision("default"), IN_LOOP(True):
                 value, gradients = jax.value_and_grad(loss)(state[0], jax.random.fold_in(task.key, n))
             jax.debug.callback(_report, n + 1, self.steps, value)
             updates, moments = optimizer.update(gradients, state[1])

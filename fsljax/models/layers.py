@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fsljax.methods.sphere import HIGHEST
 from fsljax.models.cpu.convolution import convolve_3x3, convolve_tiny
+from fsljax.models.cpu.looped import IN_LOOP, convolve_in_loop
 from fsljax.models.maps import PLAIN, Kernel, Map, xla_convolve
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -42,6 +43,8 @@ def convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
     if x.shape[-1] == 3:  # A fourth, empty channel fills the vector lanes: twice as fast on a CPU.
         x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, 1)))
         kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
+    if jax.default_backend() == "cpu" and IN_LOOP.value and max(x.shape[1:3]) >= 3:
+        return convolve_in_loop(x, kernel, stride)
     if jax.default_backend() == "cpu" and len(kernel) == 3:
         if max(x.shape[1:3]) < 3:
             return convolve_tiny(x, kernel, stride)

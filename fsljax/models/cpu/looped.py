@@ -30,7 +30,8 @@ def _backward(stride: int, inputs: tuple[Map, Kernel], grad: Map) -> tuple[Map, 
     x_grad = jax.lax.conv_general_dilated(
         grad, swapped, (1, 1), padding, (stride, stride), dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
-    return x_grad, *jax.linear_transpose(lambda kernel: xla_convolve(x, kernel, stride), kernel)(grad)
+    (kernel_grad,) = jax.linear_transpose(lambda kernel: xla_convolve(x, kernel, stride), kernel)(grad)
+    return x_grad, kernel_grad
 
 
 convolve_in_loop.defvjp(lambda x, kernel, stride: (xla_convolve(x, kernel, stride), (x, kernel)), _backward)

@@ -39,14 +39,15 @@ class Embedder:
     backbone: Backbone
     advance: Callable[[int], None] = unwatched
 
-    def __post_init__(self) -> None:
-        self._graph, state = nnx.split(self.backbone)
-        # A call would otherwise spend milliseconds on flattening the state and hashing the graph.
-        self._weights, self._structure = jax.tree.flatten(sharding.replicate(state))
-        self._programs: dict[Any, Callable[..., Array]] = {}
-
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "in_bfloat16"} | {"_programs": {}}
+        return {"backbone": self.backbone, "advance": self.advance}
+
+    @functools.cached_property
+    def _forward(self) -> Callable[[Array, Readout], Any]:
+        graph, state = nnx.split(self.backbone)
+        # A call would otherwise spend milliseconds on flattening the state and hashing the graph.
+        weights, structure = jax.tree.flatten(sharding.replicate(state))
+        return functools.partial(_compiled(graph, structure, sharding.replicated()), weights)
 
     @functools.cached_property
     def in_bfloat16(self) -> "Embedder":
@@ -65,14 +66,12 @@ class Embedder:
         batch, views = _batch_size(size, len(slots)), boxes.shape[1]
         load = functools.partial(_load, images, boxes, slots, size, self.backbone.config.interpolation, batch)
         starts = range(0, len(slots), batch)
-        if (key := (readout, sharding.replicated())) not in self._programs:
-            self._programs[key] = _compiled(self._graph, self._structure, *key)
-        forward, lone_cpu = self._programs[key], sharding.on_lone_cpu()
+        forward, lone_cpu = self._forward, sharding.on_lone_cpu()
         # XLA's threads wait for each other after every layer, and whole batches side by side do not.
         streams = min(resources.cores(), _STREAMS) if lone_cpu else 1
 
         def run(pixels: np.ndarray) -> Any:
-            result = forward(self._weights, sharding.shard(pixels))
+            result = forward(sharding.shard(pixels), readout)
             return jax.block_until_ready(result) if lone_cpu else result
 
         loaders = 16 if sharding.on_accelerator() else streams
@@ -104,13 +103,13 @@ def _ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(graph: nnx.GraphDef, structure: Any, readout: Readout, replicated: Any) -> Callable[..., Array]:
-    def forward(weights: list[Array], pixels: UInt8[Array, "batch size size 3"]) -> Array:
-        # Reported features are float32 throughout, on accelerators too.
+def _compiled(graph: nnx.GraphDef, structure: Any, replicated: Any) -> Callable[..., Any]:
+    def forward(weights: list[Array], pixels: UInt8[Array, "batch size size 3"], readout: Readout) -> Any:
+        # An accelerator would otherwise round the factors of float32 products.
         with jax.default_matmul_precision("highest" if sharding.on_accelerator() else None):
             return readout(nnx.merge(graph, structure.unflatten(weights)), pixels / 255)
 
-    return jax.jit(forward, out_shardings=replicated)
+    return jax.jit(forward, static_argnames="readout", out_shardings=replicated)
 
 
 def _batch_size(size: int, views: int) -> int:

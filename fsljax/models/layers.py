@@ -43,13 +43,13 @@ def convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
     if x.shape[-1] == 3:  # A fourth, empty channel fills the vector lanes: twice as fast on a CPU.
         x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, 1)))
         kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
-    if jax.default_backend() == "cpu" and IN_LOOP.value and max(x.shape[1:3]) >= 3:
-        return convolve_in_loop(x, kernel, stride)
-    if jax.default_backend() == "cpu" and len(kernel) == 3:
-        if max(x.shape[1:3]) < 3:
+    if jax.default_backend() == "cpu":
+        if len(kernel) == 3 and max(x.shape[1:3]) < 3:
             return convolve_tiny(x, kernel, stride)
+        if IN_LOOP.value:
+            return convolve_in_loop(x, kernel, stride)
         # The other tricks loop over the batch, which would undo its sharding.
-        if jax.device_count() == 1 and stride == 1:
+        if len(kernel) == 3 and jax.device_count() == 1 and stride == 1:
             return convolve_3x3(x, kernel)
     return xla_convolve(x, kernel, stride)
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import jax.numpy as jnp
 from flax import nnx
@@ -16,8 +16,8 @@ from fsljax.core.settings import Between, Count, Fraction, Natural, Positive, Su
 from fsljax.methods.sphere import normalize
 from fsljax.models.flax_layers import in_mode
 from fsljax.models.layers import Map, Train
+from fsljax.models.readouts import evenly_spaced, summaries
 
-T = TypeVar("T")
 Pixels = Float[Array, "batch height width 3"]  # RGB in [0, 1]
 Features = Float[Array, "batch dim"]
 Stage = Callable[[Map, Train | None], Map]
@@ -134,15 +134,14 @@ class Backbone(nnx.Module):
         return self.pool(self.feature_map(pixels, train))
 
     def readouts(self, pixels: Pixels) -> tuple[Features, ...]:
-        """From one pass: the spatial means at up to three earlier depths, and last the feature."""
+        """From one pass: the `summaries` of up to four depths, and last the feature."""
         cls = type(self)
         if cls.stages is Backbone.stages:
             return (self(pixels),)
         *maps, finished = self.through(self.stages(), pixels)
-        earlier = [x.astype(jnp.float32).mean(range(1, x.ndim - 1)) for x in evenly_spaced(maps)[:-1]]
         # Where a subclass has its own way to the feature, the compiler merges what the two passes share.
         usual = cls.__call__ is Backbone.__call__ and cls.feature_map is Backbone.feature_map
-        return (*earlier, self.pool(finished) if usual else self(pixels))
+        return (*summaries(evenly_spaced(maps)), self.pool(finished) if usual else self(pixels))
 
     @property
     def dim(self) -> int:
@@ -156,9 +155,3 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not (match := re.fullmatch(r"(\w+):(\d{1,4}(x\d{1,4})?)", text)):
         raise UserError(f"backbone.learner_weights needs entries such as name:64x64, not {text!r}.")
     return match[1], tuple(map(int, match[2].split("x")))
-
-
-def evenly_spaced(items: Sequence[T], count: int = 4) -> list[T]:
-    """Up to `count` of `items`, ending with the last."""
-    ends = sorted({-(-len(items) * n // count) for n in range(1, count + 1)})
-    return [items[end - 1] for end in ends if end]

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 from fsljax.core.errors import UserError
 from fsljax.core.registry import register
 from fsljax.models.attention import Block, Embedding, LayerNorm, Tokens, gelu, swiglu
-from fsljax.models.backbone import Backbone, BackboneConfig, Features, Pixels, Stage, evenly_spaced
+from fsljax.models.backbone import Backbone, BackboneConfig, Features, Pixels, Stage
 from fsljax.models.layers import Map, Train
+from fsljax.models.readouts import evenly_spaced, summaries
 
 
 @register("vit")
@@ -56,11 +57,11 @@ class VisionTransformer(Backbone):
         return self.token(self.through(self._needed(), pixels, train)[-1])
 
     def readouts(self, pixels: Pixels) -> tuple[Features, ...]:
-        """The patches' mean and the token at four earlier depths, after the final norm. Then the feature."""
+        """The `summaries` of the patches at four earlier depths, after the final norm. Then the feature."""
         _, *blocks, _, last = self.through(self._needed(), pixels)
-        finished = [self.finish(x, None) for x in evenly_spaced(blocks)]
+        finished = [self._grid(self.finish(x, None), pixels) for x in evenly_spaced(blocks)]
         feature = self.token(last) if self.config.pooling == "token" else self.pool(self._grid(last, pixels))
-        return *(y for x in finished for y in (self._grid(x, pixels).mean((1, 2)), self.token(x))), feature
+        return *summaries(finished), feature
 
     def _needed(self) -> Sequence[Stage]:
         """If the class token is the feature, a last block computes no other."""

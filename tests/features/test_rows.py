@@ -25,7 +25,7 @@ def test_what_one_method_needs_does_not_change_anothers_views(source, text):
     shared = source.extract(views, needs=Needs(readouts=True, pixels=True)).rows
     np.testing.assert_allclose(shared.views, alone.views, atol=1e-5)
     np.testing.assert_array_equal(shared.boxes, alone.boxes)
-    assert len(shared.readouts) == 2 and len(shared.pixels) == len(alone)
+    assert len(shared.readouts) == 5 and len(shared.pixels) == len(alone)
 
 
 def test_fewer_crops_of_a_file_are_those_that_would_be_drawn_with_their_boxes(source):

@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 from fsljax.models import Backbone, BackboneConfig, build_backbone
-from fsljax.models.backbone import evenly_spaced
+from fsljax.models.readouts import correlations, evenly_spaced
 from fsljax.models.vit import VisionTransformer
 
 PIXELS = np.random.default_rng(0).random((2, 16, 16, 3), np.float32)
@@ -21,13 +21,29 @@ def test_depths_are_evenly_spaced_and_end_at_the_last():
     assert spaced == [[1], [1, 2, 3], [2, 3, 5, 6], [3, 6, 9, 12]]
 
 
+@pytest.mark.parametrize("places", [(5, 7), (6,)])
+def test_correlations_are_numpys_under_the_window(places):
+    x = np.random.default_rng(0).normal(3, 2, (2, *places, 5)).astype(np.float32)
+    middle = (np.array(places) - 1) / 2
+    window = [np.exp(-(((place - middle) / places) ** 2).sum() / 0.08) for place in np.ndindex(places)]
+    for image, found in zip(x, jax.jit(correlations)(x), strict=True):
+        c = np.cov(image.reshape(-1, 5).T, aweights=window)
+        pairs = [(i, (i + step) % 5) for step in (1, 2) for i in range(5)]
+        np.testing.assert_allclose(found, [c[i, j] / (c[i, i] * c[j, j]) ** 0.5 for i, j in pairs], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 4, 3), (1, 1, 1, 3), (1, 3)])
+def test_channels_that_never_vary_are_not_correlated(shape):
+    np.testing.assert_allclose(correlations(np.full(shape, 7, np.float32)), np.zeros((1, 6)), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "widths", "pooling", "dims"),
     [
-        ("conv4", (3, 4, 5), "flatten", [3, 4, 20]),
-        ("dinov2", (8, 8, 8), "token", [8] * 5),
+        ("conv4", (3, 4, 5), "flatten", [3, 6, 4, 8, 5, 10, 20]),
+        ("dinov2", (8, 8, 8), "token", [8, 16, 8, 16, 8]),
         ("vit", (8,), "token", [8]),
-        ("siglip", (8, 8), "unit", [8] * 3),
+        ("siglip", (8, 8), "unit", [8, 16, 8]),
     ],
 )
 def test_the_last_readout_is_the_feature(name, widths, pooling, dims):
@@ -45,7 +61,7 @@ def test_a_backbone_with_its_own_call_keeps_its_feature():
         def __call__(self, pixels, train=None):
             return self.feature_map(pixels, train).max((1, 2))
 
-    first, last = nnx.jit(lambda model: model.readouts(PIXELS))(
+    first, *_, last = nnx.jit(lambda model: model.readouts(PIXELS))(
         Own(BackboneConfig(mean=(0,) * 3, std=(1,) * 3))
     )
     np.testing.assert_allclose(first, 2 * PIXELS.mean((1, 2)), rtol=1e-5)

@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 from fsljax.core.errors import UserError
+from fsljax.models.readouts import correlations
 from fsljax.weights import hub, load_weights
 from tests.models import reference
 from tests.models.reference import IMAGENET, torch
@@ -41,7 +42,9 @@ def test_vit_and_its_readouts(tmp_path):
     )
     out = model(reference.standardize(x, HALVES), interpolate_pos_encoding=True, output_hidden_states=True)
     first = model.layernorm(out.hidden_states[1])
-    expected = [first[:, 1:].mean(1), first[:, 0], out.last_hidden_state[:, 0]]
+    patches = first[:, 1:].unflatten(1, (32 // config.patch_size, -1))
+    pairs = torch.tensor(np.asarray(correlations(patches.detach().numpy())))
+    expected = [patches.mean((1, 2)), pairs, out.last_hidden_state[:, 0]]
     backbone = load_weights(tmp_path)
     actual = nnx.jit(lambda backbone: (*backbone.readouts(x), backbone(x)))(backbone)
     assert max(map(reference.error, actual, [*expected, expected[-1]])) < 1e-4
@@ -65,8 +68,10 @@ def test_resnet_and_its_readouts(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": 224, "resample": 3}))
     maps = model.resnet(reference.standardize(x), output_hidden_states=True).hidden_states[1:]
     backbone = load_weights(tmp_path)
-    actual = nnx.jit(lambda backbone: backbone.readouts(x))(backbone)
-    assert max(reference.error(a, b.mean((2, 3))) for a, b in zip(actual, maps, strict=True)) < 1e-4
+    actual = nnx.jit(lambda backbone: backbone.readouts(x)[::2])(backbone)
+    assert (
+        max(reference.error(a, b.mean((2, 3))) for a, b in zip(actual, [*maps, maps[-1]], strict=True)) < 1e-4
+    )
     assert view(backbone) == (224, 0.875, False, "bicubic")
     config.downsample_in_bottleneck = True
     config.save_pretrained(tmp_path)

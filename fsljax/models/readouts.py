@@ -1,0 +1,46 @@
+"""What is kept of a backbone's earlier maps, for learners that read several layers."""
+
+import functools
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+T = TypeVar("T")
+
+_SPREAD = 0.2  # The window's standard deviation, as a share of the side.
+_NEIGHBOURS = 2  # Channels lie in no special order, so these are a sample of all pairs.
+_EPSILON = 1e-6
+
+
+def evenly_spaced(items: Sequence[T], count: int = 4) -> list[T]:
+    """Up to `count` of `items`, ending with the last."""
+    ends = sorted({-(-len(items) * n // count) for n in range(1, count + 1)})
+    return [items[end - 1] for end in ends if end]
+
+
+def summaries(maps: Sequence[Float[Array, "batch *place channel"]]) -> list[Float[Array, "batch _"]]:
+    """Of each map, the mean of its channels and then their correlations."""
+    return [summary(x.astype(jnp.float32)) for x in maps for summary in (_means, correlations)]
+
+
+def _means(x: Float[Array, "batch *place channel"]) -> Float[Array, "batch channel"]:
+    return x.mean(range(1, x.ndim - 1))
+
+
+def correlations(x: Float[Array, "batch *place channel"]) -> Float[Array, "batch pair"]:
+    """Of each channel with the next few, under a Gaussian window on the middle, where most subjects are.
+
+    A mean says what is there, and these say what is found together, as in bilinear pooling (Lin et al. 2015).
+    """
+    offsets = [(np.arange(side) + 0.5) / side - 0.5 for side in x.shape[1:-1]]
+    window = np.exp(-np.ravel(functools.reduce(np.add.outer, map(np.square, offsets), 0)) / 2 / _SPREAD**2)
+    window = (window / window.sum()).astype(np.float32)[:, None]
+    x = x.reshape(len(x), -1, x.shape[-1])
+    x = x - (window * x).sum(1, keepdims=True)
+    x = x * jax.lax.rsqrt((window * x * x).sum(1, keepdims=True) + _EPSILON)
+    pairs = [(window * x * jnp.roll(x, -step, 2)).sum(1) for step in range(1, _NEIGHBOURS + 1)]
+    return jnp.concatenate(pairs, 1)

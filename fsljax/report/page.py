@@ -20,6 +20,8 @@ th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #e6e9e
 th { background: #f6f8fa }
 img { max-width: 100% }
 figure { margin: 0 }
+.row { display: flex; gap: .3rem }
+.row figure { flex: 0 1 128px }
 figcaption { max-width: 18rem; font-size: 12px; color: #57606a; overflow-wrap: anywhere }
 .scroll { overflow-x: auto }
 @media (max-width: 40rem) {

@@ -128,7 +128,9 @@ def _confused(photos: Support, review: Review) -> Iterator[tuple[object, ...]]:
         rows_of[name, taken_for.get(row, name)].append(row)
     for name, other, times in review.confused[:_LISTED]:
         sides = rows_of[name, other], rows_of[other, other] or [photos.class_names.index(other)]
-        pictures = (join(_picture(photos, row) for row in rows[:_SHOWN]) for rows in sides)
+        pictures = (
+            tag("div", *(_photo(photos, row) for row in rows[:_SHOWN]), class_="row") for rows in sides
+        )
         yield name, other, times, *pictures
 
 
@@ -169,17 +171,9 @@ def _predictions(
         yield table(header, (cells(*answer, place < _PICTURED) for place, answer in enumerate(answers)))
 
 
-def _picture(photos: Support, row: int) -> Html:
-    return tag(
-        "span",
-        image(photos.thumbnails[row], photos.class_names[row], "image/jpeg"),
-        " ",
-        title=photos.names[row],
-    )
-
-
 def _photo(photos: Support, row: int) -> Html:
-    return tag("figure", _picture(photos, row), tag("figcaption", photos.names[row]))
+    picture = image(photos.thumbnails[row], photos.class_names[row], "image/jpeg")
+    return tag("figure", picture, tag("figcaption", photos.names[row]))
 
 
 def _query(queries: Opener, index: int, answer: Prediction) -> Html:

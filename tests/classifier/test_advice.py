@@ -60,7 +60,7 @@ def test_the_report_says_what_to_do_next(tiny, folders, photo):
     sections = dict(re.findall("<h2>(.*?)</h2>(.*?)(?=<h2>|$)", page, re.S))
     assert classifier.review().wanting == ["red"] and "Add photos of red." in sections["What to do next"]
     assert "only for photos like the support" in sections["Cross-validated accuracy"]
-    shown = re.findall('title="support/(.*?)"', sections["Confused pairs"])
+    shown = re.findall("<figcaption>support/(.*?)<", sections["Confused pairs"])
     assert shown[0] == "blue/wrong.png" and [name[:5] for name in shown[1:4]] == ["green"] * 3
     surest_last = [answer.path for answer in sorted(classifier.predict("queries"), key=lambda a: a.score)]
     assert (

@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Float
 
 from fsljax.classifier import inputs
+from fsljax.core.errors import UserError
 from fsljax.data import survey
 from fsljax.features.embed import Embedder
 from fsljax.features.views import Whole
@@ -28,11 +29,11 @@ def embed(
     images: Any, backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE, *, image_size: int | None = None
 ) -> Float[np.ndarray, "image dim"]:
     """The raw feature of each image, of the views that `predict` takes, in float32."""
-    sources, embedder = (
-        inputs.Sources(list(inputs.each_image(images))),
-        Embedder(open_backbone(backbone, image_size)),
-    )
+    sources = inputs.Sources(list(inputs.each_image(images)))
+    embedder = Embedder(open_backbone(backbone, image_size))
     if not len(sources):
         return np.zeros((0, embedder.backbone.dim), np.float32)
-    rows = Whole(precision="float32")(embedder, survey.survey(inputs.unlabelled(sources)), None)
-    return np.asarray(rows.features)
+    readable, faults = survey.read_all(inputs.unlabelled(sources), memory=survey.MEMORY)
+    if faults:
+        raise UserError(faults[0])
+    return np.asarray(Whole(precision="float32")(embedder, readable, None).features)

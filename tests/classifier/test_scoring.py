@@ -82,6 +82,9 @@ def test_embed_gives_the_backbones_features_in_order(tiny):
     pixels = np.random.default_rng(0).integers(0, 256, (11, 32, 32, 3), np.uint8)
     np.testing.assert_allclose(fsljax.embed(pixels, backbone), backbone(pixels / 255), atol=1e-5)
     assert fsljax.embed([], backbone).shape == (0, 16)
+    with pytest.raises(UserError, match="#1") as refusal:
+        fsljax.embed([pixels[0], b"no image"], backbone)
+    assert "--skip" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("spelling", ["ble\u0301", "bl\udcc3\udca9"], ids=["macOS", "ASCII locale"])

@@ -91,16 +91,15 @@ class Classifier:
         self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
     ) -> Self:
         """Learns afresh from class folders, or from paths, arrays, bytes or PIL images with their labels."""
-        return self.learn(inputs.labelled(images, labels, layout), skip_unreadable, afresh=True)
+        return self._learn(inputs.labelled(images, labels, layout), skip_unreadable, afresh=True)
 
     def add(
         self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
     ) -> Self:
         """As `fit`, but keeps what is known. Only photos that their class does not yet have are embedded."""
-        return self.learn(inputs.labelled(images, labels, layout), skip_unreadable)
+        return self._learn(inputs.labelled(images, labels, layout), skip_unreadable)
 
-    def learn(self, images: ImageSet, skip_unreadable: bool = False, afresh: bool = False) -> Self:
-        """`add` or `fit`, for a split of a data set."""
+    def _learn(self, images: ImageSet, skip_unreadable: bool, afresh: bool = False) -> Self:
         with _CHANGING:
             known = self._fit.photos if self._fit and not afresh else None
             images = inputs.spelt_as(images, known.classes) if known else images
@@ -161,12 +160,8 @@ class Classifier:
         self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
     ) -> scoring.Score:
         """Accuracy on labelled photos, given as to `fit`."""
-        return self.assess(inputs.labelled(images, labels, layout), skip_unreadable)
-
-    def assess(self, test: ImageSet, skip_unreadable: bool = False) -> scoring.Score:
-        """`score`, for a split of a data set."""
         known = self._fitted.photos
-        test = inputs.spelt_as(test, known.classes)
+        test = inputs.spelt_as(inputs.labelled(images, labels, layout), known.classes)
         test = survey.survey(test, skip_unreadable=skip_unreadable, keep=False, scale=known.pixel_scale)
         scoring.check_classes(test, known)
         with progress("Scoring", len(test), "photos") as advance:

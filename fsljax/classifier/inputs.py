@@ -79,6 +79,8 @@ def labelled(
 
     `queries` are the files and folders that will be classified, which may lie in the data set's folder.
     """
+    if isinstance(images, ImageSet) and labels is None:
+        return images
     if labels is None:
         if not is_path(images):
             raise UserError("Give labels with these images, or a folder that has a folder for each class.")

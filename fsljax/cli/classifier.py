@@ -78,7 +78,7 @@ def classifier_of(args: argparse.Namespace, queries: Sequence[str]) -> "Classifi
         size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
         classifier = Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size)
     if support:
-        classifier.learn(support, args.skip_unreadable)
+        classifier.add(support, skip_unreadable=args.skip_unreadable)
     way = len(classifier.classes)
     logger.info("%d %s, from %d photos.", way, "class" if way == 1 else "classes", len(classifier.photos))
     return classifier

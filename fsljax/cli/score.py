@@ -28,7 +28,7 @@ def _score(args: argparse.Namespace) -> None:
 
     storage.check_replaceable(args.json, "score")
     test = labelled(args.test, None, layout_of(args))
-    score = classifier_of(args, [args.test]).assess(test, args.skip_unreadable)
+    score = classifier_of(args, [args.test]).score(test, skip_unreadable=args.skip_unreadable)
     if args.json:
         storage.write_json(args.json, {"kind": "score", **score.describe()})
     print(_text(score))

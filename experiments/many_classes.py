@@ -40,7 +40,7 @@ def measure(method: str, classes: int, shot: int) -> str:
     def photos(labels: np.ndarray) -> np.ndarray:
         return (looks[labels] + rng.integers(-40, 40, (len(labels), 14, 14, 3))).astype(np.uint8)
 
-    config = BackboneConfig("dinov2", (384,) * 4, "token", image_size=14, grid=1, hidden=16)
+    config = BackboneConfig("dinov2", (384,) * 5, "token", image_size=14, grid=1, hidden=16)
     classifier, queries = Classifier(build_backbone(config), method), photos(rng.integers(0, classes, 512))
 
     def learn(labels: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 A multiply-add of a matrix product or a convolution is two FLOPs. Elementwise work is not counted.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -47,11 +48,11 @@ def view_flops(backbone: Backbone, views: Views, images: ImageSet) -> int:
     return sum(meter.costs)
 
 
+@dataclasses.dataclass
 class _Meter(Embedder):
     """Notes the cost of each call, and answers with ones."""
 
-    def __post_init__(self) -> None:
-        self.costs: list[int] = []
+    costs: list[int] = dataclasses.field(default_factory=list)
 
     def __call__(
         self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout | None = None

@@ -12,6 +12,7 @@ from sklearn.model_selection import cross_val_score
 
 import fsljax
 from fsljax.cli import main
+from fsljax.core.errors import UserError
 from fsljax.sklearn import FewShotClassifier
 
 

@@ -9,7 +9,7 @@ from fsljax.core.registry import register
 from fsljax.core.settings import Positive
 from fsljax.learners.contract import Learner, Needs, Scores
 from fsljax.learners.task import Rows, Task
-from fsljax.methods.discriminant import Discriminant, fit_discriminant, layer_weights
+from fsljax.methods.discriminant import Discriminant, fit_discriminant, layer_weights, likeness
 from fsljax.methods.sphere import normalize
 
 _SHARPNESS = 7.0  # With one photo a class, this makes the softmax of the scores about as sure as it is right.
@@ -29,7 +29,9 @@ class Adapt(Learner):
     implies: ClassVar = {"views": "whole"}
 
     def fit(self, task: Task) -> Adapted:
-        return self.fit_weighted(task, layer_weights(_layers(task.support), task.labels, task.way))
+        # Of the backbone's own feature: after a transform that centres it, no photos are alike.
+        prior = likeness(task.support.readouts[-1], task.labels) / 2
+        return self.fit_weighted(task, layer_weights(_layers(task.support), task.labels, task.way, prior))
 
     def fit_weighted(self, task: Task, weights: Float[Array, " layer"]) -> Adapted:
         x = _joined(task.support, weights)

@@ -17,7 +17,6 @@ from fsljax.learners.contract import Learner, Needs, Scores
 from fsljax.learners.task import Rows, Task
 from fsljax.methods.discriminant import likeness
 from fsljax.methods.episodic import draw_batch, leave_one_out_loss
-from fsljax.methods.sphere import normalize
 from fsljax.models import Backbone
 from fsljax.models.cpu.looped import IN_LOOP
 
@@ -69,7 +68,7 @@ class Tune(Learner):
         weights = optax.incremental_update(weights, start, self.kept)
         # The support is now fitted almost exactly, so it cannot tell what to trust. The frozen network can.
         frozen, seen = Adapt().fit(task), dataclasses.replace(task, support=self._seen(weights, task.support))
-        vote = self.vote * likeness(normalize(task.support.readouts[-1]), task.labels)
+        vote = self.vote * likeness(task.support.readouts[-1], task.labels)
         return Tuned(weights, frozen, Adapt().fit_weighted(seen, frozen.layers), vote)
 
     def score(self, state: Tuned, query: Rows) -> Scores:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from fsljax.methods.sphere import HIGHEST
+from fsljax.methods.sphere import HIGHEST, normalize
 
 _TINY = 1e-8  # Unit vectors whose variance is less are the same but for rounding.
 _PRIOR_ROWS = 20  # The layers' prior weights count as much as this many rows.
@@ -69,12 +69,12 @@ def fit_discriminant(
 
 
 def layer_weights(
-    layers: Sequence[Float[Array, "row _"]], labels: Int[Array, " row"], way: int
+    layers: Sequence[Float[Array, "row _"]], labels: Int[Array, " row"], way: int, prior: Float[ArrayLike, ""]
 ) -> Float[Array, " layer"]:
     """How much the squared distances of each layer of unit vectors count, where the last one's count 1.
 
-    The evidence is a layer's Fisher ratio over the last one's. One row a class gives none. The prior is
-    half the last layer's `likeness`.
+    The evidence is a layer's Fisher ratio over the last one's. One row a class gives none, and leaves
+    the others at `prior`.
     """
     _, shots, _, residuals, variances = _moments(jnp.concatenate(layers, axis=1), labels, way)
     # The degrees of freedom within the classes. A class of nothing but copies has none.
@@ -83,13 +83,13 @@ def layer_weights(
     layer_of = np.repeat(np.arange(len(layers)), [x.shape[1] for x in layers])
     total, within = jnp.maximum(jax.ops.segment_sum(both, layer_of, len(layers)), _TINY).T
     fisher = jnp.maximum(total / within - 1, _TINY)
-    evidence, prior = jnp.minimum(fisher / fisher[-1], _MOST_WEIGHT), likeness(layers[-1], labels) / 2
+    evidence = jnp.minimum(fisher / fisher[-1], _MOST_WEIGHT)
     return ((freedom * evidence + _PRIOR_ROWS * prior) / (freedom + _PRIOR_ROWS)).at[-1].set(1)
 
 
 def likeness(x: Float[Array, "row dim"], labels: Int[Array, " row"]) -> Float[Array, ""]:
-    """The squared mean cosine of different unit rows. The more alike they are, the more others must tell."""
-    return jnp.maximum(1 - _moments(x, jnp.minimum(labels, 0), 1).variances.sum(), 0) ** 2
+    """The squared mean cosine of different rows. The more alike they are, the more others must tell."""
+    return jnp.maximum(1 - _moments(normalize(x), jnp.minimum(labels, 0), 1).variances.sum(), 0) ** 2
 
 
 class _Moments(NamedTuple):

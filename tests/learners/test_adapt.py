@@ -1,12 +1,15 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from fsljax.learners import Rows
+from fsljax.learners import Chain, Rows
 from fsljax.learners.adapt import Adapt
 from fsljax.learners.driver import Fitted
-from fsljax.methods.discriminant import fit_discriminant, layer_weights
+from fsljax.learners.tcpr import SupportTcpr
+from fsljax.methods.discriminant import fit_discriminant, layer_weights, likeness
 from fsljax.methods.sphere import unit
 
 SIZES = [1, 6, 2, 4]
@@ -71,7 +74,10 @@ def test_with_many_rows_it_answers_as_scikit_learn_does():
 
 
 def test_layers_count_as_the_support_says_and_copies_say_nothing():
-    weigh = jax.jit(layer_weights, static_argnums=2)
+    @functools.partial(jax.jit, static_argnums=2)
+    def weigh(layers, labels, way):
+        return layer_weights(layers, labels, way, likeness(layers[-1], labels) / 2)
+
     found, labels = layers([10] * 4)
     noisy, clear, last = weigh(found, labels, 4)
     assert noisy < 0.3 < last == 1 < clear
@@ -84,6 +90,13 @@ def test_layers_count_as_the_support_says_and_copies_say_nothing():
     assert copied[0] == copied[1] < 0.5
 
 
+def test_a_transform_that_centres_the_feature_leaves_the_other_layers_their_weight():
+    support, labels = layers([1] * 4)
+    plain = Fitted(Adapt(), rows_of(support), labels).state()["0.layers"]
+    centred = Fitted(Chain(SupportTcpr(), Adapt()), rows_of(support), labels).state()["0.classifier.layers"]
+    assert plain.min() > 0.1 and centred == pytest.approx(plain)
+
+
 def test_identical_photos_give_equal_finite_scores():
     support, labels = layers(SIZES)
     found = Fitted(Adapt(), rows_of([x[[0] * 13] for x in support]), labels)(rows_of(support))
@@ -94,7 +107,7 @@ def test_identical_photos_give_equal_finite_scores():
 def test_no_array_grows_with_the_square_of_the_rows():
     x, labels = jax.ShapeDtypeStruct((50_000, 64), np.float32), jax.ShapeDtypeStruct((50_000,), np.int32)
     program = str(
-        jax.make_jaxpr(lambda x, y: (fit_discriminant(x, y, 1000, 0.001), layer_weights([x], y, 1000)))(
+        jax.make_jaxpr(lambda x, y: (fit_discriminant(x, y, 1000, 0.001), layer_weights([x], y, 1000, 0.0)))(
             x, labels
         )
     )

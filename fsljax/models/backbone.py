@@ -141,6 +141,7 @@ class Backbone(nnx.Module):
         *maps, finished = self.through(self.stages(), pixels)
         # Where a subclass has its own way to the feature, the compiler merges what the two passes share.
         usual = cls.__call__ is Backbone.__call__ and cls.feature_map is Backbone.feature_map
+        # The last means often equal the feature. Left out, adapt does worse on birds.
         return (*summaries(evenly_spaced(maps)), self.pool(finished) if usual else self(pixels))
 
     @property

@@ -1,4 +1,4 @@
-"""What is kept of a backbone's earlier maps, for learners that read several layers."""
+"""What is kept of a backbone's maps, for learners that read several layers."""
 
 import functools
 from collections.abc import Sequence
@@ -40,6 +40,7 @@ def correlations(x: Float[Array, "batch *place channel"]) -> Float[Array, "batch
     window = np.exp(-np.ravel(functools.reduce(np.add.outer, map(np.square, offsets), 0)) / 2 / _SPREAD**2)
     window = (window / window.sum()).astype(np.float32)[:, None]
     x = x.reshape(len(x), -1, x.shape[-1])
+    x = x - x[:, :1]  # A channel that never varies is then zero, and not rounding noise.
     x = x - (window * x).sum(1, keepdims=True)
     x = x * jax.lax.rsqrt((window * x * x).sum(1, keepdims=True) + _EPSILON)
     pairs = [(window * x * jnp.roll(x, -step, 2)).sum(1) for step in range(1, _NEIGHBOURS + 1)]

@@ -61,7 +61,8 @@ class VisionTransformer(Backbone):
         _, *blocks, _, last = self.through(self._needed(), pixels)
         finished = [self._grid(self.finish(x, None), pixels) for x in evenly_spaced(blocks)]
         feature = self.token(last) if self.config.pooling == "token" else self.pool(self._grid(last, pixels))
-        return *summaries(finished), feature
+        usual = type(self).__call__ is VisionTransformer.__call__
+        return *summaries(finished), feature if usual else self(pixels)
 
     def _needed(self) -> Sequence[Stage]:
         """If the class token is the feature, a last block computes no other."""

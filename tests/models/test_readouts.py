@@ -32,9 +32,9 @@ def test_correlations_are_numpys_under_the_window(places):
         np.testing.assert_allclose(found, [c[i, j] / (c[i, i] * c[j, j]) ** 0.5 for i, j in pairs], atol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(1, 4, 4, 3), (1, 1, 1, 3), (1, 3)])
+@pytest.mark.parametrize("shape", [(1, 56, 56, 3), (1, 1, 1, 3), (1, 3)])
 def test_channels_that_never_vary_are_not_correlated(shape):
-    np.testing.assert_allclose(correlations(np.full(shape, 7, np.float32)), np.zeros((1, 6)), atol=1e-5)
+    assert jax.jit(correlations)(np.full(shape, 1000.1, np.float32)).tolist() == [[0] * 6]
 
 
 @pytest.mark.parametrize(
@@ -85,6 +85,15 @@ def test_the_ways_into_the_last_attention_end_at_the_token(name):
     np.testing.assert_allclose([same, token], [feature, feature], atol=1e-6)
     assert not np.allclose(other, feature)
     assert (patches.shape, attention.shape) == ((2, 2, 2, 8), (2, 4))
+
+
+def test_a_transformer_with_its_own_call_keeps_its_feature():
+    class Own(VisionTransformer):
+        def __call__(self, pixels, train=None):
+            return self.feature_map(pixels, train).max((1, 2))
+
+    own = Own(BackboneConfig("vit", (8, 8), "token", patch=8, grid=2), rngs=nnx.Rngs(0))
+    np.testing.assert_allclose(own.readouts(PIXELS)[-1], own(PIXELS), atol=1e-5)
 
 
 @pytest.mark.parametrize("pooling", ["mean", "token"])

@@ -1,6 +1,5 @@
 """What is kept of a backbone's maps, for learners that read several layers."""
 
-import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -36,9 +35,9 @@ def correlations(x: Float[Array, "batch *place channel"]) -> Float[Array, "batch
 
     A mean says what is there, and these say what is found together, as in bilinear pooling (Lin et al. 2015).
     """
-    offsets = [(np.arange(side) + 0.5) / side - 0.5 for side in x.shape[1:-1]]
-    window = np.exp(-np.ravel(functools.reduce(np.add.outer, map(np.square, offsets), 0)) / 2 / _SPREAD**2)
-    window = (window / window.sum()).astype(np.float32)[:, None]
+    offsets = np.meshgrid(*((np.arange(side) + 0.5) / side - 0.5 for side in x.shape[1:-1]), indexing="ij")
+    window = np.exp(-np.square(offsets).sum(0) / 2 / _SPREAD**2).reshape(-1, 1)
+    window = (window / window.sum()).astype(np.float32)
     x = x.reshape(len(x), -1, x.shape[-1])
     x = x - x[:, :1]  # A channel that never varies is then zero, and not rounding noise.
     x = x - (window * x).sum(1, keepdims=True)

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from fsljax import Classifier
 from fsljax.core import storage
 from fsljax.learners import driver
 from fsljax.learners.tune import jitter
-from fsljax.methods.episodic import draw_batch, leave_one_out_loss
+from fsljax.methods.episodic import draw_batch, keeps_classes, leave_one_out_loss
 from fsljax.methods.sphere import unit
 from fsljax.models import BackboneConfig, build_backbone
 
@@ -22,7 +24,7 @@ def test_the_loss_follows_a_plain_loop():
     assert jax.jit(leave_one_out_loss)(z, labels, images) == pytest.approx(np.mean(losses), rel=1e-5)
 
 
-def test_a_batch_takes_all_of_a_small_support_and_whole_tasks_of_a_large_one():
+def test_a_batch_takes_all_of_a_small_support_and_pairs_of_a_large_one():
     draw = jax.jit(draw_batch, static_argnums=(1, 3))
     labels = np.array([0] * 7 + [-1, 1, 2, 2, -1])
     assert (
@@ -31,8 +33,8 @@ def test_a_batch_takes_all_of_a_small_support_and_whole_tasks_of_a_large_one():
     )
     labels, met = np.arange(90) // 9, set()
     for seed in range(60):
-        rows = np.asarray(draw(labels, 10, jax.random.key(seed), 15))
-        assert len(set(rows)) == 15 and np.unique(labels[rows], return_counts=True)[1].tolist() == [5, 5, 5]
+        rows = np.asarray(draw(labels, 10, jax.random.key(seed), 14))
+        assert len(set(rows)) == 14 and np.unique(labels[rows], return_counts=True)[1].tolist() == [2] * 7
         met.update(rows.tolist())
     assert len(met) == 90
 
@@ -44,6 +46,36 @@ def test_many_classes_of_one_photo_each_still_give_a_loss(way):
     assert np.unique(labels[rows], return_counts=True)[1].tolist() == [2] * 4
     features = np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)
     assert jax.jit(leave_one_out_loss)(features, labels[rows], rows) > 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_change_keeps_the_classes_where_a_plain_loop_says_so(seed):
+    rng, labels = np.random.default_rng(seed), np.array([0, 0, 0, -1, 2, 2, 2, 2])
+    plain = [unit(rng.normal(size=(3, dim))[labels] + rng.normal(size=(8, dim))) for dim in (5, 9)]
+    found, keeps = [], jax.jit(keeps_classes, static_argnums=3)
+    for noise in np.linspace(0, 0.6, 20):
+        varied = [unit(x + noise * rng.normal(size=x.shape)) for x in plain]
+        ratios = np.zeros(3)
+        for label, (x, y) in itertools.product((0, 2), zip(plain, varied, strict=True)):
+            pairs = list(itertools.permutations(np.flatnonzero(labels == label), 2))
+            ratios[label] += (
+                sum(1 - y[i] @ x[j] for i, j in pairs) / sum(1 - x[i] @ x[j] for i, j in pairs) / 2
+            )
+        found.append(bool(keeps(plain, varied, labels, 3)))
+        assert found[-1] == (ratios.max() < 1.1)
+    assert found[0] and not all(found)
+    assert not keeps(plain, plain, np.array([0, 0, 0, 1, 2, 2, 2, 2]), 3)
+
+
+def test_photos_are_turned_only_if_the_classes_have_no_way_up():
+    backbone = build_backbone(BackboneConfig("conv4", widths=(8,), image_size=12, crop_fraction=1.0))
+    noise = np.random.default_rng(0).normal(0, 0.1, (2, 12, 12, 3))
+    spots = np.stack([0.5 + np.rot90(noise[k // 4], k) * (1 + k // 4) for k in range(8)]).clip(0, 1)
+    stripes = np.sin(np.arange(12) * 1.5)[:, None, None] * np.ones((12, 3))
+    striped = (spots + 0.3 * np.stack([stripes, stripes.swapaxes(0, 1)]).repeat(4, 0)).clip(0, 1)
+    classifier, labels = Classifier(backbone, "tune:steps=2"), np.arange(8) // 4
+    for images, turning in (spots, True), (striped, False):
+        assert classifier.fit(images, labels)._fit.fitted.state()["0.classifier.turning"] == turning
 
 
 def test_jitter_neither_mirrors_nor_changes_hue():

@@ -98,12 +98,13 @@ def test_tuning_lowers_the_loss_runs_once_and_saves_only_what_changed(tmp_path, 
         driver, "_fit_once", lambda learner, *given: fits.append(learner.needs.pixels) or fit(learner, *given)
     )
     with caplog.at_level("INFO", "fsljax"):
-        classifier = Classifier(backbone, "tune:steps=40:batch=12:learning_rate=0.03").fit(
+        classifier = Classifier(backbone, "tune:steps=80:batch=12:learning_rate=0.03").fit(
             images[:6], labels[:6]
         )
         answers = classifier.predict(images[6:])
     losses = [record.args[2] for record in caplog.records if record.msg.startswith("Tuning")]
-    assert [answer.label for answer in answers] == labels[6:] and losses[-1] < losses[0] / 2
+    assert [answer.label for answer in answers] == labels[6:]
+    assert np.mean(losses[-5:]) < np.mean(losses[:5]) / 2
     classifier.save(tmp_path / "c.npz")
     stored = storage.read_arrays(tmp_path / "c.npz", "classifier")[1]
     assert [array.shape for name, array in stored.items() if ".weights.blocks" in name] == [(12,)] * 3

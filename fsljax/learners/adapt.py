@@ -12,12 +12,13 @@ from fsljax.learners.task import Rows, Task
 from fsljax.methods.discriminant import Discriminant, fit_discriminant, layer_weights, likeness
 from fsljax.methods.sphere import normalize
 
-_SHARPNESS = 7.0  # With one photo a class, this makes the softmax of the scores about as sure as it is right.
+_SHARPNESS = 7.5  # With one photo a class, this makes the softmax of the scores about as sure as it is right.
 
 
 class Adapted(NamedTuple):
     layers: Float[Array, " layer"]  # The weight of each.
     discriminant: Discriminant
+    sharpness: Float[Array, ""]
 
 
 @register("adapt")
@@ -33,12 +34,14 @@ class Adapt(Learner):
         prior = likeness(task.support.readouts[-1], task.labels) / 2
         weights = layer_weights(_layers(task.support), task.labels, task.way, prior)
         x = _joined(task.support, weights)
-        return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage))
+        # The more layers share a distance, the less it varies, and the more a small lead means.
+        sharpness = _SHARPNESS * weights.sum() ** 0.25
+        return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage), sharpness)
 
     def score(self, state: Adapted, query: Rows) -> Scores:
         # Ratios of distances, not differences: a query that is far from every class is sure of none.
         to_classes, _ = state.discriminant.distances(_joined(query, state.layers))
-        return -_SHARPNESS * jnp.log(to_classes)
+        return -state.sharpness * jnp.log(to_classes)
 
     def familiarity(self, state: Adapted, query: Rows) -> Float[Array, " query"]:
         # An odd photo of a known class is far from its mean too, but further still from the centre.

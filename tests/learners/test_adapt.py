@@ -54,7 +54,7 @@ def test_it_equals_a_plain_inverse_of_the_covariance(widths):
     room = np.sqrt(np.sort(far(means, means))[:, 1] / far([centre], means)[0]) / 2
     shrunk = means + np.minimum(1 / (shots + 1), room)[:, None] * (centre - means)
     found = Fitted(Adapt(), rows_of(support), labels)(rows_of(query))
-    np.testing.assert_allclose(found.scores, -7 * np.log(far(q, shrunk)), atol=0.02)
+    np.testing.assert_allclose(found.scores, -7.5 * weights.sum() ** 0.25 * np.log(far(q, shrunk)), atol=0.02)
     strange = (far(q, means) / (1 + 1 / shots)).min(1) / far(q, [centre])[:, 0] ** 0.5
     np.testing.assert_allclose(found.familiarity, -strange, rtol=0.005)
 

@@ -17,7 +17,8 @@ from fsljax.learners.adapt import Adapt, Adapted
 from fsljax.learners.contract import Learner, Needs, Scores
 from fsljax.learners.task import Rows, Task
 from fsljax.methods.discriminant import likeness
-from fsljax.methods.episodic import draw_batch, keeps_classes, leave_one_out_loss
+from fsljax.methods.episodic import aimless, draw_batch, leave_one_out_loss
+from fsljax.methods.sphere import normalize
 from fsljax.models import Backbone
 from fsljax.models.cpu.looped import IN_LOOP
 
@@ -46,14 +47,14 @@ class Tune(Learner):
     batch: Annotated[int, Between(4, 256)] = 20  # The loss holds its cube.
     kept: Share = 0.75  # Of each weight's change. Going part of the way back restores what was forgotten.
     vote: Weight = 2.0  # Of the tuned network, where the frozen one finds all photos alike.
+    turns: bool = True  # Quarter turns, if the support shows no way up.
     needs, normalizes, logits = Needs(readouts=True, pixels=True), True, True
     implies: ClassVar = {"views": "whole"}
 
     def fit(self, task: Task) -> Tuned:
         optimizer = optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.steps, alpha=0.3))
         start = nnx.state(self.given.backbone, _TUNED)
-        both = self._readouts(start, task.support, jnp.array([True, True]))
-        turning = keeps_classes([x[:, 0] for x in both], [x[:, 1] for x in both], task.labels, task.way)
+        turning = self._may_turn(start, task) if self.turns else jnp.array(False)
 
         def loss(weights: Any, key: PRNGKeyArray) -> tuple[Array, Array]:
             batch_key, turn_key, jitter_key = jax.random.split(key, 3)
@@ -76,7 +77,8 @@ class Tune(Learner):
         # The support is now fitted almost exactly, so it cannot tell what to trust. The frozen network can.
         vote = self.vote * likeness(task.support.readouts[-1], task.labels)
         seen = dataclasses.replace(task, support=self._seen(weights, turning, task.support))
-        return Tuned(weights, turning, Adapt().fit(task), Adapt().fit(seen), vote)
+        frozen = Adapt().fit(task)
+        return Tuned(weights, turning, frozen, Adapt().fit(seen)._replace(sharpness=frozen.sharpness), vote)
 
     def score(self, state: Tuned, query: Rows) -> Scores:
         tuned = Adapt().score(state.tuned, self._seen(state.weights, state.turning, query))
@@ -87,6 +89,14 @@ class Tune(Learner):
 
     def stand_in(self) -> Learner:
         return Adapt()
+
+    def _may_turn(self, weights: Any, task: Task) -> Bool[Array, ""]:
+        # Means shift with the light and the patch grid even where nothing has a way up. Correlations do not.
+        correlations = self._readouts(weights, task.support, jnp.array([True, True]))[1::2]
+        changes = [normalize(x[:, 1]) - normalize(x[:, 0]) for x in correlations]
+        turning = aimless(changes, task.labels, task.way) if changes else jnp.array(False)
+        jax.debug.callback(_report_turns, turning)
+        return turning
 
     def _shrunk(self, pixels: UInt8[Array, "batch side side 3"]) -> Images:
         size = min(max(self.size, self.given.backbone.min_size), pixels.shape[1])
@@ -148,3 +158,10 @@ def jitter(images: Images, key: PRNGKeyArray) -> Images:
 def _report(step: Any, steps: Any, loss: Any) -> None:
     if step % 5 == 0 or step in (1, steps):
         logger.info("Tuning: step %d of %d, loss %.3f", step, steps, loss)
+
+
+def _report_turns(turning: Any) -> None:
+    if turning:
+        logger.info(
+            "No class shows a way up, so photos are turned too. To forbid that, use tune:turns=false."
+        )

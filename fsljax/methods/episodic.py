@@ -9,11 +9,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from fsljax.methods.sphere import normalize
 
 _SCALE = 10
-_ALIKE = 1.1  # Leaves and aerial views come to at most 1.08, and hand signs to 2 or more.
+# Leaves and aerial views stay below these. Small arrows on cluttered grounds have a mean of 0.04.
+_MEAN_COSINE, _CLASS_COSINE = 0.025, 0.06
 
 
 def draw_batch(labels: Int[Array, " row"], way: int, key: PRNGKeyArray, size: int) -> Int[Array, " size"]:
-    """Two rows of each class, in random order, then two more, and at last those again. -1 is padding."""
+    """A pair of rows from each class in turn, round after round, with repeats. -1 is padding."""
     row_key, class_key = jax.random.split(key)
     order = jnp.lexsort((jax.random.uniform(row_key, labels.shape), labels))
     sorted_labels = labels[order]
@@ -44,24 +45,20 @@ def leave_one_out_loss(
     return jnp.sum(losses * counted) / jnp.maximum(counted.sum(), 1)
 
 
-def keeps_classes(
-    plain: Sequence[Float[Array, "row _"]],
-    varied: Sequence[Float[Array, "row _"]],
-    labels: Int[Array, " row"],
-    way: int,
+def aimless(
+    changes: Sequence[Float[Array, "row _"]], labels: Int[Array, " row"], way: int
 ) -> Bool[Array, ""]:
-    """Whether in every class a varied row is hardly further from the other rows than it was before.
+    """Whether the changes of a class's rows point in unrelated directions, by their cosines in all layers.
 
-    The ratio of the cosine distances is averaged over the layers. A class of one row refuses.
+    A change that bears on the class moves its rows alike, whatever else differs between them. A class of
+    one row cannot tell, so then the answer is no.
     """
     shots = jax.ops.segment_sum(jnp.ones(len(labels)), labels, way)
 
-    def ratio(x: Array, y: Array) -> Array:
-        others = jax.ops.segment_sum(x, labels, way)[labels] - x
-        before, after = (
-            jax.ops.segment_sum(shots[labels] - 1 - (z * others).sum(1), labels, way) for z in (x, y)
-        )
-        return after / jnp.maximum(before, 1e-6)
+    def summed_cosines(z: Array) -> Array:
+        return (jax.ops.segment_sum(z, labels, way) ** 2 - jax.ops.segment_sum(z**2, labels, way)).sum(1)
 
-    ratios = jnp.stack([ratio(normalize(x), normalize(y)) for x, y in zip(plain, varied, strict=True)])
-    return ((ratios.mean(0) < _ALIKE) & (shots > 1)).all(where=shots > 0)
+    sums = jnp.stack([summed_cosines(normalize(x)) for x in changes]).mean(0)
+    cosines, present = sums / jnp.maximum(shots * (shots - 1), 1), shots > 0
+    each = ((cosines < _CLASS_COSINE) & (shots > 1)).all(where=present)
+    return each & (cosines.mean(where=present) < _MEAN_COSINE)

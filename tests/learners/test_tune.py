@@ -9,7 +9,7 @@ from fsljax import Classifier
 from fsljax.core import storage
 from fsljax.learners import driver
 from fsljax.learners.tune import jitter
-from fsljax.methods.episodic import draw_batch, keeps_classes, leave_one_out_loss
+from fsljax.methods.episodic import aimless, draw_batch, leave_one_out_loss
 from fsljax.methods.sphere import unit
 from fsljax.models import BackboneConfig, build_backbone
 
@@ -49,33 +49,28 @@ def test_many_classes_of_one_photo_each_still_give_a_loss(way):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_change_keeps_the_classes_where_a_plain_loop_says_so(seed):
-    rng, labels = np.random.default_rng(seed), np.array([0, 0, 0, -1, 2, 2, 2, 2])
-    plain = [unit(rng.normal(size=(3, dim))[labels] + rng.normal(size=(8, dim))) for dim in (5, 9)]
-    found, keeps = [], jax.jit(keeps_classes, static_argnums=3)
-    for noise in np.linspace(0, 0.6, 20):
-        varied = [unit(x + noise * rng.normal(size=x.shape)) for x in plain]
-        ratios = np.zeros(3)
-        for label, (x, y) in itertools.product((0, 2), zip(plain, varied, strict=True)):
-            pairs = list(itertools.permutations(np.flatnonzero(labels == label), 2))
-            ratios[label] += (
-                sum(1 - y[i] @ x[j] for i, j in pairs) / sum(1 - x[i] @ x[j] for i, j in pairs) / 2
-            )
-        found.append(bool(keeps(plain, varied, labels, 3)))
-        assert found[-1] == (ratios.max() < 1.1)
-    assert found[0] and not all(found)
-    assert not keeps(plain, plain, np.array([0, 0, 0, 1, 2, 2, 2, 2]), 3)
+def test_changes_are_aimless_where_a_plain_loop_says_so(seed):
+    rng, labels = np.random.default_rng(seed), np.array([0, 0, 0, -1, 2, 2, 2, 2, 3, 3, 3])
+    found, test = set(), jax.jit(aimless, static_argnums=2)
+    for aims in rng.uniform(0, 0.35, (30, 4, 1)):
+        changes = [(aims * rng.normal(size=(4, n)))[labels] + rng.normal(size=(11, n)) for n in (500, 900)]
+        pairs = (list(itertools.permutations(np.flatnonzero(labels == c), 2)) for c in (0, 2, 3))
+        cosines = [np.mean([x[i] @ x[j] for x in map(unit, changes) for i, j in own]) for own in pairs]
+        found.add(expected := np.mean(cosines) < 0.025 and max(cosines) < 0.06)
+        assert test(changes, labels, 4) == expected
+    assert found == {True, False}
+    changes = [np.eye(11)]
+    assert test(changes, labels, 4) and not test(changes, np.where(labels < 0, 1, labels), 4)
 
 
 def test_photos_are_turned_only_if_the_classes_have_no_way_up():
-    backbone = build_backbone(BackboneConfig("conv4", widths=(8,), image_size=12, crop_fraction=1.0))
-    noise = np.random.default_rng(0).normal(0, 0.1, (2, 12, 12, 3))
-    spots = np.stack([0.5 + np.rot90(noise[k // 4], k) * (1 + k // 4) for k in range(8)]).clip(0, 1)
-    stripes = np.sin(np.arange(12) * 1.5)[:, None, None] * np.ones((12, 3))
-    striped = (spots + 0.3 * np.stack([stripes, stripes.swapaxes(0, 1)]).repeat(4, 0)).clip(0, 1)
-    classifier, labels = Classifier(backbone, "tune:steps=2"), np.arange(8) // 4
-    for images, turning in (spots, True), (striped, False):
-        assert classifier.fit(images, labels)._fit.fitted.state()["0.classifier.turning"] == turning
+    backbone = build_backbone(BackboneConfig("conv4", widths=(64,), image_size=16, crop_fraction=1.0))
+    clutter, labels = np.random.default_rng(0).normal(0.5, 0.15, (24, 16, 16, 3)), np.arange(24) // 12
+    stripes = np.sin(np.arange(16) * 1.5)[:, None, None] * np.ones((16, 3))
+    striped = clutter + 0.07 * np.stack([stripes, stripes.swapaxes(0, 1)])[labels]
+    for images, setting, turning in (clutter, True, True), (striped, True, False), (clutter, False, False):
+        classifier = Classifier(backbone, f"tune:steps=2:turns={setting}").fit(images.clip(0, 1), labels)
+        assert classifier._fit.fitted.state()["0.classifier.turning"] == turning
 
 
 def test_jitter_neither_mirrors_nor_changes_hue():

@@ -18,7 +18,6 @@ _SHARPNESS = 7.5  # With one photo a class, this makes the softmax of the scores
 class Adapted(NamedTuple):
     layers: Float[Array, " layer"]  # The weight of each.
     discriminant: Discriminant
-    sharpness: Float[Array, ""]
 
 
 @register("adapt")
@@ -32,16 +31,17 @@ class Adapt(Learner):
     def fit(self, task: Task) -> Adapted:
         # Of the backbone's own feature: after a transform that centres it, no photos are alike.
         prior = likeness(task.support.readouts[-1], task.labels) / 2
-        weights = layer_weights(_layers(task.support), task.labels, task.way, prior)
+        return self.fit_weighted(task, layer_weights(_layers(task.support), task.labels, task.way, prior))
+
+    def fit_weighted(self, task: Task, weights: Float[Array, " layer"]) -> Adapted:
         x = _joined(task.support, weights)
-        # The more layers share a distance, the less it varies, and the more a small lead means.
-        sharpness = _SHARPNESS * weights.sum() ** 0.25
-        return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage), sharpness)
+        return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage))
 
     def score(self, state: Adapted, query: Rows) -> Scores:
         # Ratios of distances, not differences: a query that is far from every class is sure of none.
         to_classes, _ = state.discriminant.distances(_joined(query, state.layers))
-        return -state.sharpness * jnp.log(to_classes)
+        # The more layers share a distance, the less it varies, and the more a small lead means.
+        return -_SHARPNESS * state.layers.sum() ** 0.25 * jnp.log(to_classes)
 
     def familiarity(self, state: Adapted, query: Rows) -> Float[Array, " query"]:
         # An odd photo of a known class is far from its mean too, but further still from the centre.

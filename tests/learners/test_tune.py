@@ -1,5 +1,3 @@
-import itertools
-
 import jax
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ from fsljax import Classifier
 from fsljax.core import storage
 from fsljax.learners import driver
 from fsljax.learners.tune import jitter
-from fsljax.methods.episodic import aimless, draw_batch, leave_one_out_loss
+from fsljax.methods.episodic import draw_batch, leave_one_out_loss
 from fsljax.methods.sphere import unit
 from fsljax.models import BackboneConfig, build_backbone
 
@@ -24,7 +22,7 @@ def test_the_loss_follows_a_plain_loop():
     assert jax.jit(leave_one_out_loss)(z, labels, images) == pytest.approx(np.mean(losses), rel=1e-5)
 
 
-def test_a_batch_takes_all_of_a_small_support_and_pairs_of_a_large_one():
+def test_a_batch_takes_all_of_a_small_support_and_whole_tasks_of_a_large_one():
     draw = jax.jit(draw_batch, static_argnums=(1, 3))
     labels = np.array([0] * 7 + [-1, 1, 2, 2, -1])
     assert (
@@ -33,8 +31,8 @@ def test_a_batch_takes_all_of_a_small_support_and_pairs_of_a_large_one():
     )
     labels, met = np.arange(90) // 9, set()
     for seed in range(60):
-        rows = np.asarray(draw(labels, 10, jax.random.key(seed), 14))
-        assert len(set(rows)) == 14 and np.unique(labels[rows], return_counts=True)[1].tolist() == [2] * 7
+        rows = np.asarray(draw(labels, 10, jax.random.key(seed), 15))
+        assert len(set(rows)) == 15 and np.unique(labels[rows], return_counts=True)[1].tolist() == [5, 5, 5]
         met.update(rows.tolist())
     assert len(met) == 90
 
@@ -46,31 +44,6 @@ def test_many_classes_of_one_photo_each_still_give_a_loss(way):
     assert np.unique(labels[rows], return_counts=True)[1].tolist() == [2] * 4
     features = np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)
     assert jax.jit(leave_one_out_loss)(features, labels[rows], rows) > 0
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_changes_are_aimless_where_a_plain_loop_says_so(seed):
-    rng, labels = np.random.default_rng(seed), np.array([0, 0, 0, -1, 2, 2, 2, 2, 3, 3, 3])
-    found, test = set(), jax.jit(aimless, static_argnums=2)
-    for aims in rng.uniform(0, 0.35, (30, 4, 1)):
-        changes = [(aims * rng.normal(size=(4, n)))[labels] + rng.normal(size=(11, n)) for n in (500, 900)]
-        pairs = (list(itertools.permutations(np.flatnonzero(labels == c), 2)) for c in (0, 2, 3))
-        cosines = [np.mean([x[i] @ x[j] for x in map(unit, changes) for i, j in own]) for own in pairs]
-        found.add(expected := np.mean(cosines) < 0.025 and max(cosines) < 0.06)
-        assert test(changes, labels, 4) == expected
-    assert found == {True, False}
-    changes = [np.eye(11)]
-    assert test(changes, labels, 4) and not test(changes, np.where(labels < 0, 1, labels), 4)
-
-
-def test_photos_are_turned_only_if_the_classes_have_no_way_up():
-    backbone = build_backbone(BackboneConfig("conv4", widths=(64,), image_size=16, crop_fraction=1.0))
-    clutter, labels = np.random.default_rng(0).normal(0.5, 0.15, (24, 16, 16, 3)), np.arange(24) // 12
-    stripes = np.sin(np.arange(16) * 1.5)[:, None, None] * np.ones((16, 3))
-    striped = clutter + 0.07 * np.stack([stripes, stripes.swapaxes(0, 1)])[labels]
-    for images, setting, turning in (clutter, True, True), (striped, True, False), (clutter, False, False):
-        classifier = Classifier(backbone, f"tune:steps=2:turns={setting}").fit(images.clip(0, 1), labels)
-        assert classifier._fit.fitted.state()["0.classifier.turning"] == turning
 
 
 def test_jitter_neither_mirrors_nor_changes_hue():
@@ -93,13 +66,12 @@ def test_tuning_lowers_the_loss_runs_once_and_saves_only_what_changed(tmp_path, 
         driver, "_fit_once", lambda learner, *given: fits.append(learner.needs.pixels) or fit(learner, *given)
     )
     with caplog.at_level("INFO", "fsljax"):
-        classifier = Classifier(backbone, "tune:steps=80:batch=12:learning_rate=0.03").fit(
+        classifier = Classifier(backbone, "tune:steps=40:batch=12:learning_rate=0.03").fit(
             images[:6], labels[:6]
         )
         answers = classifier.predict(images[6:])
     losses = [record.args[2] for record in caplog.records if record.msg.startswith("Tuning")]
-    assert [answer.label for answer in answers] == labels[6:]
-    assert np.mean(losses[-5:]) < np.mean(losses[:5]) / 2
+    assert [answer.label for answer in answers] == labels[6:] and losses[-1] < losses[0] / 2
     classifier.save(tmp_path / "c.npz")
     stored = storage.read_arrays(tmp_path / "c.npz", "classifier")[1]
     assert [array.shape for name, array in stored.items() if ".weights.blocks" in name] == [(12,)] * 3

@@ -40,7 +40,7 @@ class Embedder:
     advance: Callable[[int], None] = unwatched
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"backbone": self.backbone, "advance": self.advance}
+        return {name: x for name, x in vars(self).items() if name not in ("_forward", "in_bfloat16")}
 
     @functools.cached_property
     def _forward(self) -> Callable[[Array, Readout], Any]:

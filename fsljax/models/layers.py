@@ -15,7 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fsljax.methods.sphere import HIGHEST
-from fsljax.models.cpu.convolution import convolve_3x3, convolve_tiny
+from fsljax.models.cpu.convolution import convolve_3x3, convolve_as_product
 from fsljax.models.cpu.looped import IN_LOOP, convolve_in_loop
 from fsljax.models.maps import PLAIN, Kernel, Map, xla_convolve
 
@@ -44,8 +44,8 @@ def convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
         x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, 1)))
         kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
     if jax.default_backend() == "cpu":
-        if len(kernel) == 3 and max(x.shape[1:3]) < 3:
-            return convolve_tiny(x, kernel, stride)
+        if len(kernel) == 1 or (len(kernel) == 3 and max(x.shape[1:3]) < 3):
+            return convolve_as_product(x, kernel, stride)
         if IN_LOOP.value:
             return convolve_in_loop(x, kernel, stride)
         # The other tricks loop over the batch, which would undo its sharding.

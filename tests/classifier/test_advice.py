@@ -10,9 +10,8 @@ from fsljax.classifier import checks
 from fsljax.classifier.fit import Fit
 from fsljax.classifier.review import suspects
 from fsljax.core.errors import UserError
-from fsljax.learners import Rows
 from fsljax.learners.adapt import Adapt
-from tests.classifier.test_calibration import clusters, photos_of
+from tests.classifier.test_calibration import clusters, photos_of, rows_of
 
 
 @pytest.mark.parametrize(
@@ -32,7 +31,7 @@ def test_an_impossible_rate_is_refused(typed):
 def test_a_hard_task_is_calibrated_refuses_at_the_rate_asked_and_accuses_few():
     features, labels = clusters([40] * 6, 1.5)
     fit, (queries, truth) = Fit(Adapt(), photos_of(features, labels)), clusters([200] * 6, 1.5, 1)
-    found = fit.fitted(Rows.of(queries))
+    found = fit.fitted(rows_of(queries))
     scores = special.softmax(fit.scale * found.scores, axis=1)
     assert scores.max(1).mean() == pytest.approx((scores.argmax(1) == truth).mean(), abs=0.05)
     for threshold, rate in ("auto", 0.05), ("auto:25%", 0.25):

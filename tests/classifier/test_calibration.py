@@ -19,10 +19,14 @@ def clusters(sizes, spread, seed=0, views=1):
     return (means[labels] + spread * noise).astype(np.float32), labels
 
 
+def rows_of(features):
+    return Rows.of(features, readouts=[features.mean(1)])
+
+
 def photos_of(features, labels, digests=None):
     digests = np.arange(len(labels), dtype=np.uint64) if digests is None else digests
     names = [f"{label:04}" for label in labels]
-    return Photos(names, names, digests, Rows.of(features), [b""] * len(labels))
+    return Photos(names, names, digests, rows_of(features), [b""] * len(labels))
 
 
 def test_cross_validation_holds_out_copies_together_and_spares_lone_photos():

@@ -23,11 +23,12 @@ def test_values_and_gradients_are_xlas(ours, shape):
         np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
 
 
-@pytest.mark.parametrize(("height", "width", "stride"), [(2, 2, 1), (2, 2, 2), (1, 2, 1)])
-def test_a_map_smaller_than_the_kernel_avoids_xlas_slow_convolution(monkeypatch, height, width, stride):
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("height", "width", "size"), [(2, 2, 3), (1, 2, 3), (5, 8, 1)])
+def test_a_tiny_map_or_kernel_avoids_xlas_slow_convolution(monkeypatch, height, width, size, stride):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     rng = np.random.default_rng(0)
-    x, kernel = (rng.normal(size=s).astype(np.float32) for s in ((3, height, width, 4), (3, 3, 4, 5)))
+    x, kernel = (rng.normal(size=s).astype(np.float32) for s in ((3, height, width, 4), (size, size, 4, 5)))
     ours = jax.jit(lambda *arrays: convolve(*arrays, stride))
     assert "conv_general_dilated" not in str(jax.make_jaxpr(ours)(x, kernel))
     with jax.default_matmul_precision("highest"):

@@ -1,7 +1,8 @@
-"""Faster ways to the same 3×3 convolution, for a lone CPU."""
+"""Faster ways to the same convolution, for a CPU."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from fsljax.models.cpu import winograd
@@ -22,12 +23,15 @@ def convolve_3x3(x: Map, kernel: Kernel) -> Map:
     return xla_convolve(x, kernel)
 
 
-def convolve_tiny(x: Map, kernel: Kernel, stride: int = 1) -> Map:
-    """One product over patches. On a 2×2 map, a ResNet's last at 64 px, XLA's own is fifty times as slow."""
-    _, height, width, _ = x.shape
-    padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    taps = [padded[:, i : i + height : stride, j : j + width : stride] for i in range(3) for j in range(3)]
-    return jnp.concatenate(taps, -1) @ kernel.reshape(-1, kernel.shape[-1])
+def convolve_as_product(x: Map, kernel: Kernel, stride: int = 1) -> Map:
+    """XLA's own is fifty times as slow on a 2×2 map, and transposes both maps for a 1×1 kernel's gradient."""
+    (_, height, width, _), margin = x.shape, (len(kernel) // 2,) * 2
+    padded = jnp.pad(x, ((0, 0), margin, margin, (0, 0)))
+    taps = [
+        padded[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(kernel.shape[:2])
+    ]
+    y = jnp.concatenate(taps, -1)
+    return (y.reshape(-1, y.shape[-1]) @ kernel.reshape(y.shape[-1], -1)).reshape(*y.shape[:3], -1)
 
 
 def _chunks(x: Map) -> Float[Array, "chunk batch height width channel"]:

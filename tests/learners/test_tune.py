@@ -76,3 +76,14 @@ def test_tuning_lowers_the_loss_runs_once_and_saves_only_what_changed(tmp_path, 
     stored = storage.read_arrays(tmp_path / "c.npz", "classifier")[1]
     assert [array.shape for name, array in stored.items() if ".weights.blocks" in name] == [(12,)] * 3
     assert Classifier.load(tmp_path / "c.npz", backbone).predict(images[6:]) == answers and sum(fits) == 1
+
+
+@pytest.mark.parametrize(("size", "same"), [(9, True), (6, False)])
+def test_keeping_no_change_gives_adapt_if_a_third_more_than_the_training_size_is_the_photo(size, same):
+    backbone = build_backbone(BackboneConfig("conv4", widths=(12,), image_size=12))
+    images, labels = np.random.default_rng(0).integers(0, 256, (10, 12, 12, 3), np.uint8), list("aabbcc")
+    tuned, frozen = (
+        Classifier(backbone, method).fit(images[:6], labels).probabilities(images[6:])
+        for method in (f"tune:steps=1:batch=4:kept=0:size={size}", "adapt")
+    )
+    assert np.allclose(tuned, frozen, atol=1e-3) == same

@@ -9,6 +9,8 @@ the last shot with its queries, and compilation is spread over all tasks. `--tru
 
 import argparse
 import dataclasses
+import hashlib
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -36,15 +38,19 @@ from fsljax.runs import load_backbone
 SKLEARN = "scikit-learn"
 
 
-def embedded(folder: Path, backbone: Backbone, name: str, pixels: bool, args: argparse.Namespace) -> Features:
+def embedded(folder: Path, backbone: Backbone, pixels: bool, args: argparse.Namespace) -> Features:
     (whole,) = open_dataset(str(folder)).splits.values()
     rows = [np.flatnonzero(whole.labels == label)[: args.images] for label in range(len(whole.classes))]
     images = whole.take(np.concatenate(rows[: args.classes]))
-    size, centre = backbone.config.image_size, Whole(ordinary=np.inf, precision=args.precision)
-    file = args.cache / f"{name}-{size}-{args.precision}-{folder.name}-{len(images)}{'-pixels' * pixels}.npz"
+    extractor, centre = (
+        Extractor(backbone, images, folder.name),
+        Whole(ordinary=np.inf, precision=args.precision),
+    )
+    made_from = json.dumps([extractor.origin, args.precision, pixels]).encode()
+    file = args.cache / f"{folder.name}-{hashlib.sha256(made_from).hexdigest()[:16]}.npz"
     if not file.exists():
         start, needs = time.process_time(), Needs(readouts=True, pixels=pixels)
-        features = Extractor(backbone, images, folder.name).extract(centre, needs=needs)
+        features = extractor.extract(centre, needs=needs)
         cost = {"seconds": (time.process_time() - start) / len(images)}
         save_features(dataclasses.replace(features, origin={**features.origin, **cost}), file)
     return load_features(file)
@@ -116,7 +122,7 @@ def measured(
     backbone, found = load_backbone(source, args.image_size), []
     pixels = any(parse_method(method).needs.pixels for method in args.methods)
     for folder in args.data:
-        features = embedded(folder, backbone, Path(source).name, pixels, args)
+        features = embedded(folder, backbone, pixels, args)
         way, spare = min(len(features.classes), 10), np.bincount(features.labels).min() - max(args.shots)
         protocol = {"way": way, "queries": min(int(spare), args.queries), "count": args.episodes, "seed": 0}
         drawn = [

@@ -41,7 +41,7 @@ class Tune(Learner):
 
     steps: Annotated[int, Between(1, 10_000)] = 30
     learning_rate: Positive = 2e-3
-    size: Annotated[int, Between(1, 2048)] = 126  # It trains on at most this many pixels a side.
+    size: Annotated[int, Between(1, 2048)] = 126  # Of training, in pixels a side. At most the views' own.
     batch: Annotated[int, Between(4, 256)] = 50  # The loss holds its cube.
     kept: Share = 0.75  # Of each weight's change. Going part of the way back restores what was forgotten.
     vote: Weight = 2.5  # Of the tuned network, where the frozen one finds all photos alike.
@@ -83,7 +83,8 @@ class Tune(Learner):
         return Adapt()
 
     def _shrunk(self, pixels: UInt8[Array, "batch side side 3"], size: int) -> Images:
-        size = min(max(size, self.given.backbone.min_size), pixels.shape[1])
+        patch = self.given.backbone.min_size  # Pixels past the last whole one would be cut off.
+        size = min(max(round(size / patch), 1) * patch, pixels.shape[1])
         return jax.image.resize(pixels / 255, (len(pixels), size, size, 3), "bilinear")
 
     def _network(self, weights: Any) -> Backbone:

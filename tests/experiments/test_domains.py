@@ -1,3 +1,4 @@
+import argparse
 import sys
 
 import pytest
@@ -18,3 +19,10 @@ def test_the_table_has_each_domain_and_their_mean(flags, cell, tiny_data, tmp_pa
     domains.main()
     own, mean = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:])
     assert (own[1], mean[1]) == ("test", "Mean") and own[3] == mean[3] and cell in own[3]
+
+
+def test_other_photos_under_the_same_name_and_count_are_not_taken_from_the_cache(tiny_data, tmp_path):
+    backbone = build_backbone(BackboneConfig("vit", (8, 8), "token", image_size=16, patch=8, grid=2))
+    for classes, images in (2, 3), (3, 2):
+        args = argparse.Namespace(classes=classes, images=images, precision="float32", cache=tmp_path)
+        assert len(domains.embedded(tiny_data / "test", backbone, False, args).classes) == classes

@@ -87,3 +87,15 @@ def test_keeping_no_change_gives_adapt_if_a_third_more_than_the_training_size_is
         for method in (f"tune:steps=1:batch=4:kept=0:size={size}", "adapt")
     )
     assert np.allclose(tuned, frozen, atol=1e-3) == same
+
+
+def test_sizes_are_rounded_to_whole_patches():
+    backbone = build_backbone(BackboneConfig("vit", (8, 8), "token", image_size=32, patch=8, grid=4))
+    images = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 3), np.uint8)
+    odd, whole = (
+        Classifier(backbone, f"tune:steps=1:batch=4:size={size}")
+        .fit(images[:4], list("aabb"))
+        .probabilities(images)
+        for size in (17, 18)
+    )
+    np.testing.assert_array_equal(odd, whole)

@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 Images = Float[Array, "batch size size 3"]
 _TUNED = nnx.All(nnx.Param, lambda path, variable: variable.ndim == 1)  # Norms, gains and biases.
 _ZOOM, _TURN, _LIGHT = 0.3, 0.2, 0.2  # The turn is in radians.
-_READING = 4 / 3  # Training zooms in, so whole photos are read larger (Touvron et al. 2019).
 
 
 class Tuned(NamedTuple):
@@ -41,10 +40,10 @@ class Tune(Learner):
 
     steps: Annotated[int, Between(1, 10_000)] = 30
     learning_rate: Positive = 2e-3
-    size: Annotated[int, Between(1, 2048)] = 126  # Of training, in pixels a side. At most the views' own.
+    size: Annotated[int, Between(1, 2048)] = 126  # Pixels a side that the tuned network sees.
     batch: Annotated[int, Between(4, 256)] = 50  # The loss holds its cube.
     kept: Share = 0.75  # Of each weight's change. Going part of the way back restores what was forgotten.
-    vote: Weight = 2.5  # Of the tuned network, where the frozen one finds all photos alike.
+    vote: Weight = 2.0  # Of the tuned network, where the frozen one finds all photos alike.
     needs, normalizes, logits = Needs(readouts=True, pixels=True), True, True
     implies: ClassVar = {"views": "whole"}
 
@@ -54,7 +53,7 @@ class Tune(Learner):
         def loss(weights: Any, key: PRNGKeyArray) -> Array:
             batch_key, jitter_key = jax.random.split(key)
             rows = draw_batch(task.labels, task.way, batch_key, self.batch)
-            images = jitter(self._shrunk(task.support.pixels[rows], self.size), jitter_key)
+            images = jitter(self._shrunk(task.support.pixels[rows]), jitter_key)
             return leave_one_out_loss(self._network(weights)(images), task.labels[rows], rows)
 
         def step(state: tuple[Any, Any], n: Array) -> tuple[tuple[Any, Any], None]:
@@ -67,10 +66,10 @@ class Tune(Learner):
         start = nnx.state(self.given.backbone, _TUNED)
         (weights, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), jnp.arange(self.steps))
         weights = optax.incremental_update(weights, start, self.kept)
-        seen = dataclasses.replace(task, support=self._seen(weights, task.support))
         # The support is now fitted almost exactly, so it cannot tell what to trust. The frozen network can.
+        frozen, seen = Adapt().fit(task), dataclasses.replace(task, support=self._seen(weights, task.support))
         vote = self.vote * likeness(task.support.readouts[-1], task.labels)
-        return Tuned(weights, Adapt().fit(task), Adapt().fit(seen), vote)
+        return Tuned(weights, frozen, Adapt().fit_weighted(seen, frozen.layers), vote)
 
     def score(self, state: Tuned, query: Rows) -> Scores:
         tuned = Adapt().score(state.tuned, self._seen(state.weights, query))
@@ -82,9 +81,9 @@ class Tune(Learner):
     def stand_in(self) -> Learner:
         return Adapt()
 
-    def _shrunk(self, pixels: UInt8[Array, "batch side side 3"], size: int) -> Images:
+    def _shrunk(self, pixels: UInt8[Array, "batch side side 3"]) -> Images:
         patch = self.given.backbone.min_size  # Pixels past the last whole one would be cut off.
-        size = min(max(round(size / patch), 1) * patch, pixels.shape[1])
+        size = min(max(round(self.size / patch), 1) * patch, pixels.shape[1])
         return jax.image.resize(pixels / 255, (len(pixels), size, size, 3), "bilinear")
 
     def _network(self, weights: Any) -> Backbone:
@@ -95,8 +94,7 @@ class Tune(Learner):
         """As the tuned network sees them."""
 
         def read(pixels: Array) -> tuple[Array, ...]:
-            image = self._shrunk(pixels[None], round(_READING * self.size))
-            return tuple(x[0] for x in self._network(weights).readouts(image))
+            return tuple(x[0] for x in self._network(weights).readouts(self._shrunk(pixels[None])))
 
         readouts = jax.lax.map(read, rows.pixels)
         return dataclasses.replace(rows, readouts=readouts, features=readouts[-1])

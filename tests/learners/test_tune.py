@@ -78,8 +78,8 @@ def test_tuning_lowers_the_loss_runs_once_and_saves_only_what_changed(tmp_path, 
     assert Classifier.load(tmp_path / "c.npz", backbone).predict(images[6:]) == answers and sum(fits) == 1
 
 
-@pytest.mark.parametrize(("size", "same"), [(9, True), (6, False)])
-def test_keeping_no_change_gives_adapt_if_a_third_more_than_the_training_size_is_the_photo(size, same):
+@pytest.mark.parametrize(("size", "same"), [(12, True), (8, False)])
+def test_keeping_no_change_gives_adapt_only_at_the_backbones_own_size(size, same):
     backbone = build_backbone(BackboneConfig("conv4", widths=(12,), image_size=12))
     images, labels = np.random.default_rng(0).integers(0, 256, (10, 12, 12, 3), np.uint8), list("aabbcc")
     tuned, frozen = (

@@ -2,9 +2,10 @@
 
     python -m experiments.domains domains/* --cache runs/domains [--methods proto adapt] [--trust]
 
-Every method sees the centre view, on the same episodes of up to 10 ways. Seconds are CPU time for one task of
-the last shot with its queries, and compilation is spread over all tasks. `--trust` instead measures what
-`predict` says about its own answers: its scores, "none of these", and the labels that its report doubts.
+All methods meet the same episodes of up to 10 ways. Each sees the centre view, or `zooms` if those are its
+views, and nothing is tiled. Seconds are CPU time for one task of the last shot with its queries: "Embedding"
+is for the centre view, and compilation is spread over all tasks. `--trust` instead measures what `predict`
+says about its own answers: its scores, "none of these", and the labels that its report doubts.
 """
 
 import argparse
@@ -38,19 +39,21 @@ from fsljax.runs import load_backbone
 SKLEARN = "scikit-learn"
 
 
-def embedded(folder: Path, backbone: Backbone, pixels: bool, args: argparse.Namespace) -> Features:
+def embedded(folder: Path, backbone: Backbone, method: str, args: argparse.Namespace) -> Features:
     (whole,) = open_dataset(str(folder)).splits.values()
     rows = [np.flatnonzero(whole.labels == label)[: args.images] for label in range(len(whole.classes))]
     images = whole.take(np.concatenate(rows[: args.classes]))
-    extractor, centre = (
+    parsed = parse_method("proto" if method == SKLEARN else method)
+    kind, pixels = type(parsed.views) if isinstance(parsed.views, Whole) else Whole, parsed.needs.pixels
+    extractor, views = (
         Extractor(backbone, images, folder.name),
-        Whole(ordinary=np.inf, precision=args.precision),
+        kind(ordinary=np.inf, precision=args.precision),
     )
-    made_from = json.dumps([extractor.origin, args.precision, pixels]).encode()
+    made_from = json.dumps([extractor.origin, views.describe(), pixels]).encode()
     file = args.cache / f"{folder.name}-{hashlib.sha256(made_from).hexdigest()[:16]}.npz"
     if not file.exists():
         start, needs = time.process_time(), Needs(readouts=True, pixels=pixels)
-        features = extractor.extract(centre, needs=needs)
+        features = extractor.extract(views, needs=needs)
         cost = {"seconds": (time.process_time() - start) / len(images)}
         save_features(dataclasses.replace(features, origin={**features.origin, **cost}), file)
     return load_features(file)
@@ -120,16 +123,16 @@ def measured(
 ) -> Iterator[tuple[str, float, np.ndarray]]:
     """For each domain and then their mean: the seconds to embed a task, and each method's figures."""
     backbone, found = load_backbone(source, args.image_size), []
-    pixels = any(parse_method(method).needs.pixels for method in args.methods)
     for folder in args.data:
-        features = embedded(folder, backbone, pixels, args)
+        features = embedded(folder, backbone, SKLEARN, args)
         way, spare = min(len(features.classes), 10), np.bincount(features.labels).min() - max(args.shots)
         protocol = {"way": way, "queries": min(int(spare), args.queries), "count": args.episodes, "seed": 0}
         drawn = [
             sample_episodes(features.labels, features.classes, shot=shot, **protocol) for shot in args.shots
         ]
         seconds = features.origin["seconds"] * drawn[-1].indices[0].size
-        found.append((seconds, np.array([measure(method, features, backbone, drawn) for method in methods])))
+        figures = [measure(m, embedded(folder, backbone, m, args), backbone, drawn) for m in methods]
+        found.append((seconds, np.array(figures)))
         yield folder.name, *found[-1]
     yield "Mean", np.mean([seconds for seconds, _ in found]), np.mean([figures for _, figures in found], 0)
 

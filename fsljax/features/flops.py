@@ -56,13 +56,13 @@ class _Meter(Embedder):
 
     def __call__(
         self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout | None = None
-    ) -> np.ndarray:
+    ) -> Any:
         size = size or self.backbone.config.image_size
         self.costs.append(int(np.isfinite(boxes[..., 0]).sum()) * pass_flops(self.backbone, size, readout))
         answer = nnx.eval_shape(
             lambda model: _run(model, jnp.zeros((1, size, size, 3)), readout), self.backbone
         )
-        return np.ones((*boxes.shape[:2], *answer.shape[1:]), np.float32)
+        return jax.tree.map(lambda x: np.ones((*boxes.shape[:2], *x.shape[1:]), np.float32), answer)
 
 
 def _run(backbone: Backbone, pixels: jax.Array, readout: Readout | None) -> jax.Array:
@@ -92,5 +92,6 @@ def _flops(equation: Any) -> int:
         kernel = equation.invars[1].aval
         terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
     else:
-        return sum(_flops(inner) for jaxpr in core.jaxprs_in_params(params) for inner in jaxpr.eqns)
+        once = sum(_flops(inner) for jaxpr in core.jaxprs_in_params(params) for inner in jaxpr.eqns)
+        return once * params.get("length", 1)  # Of a scan.
     return 2 * terms * equation.outvars[0].aval.size

@@ -1,5 +1,6 @@
 """Ways to look at an image: each chooses boxes, and the backbone gives a feature for each box."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -16,7 +17,8 @@ from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 from fsljax.learners import Needs, Rows
-from fsljax.models import Backbone
+from fsljax.models import Backbone, BackboneConfig
+from fsljax.models.zooms import Images, mean_over_zooms
 
 # One row of whole numbers for each image, which alone decides that image's random crops.
 Seeds = Int[np.ndarray, "image number"] | None
@@ -30,6 +32,7 @@ _MOST_TILES = 15
 class Views(Part):
     kinds = Registry("views")
     true_boxes: ClassVar[bool] = False  # It needs the data's boxes.csv.
+    zoomed: ClassVar[bool] = False  # A box's features are the mean over zooms into it.
     size = 0  # A subclass that declares these two makes them settings.
     count = 1
 
@@ -37,18 +40,28 @@ class Views(Part):
         raise NotImplementedError
 
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
-        return rows_at(embed, images, self.boxes(embed, images, seeds), self.size, needs)
+        return rows_at(embed, images, self.boxes(embed, images, seeds), self.size, needs, self.zoomed)
 
 
-def rows_at(embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int, needs: Needs) -> Rows:
-    *early, last = embed(images, boxes, size, _readouts) if needs.readouts else [embed(images, boxes, size)]
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What is taken from each view, with the feature last. Equal ones share a compiled program."""
+
+    readouts: bool
+    zoomed: bool
+
+    def __call__(self, backbone: Backbone, pixels: Images) -> tuple[Array, ...]:
+        read = backbone.readouts if self.readouts else lambda batch: (backbone(batch),)
+        return mean_over_zooms(read, pixels, pixels.shape[1]) if self.zoomed else read(pixels)
+
+
+def rows_at(
+    embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int, needs: Needs, zoomed: bool = False
+) -> Rows:
+    *early, last = embed(images, boxes, size, Reading(needs.readouts, zoomed))
     counts = np.isfinite(boxes[..., :1]).sum(1, dtype=np.float32)
     readouts = [layer.sum(1) / counts for layer in (*early, last)] if needs.readouts else ()
     return Rows.of(last, boxes, readouts, _pixels(embed, images, boxes, size) if needs.pixels else None)
-
-
-def _readouts(backbone: Backbone, pixels: Array) -> tuple[Array, ...]:
-    return backbone.readouts(pixels)
 
 
 def _pixels(embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int) -> np.ndarray:
@@ -78,8 +91,11 @@ class Center(Views):
     size: Size = 0
 
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
-        config = embed.backbone.config
-        return crops.center_boxes(np.asarray(images.sizes), config.crop_fraction, config.squash)[:, None]
+        return crops.center_boxes(np.asarray(images.sizes), *self.frame(embed.backbone.config))[:, None]
+
+    def frame(self, config: BackboneConfig) -> tuple[float, bool]:
+        """The share of a side that is kept, and whether the picture is squashed to a square."""
+        return config.crop_fraction, config.squash
 
 
 @register("whole")
@@ -103,11 +119,22 @@ class Whole(Center):
         long = (sizes.max(1) > self.ordinary * sizes.min(1))[:, None, None]
         tiles = _tiles(sizes)
         tiles = np.where(long, tiles, np.where(np.arange(tiles.shape[1])[:, None] == 0, centres, np.nan))
-        rows = rows_at(embed, images, tiles.astype(np.float32), self.size, needs._replace(pixels=False))
+        unseen = needs._replace(pixels=False)
+        rows = rows_at(embed, images, tiles.astype(np.float32), self.size, unseen, self.zoomed)
         mean = rows.views.sum(1) / np.isfinite(tiles[..., :1]).sum(1, dtype=np.float32)
         boxes = np.where(long, crops.WHOLE_IMAGE, centres)
         pixels = _pixels(embed, images, boxes, self.size) if needs.pixels else None
         return Rows.of(mean[:, None], boxes, rows.readouts, pixels)
+
+
+@register("zooms")
+class Zooms(Whole):
+    """The mean over all of a photo and two zooms into its middle. A long one is tiled first."""
+
+    zoomed = True
+
+    def frame(self, config: BackboneConfig) -> tuple[float, bool]:
+        return 1.0, True
 
 
 def _tiles(sizes: Int[np.ndarray, "image 2"]) -> ViewBoxes:

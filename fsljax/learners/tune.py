@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray, UInt8
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from fsljax.core.registry import register
 from fsljax.core.settings import Between, Positive, Share, Weight
@@ -19,12 +19,12 @@ from fsljax.methods.discriminant import likeness
 from fsljax.methods.episodic import draw_batch, leave_one_out_loss
 from fsljax.models import Backbone
 from fsljax.models.cpu.looped import IN_LOOP
+from fsljax.models.zooms import Images, mean_over_zooms, resized
 
 logger = logging.getLogger(__name__)
 
-Images = Float[Array, "batch size size 3"]
 _TUNED = nnx.All(nnx.Param, lambda path, variable: variable.ndim == 1)  # Norms, gains and biases.
-_ZOOM, _TURN, _LIGHT = 0.3, 0.2, 0.2  # The turn is in radians.
+_ZOOM, _TURN, _LIGHT = 0.45, 0.2, 0.2  # The turn is in radians.
 
 
 class Tuned(NamedTuple):
@@ -45,7 +45,7 @@ class Tune(Learner):
     kept: Share = 0.75  # Of each weight's change. Going part of the way back restores what was forgotten.
     vote: Weight = 2.0  # Of the tuned network, where the frozen one finds all photos alike.
     needs, normalizes, logits = Needs(readouts=True, pixels=True), True, True
-    implies: ClassVar = {"views": "whole"}
+    implies: ClassVar = {"views": "zooms"}
 
     def fit(self, task: Task) -> Tuned:
         optimizer = optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.steps, alpha=0.3))
@@ -53,7 +53,7 @@ class Tune(Learner):
         def loss(weights: Any, key: PRNGKeyArray) -> Array:
             batch_key, jitter_key = jax.random.split(key)
             rows = draw_batch(task.labels, task.way, batch_key, self.batch)
-            images = jitter(self._shrunk(task.support.pixels[rows]), jitter_key)
+            images = resized(jitter(task.support.pixels[rows] / 255, jitter_key), self._size(task.support))
             return leave_one_out_loss(self._network(weights)(images), task.labels[rows], rows)
 
         def step(state: tuple[Any, Any], n: Array) -> tuple[tuple[Any, Any], None]:
@@ -81,10 +81,9 @@ class Tune(Learner):
     def stand_in(self) -> Learner:
         return Adapt()
 
-    def _shrunk(self, pixels: UInt8[Array, "batch side side 3"]) -> Images:
+    def _size(self, rows: Rows) -> int:
         patch = self.given.backbone.min_size  # Pixels past the last whole one would be cut off.
-        size = min(max(round(self.size / patch), 1) * patch, pixels.shape[1])
-        return jax.image.resize(pixels / 255, (len(pixels), size, size, 3), "bilinear")
+        return min(max(round(self.size / patch), 1) * patch, rows.pixels.shape[1])
 
     def _network(self, weights: Any) -> Backbone:
         graph, state = nnx.split(self.given.backbone)
@@ -92,9 +91,11 @@ class Tune(Learner):
 
     def _seen(self, weights: Any, rows: Rows) -> Rows:
         """As the tuned network sees them."""
+        network = self._network(weights)
 
         def read(pixels: Array) -> tuple[Array, ...]:
-            return tuple(x[0] for x in self._network(weights).readouts(self._shrunk(pixels[None])))
+            found = mean_over_zooms(network.readouts, pixels[None] / 255, self._size(rows))
+            return tuple(x[0] for x in found)
 
         readouts = jax.lax.map(read, rows.pixels)
         return dataclasses.replace(rows, readouts=readouts, features=readouts[-1])

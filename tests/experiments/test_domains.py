@@ -25,4 +25,4 @@ def test_other_photos_under_the_same_name_and_count_are_not_taken_from_the_cache
     backbone = build_backbone(BackboneConfig("vit", (8, 8), "token", image_size=16, patch=8, grid=2))
     for classes, images in (2, 3), (3, 2):
         args = argparse.Namespace(classes=classes, images=images, precision="float32", cache=tmp_path)
-        assert len(domains.embedded(tiny_data / "test", backbone, False, args).classes) == classes
+        assert len(domains.embedded(tiny_data / "test", backbone, "adapt", args).classes) == classes

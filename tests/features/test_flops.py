@@ -1,3 +1,5 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -47,3 +49,12 @@ def test_a_view_costs_all_its_passes():
     images = survey(ImageSet.build(["a", "b"], ["x", "y"], [np.zeros((9, 9, 3), np.uint8)] * 2))
     for text, passes in ("center", 1), ("soc", 7), ("crops:3:size=40", 12):
         assert view_flops(backbone, parse_method(text).views, images) == passes * pass_flops(backbone, 20)
+
+
+def test_each_turn_of_a_loop_counts():
+    backbone = abstract("conv4", widths=(6, 10), image_size=20)
+
+    def thrice(model, pixels):
+        return jax.lax.map(model, jnp.stack([pixels] * 3))
+
+    assert pass_flops(backbone, 20, thrice) == 3 * pass_flops(backbone, 20)

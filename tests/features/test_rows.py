@@ -18,7 +18,7 @@ def source(tiny_data):
     return Extractor(backbone, open_dataset(str(tiny_data)).splits["test"])
 
 
-@pytest.mark.parametrize("text", ["center", "guided"])
+@pytest.mark.parametrize("text", ["center", "zooms", "guided"])
 def test_what_one_method_needs_does_not_change_anothers_views(source, text):
     views = parse_method(text).views
     alone = source.extract(views).rows

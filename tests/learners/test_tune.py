@@ -84,7 +84,7 @@ def test_keeping_no_change_gives_adapt_only_at_the_backbones_own_size(size, same
     images, labels = np.random.default_rng(0).integers(0, 256, (10, 12, 12, 3), np.uint8), list("aabbcc")
     tuned, frozen = (
         Classifier(backbone, method).fit(images[:6], labels).probabilities(images[6:])
-        for method in (f"tune:steps=1:batch=4:kept=0:size={size}", "adapt")
+        for method in (f"tune:steps=1:batch=4:kept=0:size={size}", "zooms+adapt")
     )
     assert np.allclose(tuned, frozen, atol=1e-3) == same
 

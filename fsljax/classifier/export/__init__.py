@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from typing import Any
+from typing import Any, cast
 
 import jax
 from etils import epath
@@ -12,7 +12,7 @@ from fsljax.classifier.fit import Fit
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.evaluation.method import Method
-from fsljax.features.views import Center, Views, Whole
+from fsljax.features.views import Center, Reading, Whole
 from fsljax.learners import Rows
 from fsljax.models import Backbone, BackboneConfig
 from fsljax.models.maps import PLAIN
@@ -37,14 +37,15 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
 
     if reason := _obstacle(method):
         raise _refusal(method, reason)
-    size, needs = method.views.size or backbone.config.image_size, method.needs
+    views = cast(Center, method.views)
+    size, needs = views.size or backbone.config.image_size, method.needs
     score, scale = fit.fitted.scorer(), fit.scale
 
     def probabilities(image: UInt8[Array, "size size 3"]) -> Float[Array, " way"]:
         pixels = image[None]
-        readouts = backbone.readouts(pixels / 255) if needs.readouts else ()
-        feature = readouts[-1] if readouts else backbone(pixels / 255)
-        query = Rows.of(feature[:, None], None, readouts, pixels if needs.pixels else None)
+        read = Reading(needs.readouts, views.zoomed)(backbone, pixels / 255)
+        readouts = read if needs.readouts else ()
+        query = Rows.of(read[-1][:, None], None, readouts, pixels if needs.pixels else None)
         return jax.nn.softmax(scale * score(query)[0])
 
     try:
@@ -56,7 +57,7 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
     metadata = {
         "format": FORMAT,
         "classes": fit.photos.classes,
-        "resize": _resize(method.views, backbone.config, size),
+        "resize": _resize(views, backbone.config, size),
         "pixel_scale": fit.photos.pixel_scale,
         "method": method.describe(),
     }
@@ -81,11 +82,12 @@ def _refusal(method: Method, reason: str) -> UserError:
     return UserError(f"Cannot export {method.text}: {reason}. adapt, proto and tune export on our backbones.")
 
 
-def _resize(views: Views, config: BackboneConfig, size: int) -> dict[str, Any]:
+def _resize(views: Center, config: BackboneConfig, size: int) -> dict[str, Any]:
+    crop_fraction, squash = views.frame(config)
     return {
         "size": size,
         "interpolation": config.interpolation,
-        "crop_fraction": config.crop_fraction,
-        "squash": config.squash,
+        "crop_fraction": crop_fraction,
+        "squash": squash,
         "tile_above": views.ordinary if isinstance(views, Whole) else None,
     }

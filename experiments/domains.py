@@ -31,7 +31,7 @@ from fsljax.evaluation.runner import accuracies
 from fsljax.features import Features, load_features, save_features
 from fsljax.features.bank import given_for
 from fsljax.features.extract import Extractor
-from fsljax.features.views import Whole
+from fsljax.features.views import Center, Whole
 from fsljax.learners import Learner, Needs
 from fsljax.models import Backbone
 from fsljax.runs import load_backbone
@@ -44,6 +44,10 @@ def embedded(folder: Path, backbone: Backbone, method: str, args: argparse.Names
     rows = [np.flatnonzero(whole.labels == label)[: args.images] for label in range(len(whole.classes))]
     images = whole.take(np.concatenate(rows[: args.classes]))
     parsed = parse_method("proto" if method == SKLEARN else method)
+    if not isinstance(parsed.views, Center) or parsed.asked_views.keys() - {"name"}:
+        raise SystemExit(
+            f"Cannot measure {method}: the views must be center, whole or zooms, with no settings."
+        )
     kind, pixels = type(parsed.views) if isinstance(parsed.views, Whole) else Whole, parsed.needs.pixels
     extractor, views = (
         Extractor(backbone, images, folder.name),
@@ -130,9 +134,14 @@ def measured(
         drawn = [
             sample_episodes(features.labels, features.classes, shot=shot, **protocol) for shot in args.shots
         ]
-        seconds = features.origin["seconds"] * drawn[-1].indices[0].size
-        figures = [measure(m, embedded(folder, backbone, m, args), backbone, drawn) for m in methods]
-        found.append((seconds, np.array(figures)))
+        own, images = (
+            [embedded(folder, backbone, method, args) for method in methods],
+            drawn[-1].indices[0].size,
+        )
+        figures = np.array([measure(*pair, backbone, drawn) for pair in zip(methods, own, strict=True)])
+        if not args.trust:  # A method that looks more often pays for it.
+            figures[:, -1] += [images * (x.origin["seconds"] - features.origin["seconds"]) for x in own]
+        found.append((images * features.origin["seconds"], figures))
         yield folder.name, *found[-1]
     yield "Mean", np.mean([seconds for seconds, _ in found]), np.mean([figures for _, figures in found], 0)
 

@@ -54,6 +54,10 @@ class _Meter(Embedder):
 
     costs: list[int] = dataclasses.field(default_factory=list)
 
+    @functools.cached_property
+    def in_bfloat16(self) -> Embedder:
+        return self  # Rounding changes no count.
+
     def __call__(
         self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout | None = None
     ) -> Any:

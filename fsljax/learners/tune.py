@@ -30,7 +30,7 @@ _ZOOM, _TURN, _LIGHT = 0.45, 0.2, 0.2  # The turn is in radians.
 class Tuned(NamedTuple):
     weights: Any
     frozen: Adapted
-    tuned: Adapted
+    zoomed: Adapted  # On the tuned network, which zooms whatever the views are.
     vote: Float[Array, ""]  # Of the tuned network, against the frozen one's 1.
 
 
@@ -72,7 +72,7 @@ class Tune(Learner):
         return Tuned(weights, frozen, Adapt().fit_weighted(seen, frozen.layers), vote)
 
     def score(self, state: Tuned, query: Rows) -> Scores:
-        tuned = Adapt().score(state.tuned, self._seen(state.weights, query))
+        tuned = Adapt().score(state.zoomed, self._seen(state.weights, query))
         return (state.vote * tuned + Adapt().score(state.frozen, query)) / (state.vote + 1)
 
     def familiarity(self, state: Tuned, query: Rows) -> Float[Array, " query"]:

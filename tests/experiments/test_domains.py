@@ -26,3 +26,13 @@ def test_other_photos_under_the_same_name_and_count_are_not_taken_from_the_cache
     for classes, images in (2, 3), (3, 2):
         args = argparse.Namespace(classes=classes, images=images, precision="float32", cache=tmp_path)
         assert len(domains.embedded(tiny_data / "test", backbone, "adapt", args).classes) == classes
+
+
+def test_each_method_gets_its_own_views_or_is_refused(tiny_data, tmp_path):
+    backbone = build_backbone(BackboneConfig("vit", (8, 8), "token", image_size=16, patch=8, grid=2))
+    args = argparse.Namespace(classes=2, images=2, precision="float32", cache=tmp_path)
+    for method, views in ("proto", "whole"), ("zooms+adapt", "zooms"), ("tune", "zooms"):
+        assert domains.embedded(tiny_data / "test", backbone, method, args).origin["views"]["name"] == views
+    for method in "soc", "zooms:size=8+adapt":
+        with pytest.raises(SystemExit, match="Cannot measure"):
+            domains.embedded(tiny_data / "test", backbone, method, args)

@@ -47,7 +47,7 @@ def test_the_largest_size_is_that_of_a_full_search(passes):
 def test_a_view_costs_all_its_passes():
     backbone = abstract("conv4", widths=(6, 10), image_size=20)
     images = survey(ImageSet.build(["a", "b"], ["x", "y"], [np.zeros((9, 9, 3), np.uint8)] * 2))
-    for text, passes in ("center", 1), ("soc", 7), ("crops:3:size=40", 12):
+    for text, passes in ("center", 1), ("whole:precision=bfloat16", 1), ("soc", 7), ("crops:3:size=40", 12):
         assert view_flops(backbone, parse_method(text).views, images) == passes * pass_flops(backbone, 20)
 
 

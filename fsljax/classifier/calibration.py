@@ -93,10 +93,11 @@ def least_familiarity(held_out: Float[np.ndarray, " photo"], rate: float, way: i
     """The conformal quantile of `familiarities`: at most `rate` of new photos of the classes fall below."""
     if not (place := min(int(round(rate * (len(held_out) + 1), 6)), len(held_out))):
         other = "add another class" if way == 1 else "give a number between 0 and 1"
+        enough = math.ceil(100 / (len(held_out) + 1))
+        higher = f", allow more wrong refusals, as with auto:{enough}%," if len(held_out) else ""
         raise UserError(
             f"An automatic threshold at {100 * rate:g}% needs {least_photos(rate)} different photos in "
-            f"classes of two or more, and there are {len(held_out)}. Add photos, allow more wrong refusals, "
-            f"as with auto:20%, or {other}."
+            f"classes of two or more, and there are {len(held_out)}. Add photos{higher} or {other}."
         )
     return float(held_out[place - 1])
 

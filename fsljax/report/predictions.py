@@ -99,8 +99,9 @@ def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
     if review.stand_in:
         yield tag(
             "p",
-            f"This figure and the mistakes below are those of the method {review.stand_in}, since yours ",
-            "is too slow to fit for each fold. To measure yours, use the command fsljax score.",
+            f"This figure and the mistakes below are those of the method {review.stand_in} on the same ",
+            "views, since yours is too slow to fit for each fold. To measure yours, use the command ",
+            "fsljax score.",
         )
     sizes = Counter(photos.class_names)
     ranked = sorted(review.tested.items(), key=lambda item: item[1][0] / item[1][1] if item[1][1] else 2)

@@ -2,11 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 from scipy import special
 
 from fsljax import Classifier
 from fsljax.classifier import checks
+from fsljax.classifier.calibration import least_familiarity
 from fsljax.classifier.fit import Fit
 from fsljax.classifier.review import suspects
 from fsljax.core.errors import UserError
@@ -38,6 +40,14 @@ def test_a_hard_task_is_calibrated_refuses_at_the_rate_asked_and_accuses_few():
         refused = (found.familiarity < fit.least_familiarity(threshold)).mean()
         assert abs(refused - rate) < 3 * (rate * (1 - rate) / len(labels)) ** 0.5  # A quantile's own error.
     assert (fit.held_out.scores.argmax(1) != labels).sum() > 25 and len(suspects(fit)) <= 3
+
+
+@pytest.mark.parametrize("count", [0, 2, 3, 6, 18])
+def test_a_rate_is_suggested_only_if_it_would_serve(count):
+    with pytest.raises(UserError) as refusal:
+        least_familiarity(held_out := np.arange(count), 0.05, 2)
+    rates = [int(text) / 100 for text in re.findall(r"auto:(\d+)%", str(refusal.value))]
+    assert [least_familiarity(held_out, rate, 2) for rate in rates] == [0] * (count > 0)
 
 
 def test_the_rate_is_saved_and_sets_how_many_photos_are_needed(tiny, folders):

@@ -18,7 +18,8 @@ from fsljax.features.embed import Embedder
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 from fsljax.learners import Needs, Rows
 from fsljax.models import Backbone, BackboneConfig
-from fsljax.models.zooms import Images, mean_over_zooms
+from fsljax.models.readouts import pooled_over_turns
+from fsljax.models.zooms import Images, over_zooms
 
 # One row of whole numbers for each image, which alone decides that image's random crops.
 Seeds = Int[np.ndarray, "image number"] | None
@@ -32,7 +33,7 @@ _MOST_TILES = 15
 class Views(Part):
     kinds = Registry("views")
     true_boxes: ClassVar[bool] = False  # It needs the data's boxes.csv.
-    zoomed: ClassVar[bool] = False  # A box's features are the mean over zooms into it.
+    zoomed: ClassVar[bool] = False  # A box's features are the mean over turned zooms into it.
     size = 0  # A subclass that declares these two makes them settings.
     count = 1
 
@@ -52,7 +53,9 @@ class Reading:
 
     def __call__(self, backbone: Backbone, pixels: Images) -> tuple[Array, ...]:
         read = backbone.readouts if self.readouts else lambda batch: (backbone(batch),)
-        return mean_over_zooms(read, pixels, pixels.shape[1]) if self.zoomed else read(pixels)
+        if not self.zoomed:
+            return read(pixels)
+        return pooled_over_turns(over_zooms(read, pixels, pixels.shape[1], turned=True))
 
 
 def rows_at(
@@ -129,7 +132,7 @@ class Whole(Center):
 
 @register("zooms")
 class Zooms(Whole):
-    """The mean over all of a photo and two zooms into its middle. A long one is tiled first."""
+    """The mean over all of a photo and two zooms into its middle, turned either way. A long one is tiled."""
 
     zoomed = True
 

@@ -31,9 +31,7 @@ class Adapt(Learner):
     def fit(self, task: Task) -> Adapted:
         # Of the backbone's own feature: after a transform that centres it, no photos are alike.
         prior = likeness(task.support.readouts[-1], task.labels) / 2
-        return self.fit_weighted(task, layer_weights(_layers(task.support), task.labels, task.way, prior))
-
-    def fit_weighted(self, task: Task, weights: Float[Array, " layer"]) -> Adapted:
+        weights = layer_weights(_layers(task.support), task.labels, task.way, prior)
         x = _joined(task.support, weights)
         return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage))
 

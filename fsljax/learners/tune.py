@@ -19,12 +19,13 @@ from fsljax.methods.discriminant import likeness
 from fsljax.methods.episodic import draw_batch, leave_one_out_loss
 from fsljax.models import Backbone
 from fsljax.models.cpu.looped import IN_LOOP
-from fsljax.models.zooms import Images, mean_over_zooms, resized
+from fsljax.models.zooms import Images, over_zooms, resized
 
 logger = logging.getLogger(__name__)
 
 _TUNED = nnx.All(nnx.Param, lambda path, variable: variable.ndim == 1)  # Norms, gains and biases.
 _ZOOM, _TURN, _LIGHT = 0.45, 0.2, 0.2  # The turn is in radians.
+_FINER = 4 / 3  # Jitter magnifies about so much, and the network reads best at the scale that it learnt.
 
 
 class Tuned(NamedTuple):
@@ -40,20 +41,21 @@ class Tune(Learner):
 
     steps: Annotated[int, Between(1, 10_000)] = 30
     learning_rate: Positive = 2e-3
-    size: Annotated[int, Between(1, 2048)] = 126  # Pixels a side that the tuned network sees.
+    size: Annotated[int, Between(1, 2048)] = 126  # Pixels a side in tuning.
     batch: Annotated[int, Between(4, 256)] = 50  # The loss holds its cube.
     kept: Share = 0.75  # Of each weight's change. Going part of the way back restores what was forgotten.
-    vote: Weight = 2.0  # Of the tuned network, where the frozen one finds all photos alike.
+    vote: Weight = 1.0  # Of the tuned network, where the frozen one finds all photos alike.
     needs, normalizes, logits = Needs(readouts=True, pixels=True), True, True
     implies: ClassVar = {"views": "zooms"}
 
     def fit(self, task: Task) -> Tuned:
         optimizer = optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.steps, alpha=0.3))
+        size = self._side(self.size, task.support)
 
         def loss(weights: Any, key: PRNGKeyArray) -> Array:
             batch_key, jitter_key = jax.random.split(key)
             rows = draw_batch(task.labels, task.way, batch_key, self.batch)
-            images = resized(jitter(task.support.pixels[rows] / 255, jitter_key), self._size(task.support))
+            images = resized(jitter(task.support.pixels[rows] / 255, jitter_key), size)
             return leave_one_out_loss(self._network(weights)(images), task.labels[rows], rows)
 
         def step(state: tuple[Any, Any], n: Array) -> tuple[tuple[Any, Any], None]:
@@ -67,9 +69,9 @@ class Tune(Learner):
         (weights, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), jnp.arange(self.steps))
         weights = optax.incremental_update(weights, start, self.kept)
         # The support is now fitted almost exactly, so it cannot tell what to trust. The frozen network can.
-        frozen, seen = Adapt().fit(task), dataclasses.replace(task, support=self._seen(weights, task.support))
+        seen = dataclasses.replace(task, support=self._seen(weights, task.support))
         vote = self.vote * likeness(task.support.readouts[-1], task.labels)
-        return Tuned(weights, frozen, Adapt().fit_weighted(seen, frozen.layers), vote)
+        return Tuned(weights, Adapt().fit(task), Adapt().fit(seen), vote)
 
     def score(self, state: Tuned, query: Rows) -> Scores:
         tuned = Adapt().score(state.zoomed, self._seen(state.weights, query))
@@ -81,9 +83,9 @@ class Tune(Learner):
     def stand_in(self) -> Learner:
         return Adapt()
 
-    def _size(self, rows: Rows) -> int:
+    def _side(self, size: float, rows: Rows) -> int:
         patch = self.given.backbone.min_size  # Pixels past the last whole one would be cut off.
-        return min(max(round(self.size / patch), 1) * patch, rows.pixels.shape[1])
+        return min(max(round(size / patch), 1) * patch, rows.pixels.shape[1])
 
     def _network(self, weights: Any) -> Backbone:
         graph, state = nnx.split(self.given.backbone)
@@ -91,11 +93,10 @@ class Tune(Learner):
 
     def _seen(self, weights: Any, rows: Rows) -> Rows:
         """As the tuned network sees them."""
-        network = self._network(weights)
+        network, size = self._network(weights), self._side(_FINER * self.size, rows)
 
         def read(pixels: Array) -> tuple[Array, ...]:
-            found = mean_over_zooms(network.readouts, pixels[None] / 255, self._size(rows))
-            return tuple(x[0] for x in found)
+            return tuple(x.mean((0, 1)) for x in over_zooms(network.readouts, pixels[None] / 255, size))
 
         readouts = jax.lax.map(read, rows.pixels)
         return dataclasses.replace(rows, readouts=readouts, features=readouts[-1])

@@ -26,6 +26,20 @@ def summaries(maps: Sequence[Float[Array, "batch *place channel"]]) -> list[Floa
     return [summary(x.astype(jnp.float32)) for x in maps for summary in (_means, correlations)]
 
 
+def pooled_over_turns(
+    looks: Sequence[Float[Array, "look batch _"]],
+) -> tuple[Float[Array, "batch _"], ...]:
+    """Of the readouts of an upright look and turned ones: what their means lose, then the means.
+
+    A mean hardly tells a left arrow from a right one. How each look's correlations depart from it does,
+    so those of the two deepest maps are kept, for a learner to weigh by how much its classes differ there.
+    """
+    *early, feature = looks
+    directions = [jnp.concatenate(list(x - x.mean(0)), 1) for x in early[1::2][-2:]]
+    # The feature knows everyday things best upright, and with one photo a class it decides nearly alone.
+    return *directions, *(x.mean(0) for x in early), (feature[0] + feature.mean(0)) / 2
+
+
 def _means(x: Float[Array, "batch *place channel"]) -> Float[Array, "batch channel"]:
     return x.mean(range(1, x.ndim - 1))
 

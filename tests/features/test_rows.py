@@ -18,14 +18,14 @@ def source(tiny_data):
     return Extractor(backbone, open_dataset(str(tiny_data)).splits["test"])
 
 
-@pytest.mark.parametrize("text", ["center", "zooms", "guided"])
-def test_what_one_method_needs_does_not_change_anothers_views(source, text):
+@pytest.mark.parametrize(("text", "readouts"), [("center", 5), ("zooms", 7), ("guided", 5)])
+def test_what_one_method_needs_does_not_change_anothers_views(source, text, readouts):
     views = parse_method(text).views
     alone = source.extract(views).rows
     shared = source.extract(views, needs=Needs(readouts=True, pixels=True)).rows
     np.testing.assert_allclose(shared.views, alone.views, atol=1e-5)
     np.testing.assert_array_equal(shared.boxes, alone.boxes)
-    assert len(shared.readouts) == 5 and len(shared.pixels) == len(alone)
+    assert len(shared.readouts) == readouts and len(shared.pixels) == len(alone)
 
 
 def test_fewer_crops_of_a_file_are_those_that_would_be_drawn_with_their_boxes(source):

@@ -1,12 +1,14 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
+from PIL import Image
 from scipy import special
 
 from fsljax import Classifier
 from fsljax.core import storage
-from fsljax.learners import driver
-from fsljax.learners.tune import jitter
+from fsljax.learners import Given, Rows, driver
+from fsljax.learners.tune import _TUNED, Tune, jitter
 from fsljax.methods.episodic import draw_batch, leave_one_out_loss
 from fsljax.methods.sphere import unit
 from fsljax.models import BackboneConfig, build_backbone
@@ -78,15 +80,30 @@ def test_tuning_lowers_the_loss_runs_once_and_saves_only_what_changed(tmp_path, 
     assert Classifier.load(tmp_path / "c.npz", backbone).predict(images[6:]) == answers and sum(fits) == 1
 
 
-@pytest.mark.parametrize(("size", "same"), [(12, True), (8, False)])
-def test_keeping_no_change_gives_adapt_only_at_the_backbones_own_size(size, same):
+def test_no_vote_gives_adapt_and_keeping_no_change_undoes_tuning():
     backbone = build_backbone(BackboneConfig("conv4", widths=(12,), image_size=12))
-    images, labels = np.random.default_rng(0).integers(0, 256, (10, 12, 12, 3), np.uint8), list("aabbcc")
-    tuned, frozen = (
-        Classifier(backbone, method).fit(images[:6], labels).probabilities(images[6:])
-        for method in (f"tune:steps=1:batch=4:kept=0:size={size}", "zooms+adapt")
+    images = np.random.default_rng(0).integers(0, 256, (10, 12, 12, 3), np.uint8)
+    settings = "vote=0", "kept=0:learning_rate=0.3", "learning_rate=1e-9"
+    frozen, silent, undone, unmoved = (
+        Classifier(backbone, method).fit(images[:6], list("aabbcc")).probabilities(images[6:])
+        for method in ("zooms+adapt", *(f"tune:steps=1:batch=4:{each}" for each in settings))
     )
-    assert np.allclose(tuned, frozen, atol=1e-3) == same
+    np.testing.assert_allclose(silent, frozen, atol=1e-4)
+    np.testing.assert_allclose(undone, unmoved, atol=1e-4)
+    assert abs(undone - frozen).max() > 0.01
+
+
+@pytest.mark.parametrize(("size", "read"), [(12, 16), (18, 20)])
+def test_the_tuned_network_reads_upright_zooms_a_third_larger_up_to_the_backbones_size(size, read):
+    backbone = build_backbone(BackboneConfig("conv4", widths=(8,), image_size=20))
+    photo = np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8)
+    tune = Tune(size=size).bind(Given(backbone=backbone))
+    rows = tune._seen(nnx.state(backbone, _TUNED), Rows.of(np.ones((1, 1, 8)), pixels=photo[None]))
+    zooms = [
+        Image.fromarray(photo[m : 20 - m, m : 20 - m]).resize((read, read), Image.BILINEAR) for m in (0, 2, 4)
+    ]
+    for found, each in zip(rows.readouts, jax.jit(backbone.readouts)(np.stack(zooms) / 255), strict=True):
+        np.testing.assert_allclose(found[0], each.mean(0), atol=5e-3)
 
 
 def test_sizes_are_rounded_to_whole_patches():

@@ -33,7 +33,7 @@ _MOST_TILES = 15
 class Views(Part):
     kinds = Registry("views")
     true_boxes: ClassVar[bool] = False  # It needs the data's boxes.csv.
-    zoomed: ClassVar[bool] = False  # A box's features are the mean over turned zooms into it.
+    zoomed: ClassVar[bool] = False  # A box's features are pooled over turned zooms into it.
     size = 0  # A subclass that declares these two makes them settings.
     count = 1
 
@@ -132,7 +132,7 @@ class Whole(Center):
 
 @register("zooms")
 class Zooms(Whole):
-    """The mean over all of a photo and two zooms into its middle, turned either way. A long one is tiled."""
+    """Pools all of a photo with two zooms into its middle, turned either way. A long one is tiled first."""
 
     zoomed = True
 

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _TUNED = nnx.All(nnx.Param, lambda path, variable: variable.ndim == 1)  # Norms, gains and biases.
 _ZOOM, _TURN, _LIGHT = 0.45, 0.2, 0.2  # The turn is in radians.
-_FINER = 4 / 3  # Jitter magnifies about so much, and the network reads best at the scale that it learnt.
+_FINER = 4 / 3  # Reading needs no gradient, so it can afford more pixels than tuning.
 
 
 class Tuned(NamedTuple):
@@ -68,8 +68,8 @@ class Tune(Learner):
         start = nnx.state(self.given.backbone, _TUNED)
         (weights, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), jnp.arange(self.steps))
         weights = optax.incremental_update(weights, start, self.kept)
-        # The support is now fitted almost exactly, so it cannot tell what to trust. The frozen network can.
         seen = dataclasses.replace(task, support=self._seen(weights, task.support))
+        # The support is now fitted almost exactly, so it cannot tell what to trust. The frozen network can.
         vote = self.vote * likeness(task.support.readouts[-1], task.labels)
         return Tuned(weights, Adapt().fit(task), Adapt().fit(seen), vote)
 

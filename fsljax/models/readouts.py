@@ -13,6 +13,7 @@ T = TypeVar("T")
 _SPREAD = 0.2  # The window's standard deviation, as a share of the side.
 _NEIGHBOURS = 2  # Channels lie in no special order, so these are a sample of all pairs.
 _EPSILON = 1e-6
+_ROUNDING = 1e-3  # Of a correlation.
 
 
 def evenly_spaced(items: Sequence[T], count: int = 4) -> list[T]:
@@ -36,6 +37,8 @@ def pooled_over_turns(
     """
     *early, feature = looks
     directions = [jnp.concatenate(list(x - x.mean(0)), 1) for x in early[1::2][-2:]]
+    # A blank picture's looks differ by rounding alone, which a learner would scale to unit length.
+    directions = [x * (abs(x).max(1, keepdims=True) > _ROUNDING) for x in directions]
     # The feature knows everyday things best upright, and with one photo a class it decides nearly alone.
     return *directions, *(x.mean(0) for x in early), (feature[0] + feature.mean(0)) / 2
 

@@ -36,6 +36,18 @@ def test_zooms_are_the_mean_of_pillows_turned_crops_of_the_whole_photo(backbone)
         assert abs(found[0] - each[0]).max() > 0.015
 
 
+def test_directions_come_from_the_two_deepest_maps_and_a_blank_picture_has_none():
+    backbone = build_backbone(BackboneConfig("conv4", widths=(3, 4, 5), image_size=32))
+    photos = [
+        np.full((32, 32, 3), 253, np.uint8),
+        np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8),
+    ]
+    images = survey(ImageSet.build(["a", "b"], ["x", "x"], photos))
+    rows = parse_method("zooms").views(Embedder(backbone), images, None, Needs(readouts=True))
+    for (blank, other), channels in zip(rows.readouts[:2], (4, 5), strict=True):
+        assert len(other) == 3 * 2 * channels and other.all() and not blank.any()
+
+
 def test_adapt_on_zooms_tells_classes_that_differ_only_in_direction():
     backbone = build_backbone(BackboneConfig("conv4", widths=(16, 16), image_size=32))
     rng, labels = np.random.default_rng(0), np.arange(100) % 4

@@ -93,6 +93,21 @@ def test_no_vote_gives_adapt_and_keeping_no_change_undoes_tuning():
     assert abs(undone - frozen).max() > 0.01
 
 
+def test_the_tuned_networks_vote_is_the_squared_mean_cosine_of_the_frozen_features(tmp_path):
+    backbone = build_backbone(BackboneConfig("conv4", widths=(12,), image_size=12))
+    images = (
+        np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3))
+        * np.r_[np.eye(3), [[1, 1, 0]]][:, None, None]
+    )
+    Classifier(backbone, "tune:steps=1:batch=4").fit(images / 255, list("aabb")).save(tmp_path / "c.npz")
+    stored = storage.read_arrays(tmp_path / "c.npz", "classifier")[1]
+    (vote,), (vectors,) = (
+        [x for name, x in stored.items() if name.endswith(end)] for end in ("vote", "vectors")
+    )
+    z = unit(vectors[:, 0])
+    assert vote == pytest.approx((z @ z.T)[np.triu_indices(4, 1)].mean() ** 2, abs=1e-4) and vote < 0.9
+
+
 @pytest.mark.parametrize(("size", "read"), [(12, 16), (18, 20)])
 def test_the_tuned_network_reads_upright_zooms_a_third_larger_up_to_the_backbones_size(size, read):
     backbone = build_backbone(BackboneConfig("conv4", widths=(8,), image_size=20))

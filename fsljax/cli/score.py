@@ -49,7 +49,7 @@ def _text(score: "Score") -> str:
     if confused := [[a, b or "(unknown)", str(n)] for a, b, n in score.confused[:_CONFUSIONS]]:
         parts.append(markdown(["class", "taken for", "photos"], confused))
     if refused := sum(count for _, answer, count in score.confused if answer is None):
-        parts.append(f"The {refused:,} that were answered `unknown` count as wrong.")
+        parts.append(f"An answer of `unknown` counts as wrong, and {refused:,} got it.")
     if score.strangers[1]:
         parts.append("{:,} of {:,} photos of other classes were answered `unknown`.".format(*score.strangers))
     if score.duplicates:

@@ -54,7 +54,7 @@ def with_boxes(images: ImageSet, csv_path: epath.PathLike) -> ImageSet:
     if len(overhanging) > known.sum() / 4:
         raise UserError(f"{overhanging[0]} So do {len(overhanging)} in all. Are they for a larger copy?")
     if not known.all():
-        missing = images.names[known.argmin()]
+        missing = images.names[int(known.argmin())]
         logger.warning("%s has no box for %d images, such as %s.", csv_path, (~known).sum(), missing)
     return dataclasses.replace(images, boxes=boxes.clip(0, 1).astype(np.float32))
 

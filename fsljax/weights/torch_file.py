@@ -17,7 +17,7 @@ import numpy as np
 from fsljax.core.errors import UserError
 
 MAGIC = 0x1950A86A20F9469CFC6C  # Opens the container from before PyTorch 1.6.
-DTYPES = {
+DTYPES: dict[str, Any] = {
     "BFloat16Storage": jnp.bfloat16,
     "BoolStorage": np.bool_,
     "ByteStorage": np.uint8,

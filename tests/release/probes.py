@@ -1,6 +1,6 @@
-"""Questions that `make_fixtures.py` puts to release 108dbda, and the tests to today's code.
+"""Asks a release, or today's code, for the numbers that the tests compare.
 
-They use only what that release's docs show, and run in the folder of the unpacked fixtures.
+These functions use only what the docs of release 108dbda show, and run in the folder of the fixtures.
 """
 
 import contextlib
@@ -96,6 +96,10 @@ def edited(classifier):
     classifier.add("data/test/test2", "extra")
     classifier.remove("ant", photos=sorted(classifier.photos)[-1][0])
     return answers(classifier)
+
+
+def reviewed_and_edited(classifier):
+    return {"review": classifier.review().accuracy, "edited": edited(classifier)}
 
 
 def flags(help_text):

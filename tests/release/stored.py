@@ -1,4 +1,4 @@
-"""The numbers that release 108dbda gave, and how near today's must be."""
+"""Holds the numbers that earlier releases gave, and says how near today's must be."""
 
 import json
 import os
@@ -7,17 +7,45 @@ from pathlib import Path
 
 import pytest
 
-ARCHIVE = Path(__file__).with_name("format1.tar.xz")
+THOROUGH = pytest.mark.skipif(not os.environ.get("FSLJAX_TEST_RELEASE"), reason="set FSLJAX_TEST_RELEASE=1")
 
-with tarfile.open(ARCHIVE) as archive:
-    EXPECTED = json.load(archive.extractfile("expected.json"))
+
+class Release:
+    """Gives the archive of one stored format, and the numbers that its release gave for the files in it."""
+
+    def __init__(self, name):
+        self.name, self.archive = name, Path(__file__).with_name(f"{name}.tar.xz")
+        with tarfile.open(self.archive) as archive:
+            self.expected = json.load(archive.extractfile("expected.json"))
+            folders = [member.name for member in archive if member.isdir() and "/" not in member.name]
+        self.expected["stopped"] = [folder for folder in folders if folder.startswith("stopped-")]
+
+
+FORMAT_1, FORMAT_2 = RELEASES = Release("format1"), Release("format2")
+# Format 1 also records the documented names and each method's predictions, for the tests that need no other.
+ARCHIVE, EXPECTED = FORMAT_1.archive, FORMAT_1.expected
+# These two sections have been recorded in this form since format 2.
+EXPECTED["shards"] = {}
+EXPECTED["edits"] = {"proto": {"review": EXPECTED["review"], "edited": EXPECTED["edited"]}}
+
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
 def cases(names, thorough):
     """The `thorough` ones take more compilation than every run of the tests can afford."""
     assert set(thorough) <= set(names)
-    skip = pytest.mark.skipif(not os.environ.get("FSLJAX_TEST_RELEASE"), reason="set FSLJAX_TEST_RELEASE=1")
-    return [pytest.param(name, marks=[skip] * (name in thorough)) for name in names]
+    return [pytest.param(name, marks=[THOROUGH] if name in thorough else []) for name in names]
+
+
+def each_stored(section, thorough=()):
+    """Runs a test for each `release`, and for each `name` in this section of that release's numbers."""
+    pairs = [(release, name) for release in RELEASES for name in release.expected[section]]
+    assert set(thorough) <= {name for _, name in pairs}
+    params = [
+        pytest.param(release, name, id=f"{release.name}-{name}", marks=[THOROUGH] if name in thorough else [])
+        for release, name in pairs
+    ]
+    return pytest.mark.parametrize(("release", "name"), params)
 
 
 def assert_same(actual, expected, where="", tolerance=1e-4):
@@ -58,6 +86,6 @@ def assert_same_rows(actual, expected):
 
 
 def with_blank_unknown(rows):
-    """The one change that is meant: the release gave an all-black image a class."""
+    """Applies the one intended change: release 108dbda gave an all-black image a class."""
     blank = {"label": None, "score": 0.0, "status": "unknown", "ranking": [], "nearest": None, "crop": None}
     return [row | blank if row["path"] == "queries/other/black.png" else row for row in rows]

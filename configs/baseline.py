@@ -3,6 +3,7 @@
     python -m fsljax.main --config configs/baseline.py                        # demo
     python -m fsljax.main --config configs/baseline.py:small --data DIR       # two cores
     python -m fsljax.main --config configs/baseline.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/baseline.py:conv4 --data DIR       # hours, at 84 px
     python -m fsljax.main --config configs/baseline.py --data DIR             # paper: an accelerator
 
 COSOC's authors ran it on ResNet-12, by a recipe that they did not publish.

@@ -3,6 +3,7 @@
     python -m fsljax.main --config configs/baseline_pp.py                        # demo: synthetic scenes
     python -m fsljax.main --config configs/baseline_pp.py:small --data DIR       # real photos, two cores
     python -m fsljax.main --config configs/baseline_pp.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/baseline_pp.py:conv4 --data DIR       # hours, at 84 px
     python -m fsljax.main --config configs/baseline_pp.py --data DIR             # paper: an accelerator
 
 With no published recipe of their own, `tiered` and `cifar` keep miniImageNet's. `cifar` has a ResNet-12.
@@ -11,7 +12,7 @@ Measured and published figures are in docs/results.md.
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
 from fsljax.models import BackboneConfig
-from fsljax.presets import LAPTOP, PUBLISHED, base_config, finetune, shorten
+from fsljax.presets import LAPTOP, PUBLISHED, base_config, finetune, padding, shorten
 from fsljax.training.objectives import BaselinePlusPlus
 
 
@@ -31,7 +32,9 @@ def get_config(preset: str = "demo") -> Config:
     if preset in LAPTOP:
         # The gains would need far longer to grow from the published scale of 2.
         config.train.objective, config.train.augment.crop = BaselinePlusPlus(scale=10), "pad"
-        shorten(config.train, steps=900 if preset == "demo" else 2400, batch_size=64, learning_rate=0.05)
+        config.train.augment.padding = padding(preset)
+        steps = {"demo": 900, "small": 2400, "conv4": 12_000}[preset]
+        shorten(config.train, steps, batch_size=64, learning_rate=0.05)
     if preset == "finetune":
         config.train.objective = BaselinePlusPlus(scale=10)
         finetune(config.train)

@@ -3,6 +3,7 @@
     python -m fsljax.main --config configs/cosoc.py                        # demo: synthetic scenes
     python -m fsljax.main --config configs/cosoc.py:small --data DIR       # real photos, two cores
     python -m fsljax.main --config configs/cosoc.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/cosoc.py:conv4 --data DIR       # hours, at 84 px
     python -m fsljax.main --config configs/cosoc.py --data DIR             # paper: an accelerator
 
 `tiered` is the paper's tieredImageNet recipe. `cifar` is `paper` at 32 px, which the paper did not try.
@@ -12,13 +13,14 @@ Measured and published figures are in docs/results.md.
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
 from fsljax.core.settings import Suggested
-from fsljax.presets import PUBLISHED, base_config, finetune, shorten
+from fsljax.presets import PUBLISHED, base_config, conv4_classifier, finetune, shorten
 from fsljax.training.objectives import Cosine, Exemplar
 
 
 def get_config(preset: str = "demo") -> Config:
     config = base_config("cosoc", preset)
-    config.backbone.pooling = Suggested("unit")
+    if preset != "conv4":
+        config.backbone.pooling = Suggested("unit")
     tiered = preset == "tiered"
     config.pretrain = TrainConfig(
         objective=(exemplar := Exemplar()),
@@ -47,6 +49,11 @@ def get_config(preset: str = "demo") -> Config:
         shorten(config.pretrain, steps=8000, batch_size=64, learning_rate=0.05)
         shorten(config.train, steps=6000, batch_size=64, learning_rate=0.05)
         exemplar.queue, exemplar.momentum, exemplar.temperature = 4096, 0.99, 0.1
+    if preset == "conv4":
+        shorten(config.pretrain, steps=4000, batch_size=64, learning_rate=0.05)
+        exemplar.queue, exemplar.momentum, exemplar.temperature = 4096, 0.99, 0.1
+        config.train = conv4_classifier(steps=8000)
+        config.train.foreground, config.cos.crops = "cos", 20
     if preset == "finetune":
         config.pretrain = TrainConfig()
         finetune(config.train)

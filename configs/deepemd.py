@@ -3,6 +3,7 @@
     python -m fsljax.main --config configs/deepemd.py                        # demo
     python -m fsljax.main --config configs/deepemd.py:small --data DIR       # two cores
     python -m fsljax.main --config configs/deepemd.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/deepemd.py:conv4 --data DIR       # hours, at 84 px
     python -m fsljax.main --config configs/deepemd.py --data DIR             # paper: an accelerator
 
 An episode has seven queries a class, so that eight devices can share it. configs/deepemd_grid.py has grids.

@@ -3,6 +3,7 @@
     python -m fsljax.main --config configs/deepemd_grid.py                        # demo
     python -m fsljax.main --config configs/deepemd_grid.py:small --data DIR       # two cores
     python -m fsljax.main --config configs/deepemd_grid.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/deepemd_grid.py:conv4 --data DIR       # hours, at 84 px
     python -m fsljax.main --config configs/deepemd_grid.py --data DIR             # paper: an accelerator
 
 The rest is configs/deepemd.py.

@@ -3,6 +3,7 @@
     python -m fsljax.main --config configs/feat.py                        # demo
     python -m fsljax.main --config configs/feat.py:small --data DIR       # two cores
     python -m fsljax.main --config configs/feat.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/feat.py:conv4 --data DIR       # hours, at 84 px
     python -m fsljax.main --config configs/feat.py --data DIR             # paper: an accelerator
 
 The first stage is Meta-Baseline's, since the authors start from published weights. They train a model for

@@ -3,6 +3,7 @@
     python -m fsljax.main --config configs/inv_equ.py                        # demo: synthetic scenes
     python -m fsljax.main --config configs/inv_equ.py:small --data DIR       # real photos, two cores
     python -m fsljax.main --config configs/inv_equ.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/inv_equ.py:conv4 --data DIR       # hours, at 84 px
     python -m fsljax.main --config configs/inv_equ.py --data DIR             # paper: an accelerator
 
 For the teacher alone, add --config.train.objective=none. Figures are in docs/results.md.
@@ -10,7 +11,7 @@ For the teacher alone, add --config.train.objective=none. Figures are in docs/re
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
 from fsljax.core.settings import Suggested
-from fsljax.presets import LAPTOP, PUBLISHED, base_config, finetune, shorten
+from fsljax.presets import LAPTOP, PUBLISHED, base_config, finetune, padding, shorten
 from fsljax.training.objectives import InvEqu
 
 
@@ -21,12 +22,13 @@ def generation(preset: str, distil: bool) -> TrainConfig:
         objective=InvEqu(distil, negatives=512 if preset in LAPTOP else 6400),
         epochs=epochs,
         batch_size=64 if preset == "cifar" else 32,
-        augment=AugmentConfig(crop="pad", padding=8 if preset in ("paper", "tiered") else 4, jitter=1.0),
+        augment=AugmentConfig(crop="pad", padding=padding(preset), jitter=1.0),
         optimizer=OptimizerConfig(learning_rate=0.05, nesterov=False, schedule="step", milestones=milestones),
         validation=ValidationConfig(every=6000, keep="last"),
     )
     if preset in LAPTOP:
-        shorten(stage, steps=200 if preset == "demo" else 2000, batch_size=12, learning_rate=3e-3)
+        steps = {"demo": 200, "small": 2000, "conv4": 3000}[preset]
+        shorten(stage, steps, batch_size=12, learning_rate=3e-3)
         stage.optimizer.name, stage.optimizer.weight_decay = "adam", 0
     if preset == "finetune":
         stage.objective = InvEqu(distil, negatives=512, fresh=False)

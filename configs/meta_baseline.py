@@ -3,6 +3,7 @@
     python -m fsljax.main --config configs/meta_baseline.py                        # demo
     python -m fsljax.main --config configs/meta_baseline.py:small --data DIR       # two cores
     python -m fsljax.main --config configs/meta_baseline.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/meta_baseline.py:conv4 --data DIR       # hours, at 84 px
     python -m fsljax.main --config configs/meta_baseline.py --data DIR             # paper: an accelerator
 
 The authors train a model for each shot. For five, add --config.train.objective.shot=5,

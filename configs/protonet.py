@@ -3,6 +3,7 @@
     python -m fsljax.main --config configs/protonet.py                        # demo: synthetic scenes
     python -m fsljax.main --config configs/protonet.py:small --data DIR       # real photos, two cores
     python -m fsljax.main --config configs/protonet.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/protonet.py:conv4 --data DIR       # hours, at 84 px
     python -m fsljax.main --config configs/protonet.py --data DIR             # paper: an accelerator
 
 Measured and published figures are in docs/results.md.
@@ -10,7 +11,7 @@ Measured and published figures are in docs/results.md.
 
 from fsljax.config import AugmentConfig, Config, TrainConfig, ValidationConfig
 from fsljax.core.settings import Suggested
-from fsljax.presets import LAPTOP, base_config, finetune, shorten
+from fsljax.presets import LAPTOP, base_config, finetune, padding, shorten
 from fsljax.training.objectives import ProtoNet
 
 
@@ -23,8 +24,9 @@ def get_config(preset: str = "demo") -> Config:
     )
     if preset in LAPTOP:
         config.train.objective = ProtoNet(way=16, shot=3, queries=3)
-        config.train.augment = AugmentConfig(crop="pad")
-        shorten(config.train, steps=600 if preset == "demo" else 1500, batch_size=96, learning_rate=0.05)
+        config.train.augment = AugmentConfig(crop="pad", padding=padding(preset))
+        steps = {"demo": 600, "small": 1500, "conv4": 8000}[preset]
+        shorten(config.train, steps, batch_size=96, learning_rate=0.05)
     elif preset == "finetune":
         config.train.objective = ProtoNet(way=8, shot=3, queries=5)
         finetune(config.train)

@@ -3,6 +3,7 @@
     python -m fsljax.main --config configs/rfs.py                        # demo
     python -m fsljax.main --config configs/rfs.py:small --data DIR       # two cores
     python -m fsljax.main --config configs/rfs.py:finetune --data DIR    # the same, pretrained
+    python -m fsljax.main --config configs/rfs.py:conv4 --data DIR       # hours, at 84 px
     python -m fsljax.main --config configs/rfs.py --data DIR             # paper: an accelerator
 
 For the teacher alone, add --config.train.objective=none. `tiered` keeps miniImageNet's recipe.
@@ -18,7 +19,7 @@ from fsljax.config import (
     ValidationConfig,
 )
 from fsljax.config_files import load_config
-from fsljax.presets import LAPTOP, finetune, shorten
+from fsljax.presets import LAPTOP, finetune, padding, shorten
 from fsljax.training.objectives import LinearBaseline, Rfs
 
 
@@ -27,12 +28,13 @@ def generation(objective: ObjectiveConfig, preset: str) -> TrainConfig:
         objective=objective,
         epochs=100,
         batch_size=64,
-        augment=AugmentConfig(crop="pad", padding=4 if preset in (*LAPTOP, "cifar") else 8, jitter=1.0),
+        augment=AugmentConfig(crop="pad", padding=8 if preset == "finetune" else padding(preset), jitter=1.0),
         optimizer=OptimizerConfig(learning_rate=0.05, nesterov=False, schedule="step", milestones=(0.6, 0.8)),
         validation=ValidationConfig(every=6000, keep="last"),
     )
     if preset in LAPTOP:
-        shorten(stage, steps=600 if preset == "demo" else 6000, batch_size=64, learning_rate=0.05)
+        steps = {"demo": 600, "small": 6000, "conv4": 12_000}[preset]
+        shorten(stage, steps, batch_size=64, learning_rate=0.05)
     if preset == "finetune":
         finetune(stage, steps=200)
     return stage

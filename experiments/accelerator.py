@@ -20,24 +20,25 @@ from pathlib import Path
 
 from experiments import benchmark
 
-TESTS = ("tests/methods", "tests/training/test_step.py")
+TESTS = ("tests/methods", "tests/training/test_step.py", "tests/data/test_resize.py")
 _PACKAGES = ("jax", "flax", "optax", "torch", "torchvision", "scikit-learn")
 # A TPU admits one process at a time, so this one asks another and never starts JAX's backend itself.
 _PROBE = """
 import json, jax
-from experiments.speed.networks import INFERENCE, TRAINING
+from experiments.speed.networks import workloads
 from fsljax.core import sharding
-print(json.dumps([jax.default_backend(), sharding.describe(), [*TRAINING, *INFERENCE]]))
+print(json.dumps([jax.default_backend(), sharding.describe(), len(workloads())]))
 """
 
 
 def report(args: argparse.Namespace) -> Iterator[str]:
     start = time.monotonic()
     deadline = start + 60 * args.minutes
-    answer, fault = benchmark.run_until([sys.executable, "-c", _PROBE], deadline)
-    if fault:
-        sys.exit(f"Starting JAX {fault}.")
-    backend, devices, workloads = json.loads(answer.splitlines()[-1])
+    probe = benchmark.Child([sys.executable, "-c", _PROBE], deadline)
+    answer = list(probe.lines())
+    if probe.fault:
+        sys.exit(f"Starting JAX {probe.fault}.")
+    backend, devices, workloads = json.loads(answer[-1])
     versions = {each.name.lower(): each.version for each in list(importlib.metadata.distributions())[::-1]}
     yield (
         f"{devices} and {os.cpu_count()} cores, {datetime.date.today()}. Python {platform.python_version()}, "
@@ -48,9 +49,9 @@ def report(args: argparse.Namespace) -> Iterator[str]:
     )
     with ThreadPoolExecutor() as pool:
         if backend == "gpu" and "torch" in versions and not args.tiny:
-            for name in workloads:  # Minutes of compiling, done while nothing is being timed.
-                code = f"from experiments.speed.networks import compile_rival; compile_rival({name!r})"
-                pool.submit(benchmark.run_until, [sys.executable, "-c", code], deadline)
+            for index in range(workloads):  # Minutes of compiling, done while nothing is being timed.
+                code = f"from experiments.speed.networks import compile_rival; compile_rival({index})"
+                pool.submit(list, benchmark.Child([sys.executable, "-c", code], deadline).lines())
         yield _test(backend, args.tiny, deadline) + "\n"
     yield from benchmark.table(benchmark.GROUPS, args.rounds, args.tiny, deadline)
     yield f"\nIt took {(time.monotonic() - start) / 60:.1f} minutes."
@@ -59,12 +60,15 @@ def report(args: argparse.Namespace) -> Iterator[str]:
 def _test(backend: str, tiny: bool, deadline: float) -> str:
     workers = 0 if tiny or backend == "tpu" else min(os.cpu_count() or 1, 10)
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"-n{workers}", *TESTS]
-    output, fault = benchmark.run_until(
-        command + ["-k", "prototypes"] * tiny, deadline, FSLJAX_TEST_DEVICE="1"
+    tests, summary = (
+        benchmark.Child(command + ["-k", "prototypes"] * tiny, deadline, FSLJAX_TEST_DEVICE="1"),
+        "",
     )
-    print(output, file=sys.stderr, flush=True)
-    summary = output.strip().rpartition("\n")[2]
-    return f"{benchmark.FAILED} the tests {fault}: {summary}" if fault else f"Tests on the device: {summary}."
+    for summary in tests.lines():
+        print(summary, file=sys.stderr, flush=True)
+    if tests.fault:
+        return f"{benchmark.FAILED} the tests {tests.fault}: {summary}"
+    return f"Tests on the device: {summary}."
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Times fsljax beside PyTorch, torchvision and scikit-learn, on whatever device JAX finds.
 
-    python -m experiments.benchmark [training inference evaluations clustering input predicting]
+    python -m experiments.benchmark [training loops inference evaluations clustering input predicting]
 
 Use a quiet machine, and trust the ratios rather than the rates. A row whose rival is not installed says so.
 Each group runs in a process of its own, whose peak memory includes the rival's.
@@ -8,15 +8,17 @@ Each group runs in a process of its own, whose peak memory includes the rival's.
 
 import argparse
 import os
+import queue
 import resource
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 
-GROUPS = ("training", "inference", "evaluations", "clustering", "input")
+GROUPS = ("training", "loops", "inference", "evaluations", "clustering", "input")
 _ALL = (*GROUPS, "predicting")  # The last downloads a model, so it runs only when it is named.
-_COLUMNS = ("Work", "fsljax", "Rivals", "Ratio", "Compiling, s", "Host's peak, GB")
+_COLUMNS = ("Work", "fsljax", "Rivals", "Ratios", "Compiling, s", "Host's peak, GB")
 FAILED = "**No result:**"
 
 
@@ -33,22 +35,45 @@ def table(groups: Sequence[str], rounds: int, tiny: bool, deadline: float | None
     yield "|---" * len(_COLUMNS) + "|"
     command = [sys.executable, "-m", "experiments.benchmark", f"--rounds={rounds}", *["--tiny"] * tiny]
     for group in groups:
-        output, fault = run_until([*command, "--child", group], deadline)
-        yield from (line for line in output.splitlines() if line.startswith("|"))
-        if fault:
-            yield _line([f"{FAILED} {group} {fault}", *[""] * (len(_COLUMNS) - 1)])
+        child = Child([*command, "--child", group], deadline)
+        yield from (line for line in child.lines() if line.startswith("|"))
+        if child.fault:
+            yield _line([f"{FAILED} {group} {child.fault}", *[""] * (len(_COLUMNS) - 1)])
 
 
-def run_until(command: Sequence[str], deadline: float | None, **variables: str) -> tuple[str, str]:
-    """What the command printed, and what went wrong, if anything. `deadline` is a `time.monotonic()`."""
-    # JAX would take most of the GPU's memory, which PyTorch and the other processes need too.
-    env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **variables}
-    limit = None if deadline is None else max(deadline - time.monotonic(), 0)
-    try:
-        done = subprocess.run(command, env=env, stdout=subprocess.PIPE, timeout=limit)
-    except subprocess.TimeoutExpired as late:
-        return (late.stdout or b"").decode(), "ran out of time"
-    return done.stdout.decode(), f"failed with status {done.returncode}" if done.returncode else ""
+class Child:
+    """A command that is killed at `deadline`, which is a `time.monotonic()`."""
+
+    def __init__(self, command: Sequence[str], deadline: float | None, **variables: str):
+        self.command, self.deadline = command, deadline
+        # JAX would take most of the GPU's memory, which PyTorch and the other processes need too.
+        self.env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **variables}
+        self.fault = ""  # What went wrong, once `lines` has ended.
+
+    def lines(self) -> Iterator[str]:
+        """Runs the command, and yields each line as soon as it is printed."""
+        printed = queue.Queue[str | None]()
+        process = subprocess.Popen(self.command, env=self.env, stdout=subprocess.PIPE, encoding="utf-8")
+
+        def forward() -> None:
+            for line in process.stdout:
+                printed.put(line.rstrip("\n"))
+            printed.put(None)
+
+        threading.Thread(target=forward, daemon=True).start()
+        try:
+            while (line := printed.get(timeout=self._seconds_left())) is not None:
+                yield line
+            if status := process.wait(self._seconds_left()):
+                self.fault = f"failed with status {status}"
+        except (queue.Empty, subprocess.TimeoutExpired):
+            self.fault = "ran out of time"
+        finally:
+            process.kill()
+            process.wait()
+
+    def _seconds_left(self) -> float | None:
+        return None if self.deadline is None else max(self.deadline - time.monotonic(), 0)
 
 
 def _line(cells: Sequence[str]) -> str:
@@ -59,11 +84,21 @@ def _measure(group: str, rounds: int, tiny: bool) -> None:
     from fsljax.cli.process import keep_freed_memory
 
     keep_freed_memory()  # Before any thread starts, as the command line does. Both sides gain from it.
-    from experiments.speed import networks, predicting, stages
+    if group == "input" and hasattr(os, "sched_setaffinity"):  # Its rows are for one core.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+    from experiments.speed import loops, networks, predicting, stages
     from experiments.speed.timing import Effort
 
-    rows = networks.training, networks.inference, stages.evaluations, stages.clustering, stages.input_pipeline
-    for row in (*rows, predicting.predicting)[_ALL.index(group)](Effort(rounds, tiny)):
+    rows = {
+        "training": networks.training,
+        "loops": loops.loops,
+        "inference": networks.inference,
+        "evaluations": stages.evaluations,
+        "clustering": stages.clustering,
+        "input": loops.input_pipeline,
+        "predicting": predicting.predicting,
+    }
+    for row in rows[group](Effort(rounds, tiny)):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(_line([*row.cells(), f"{peak / 1e9:.1f}"]), flush=True)
 

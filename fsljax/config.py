@@ -15,9 +15,9 @@ from fsljax.core.settings import (
     Weight,
 )
 from fsljax.models.backbone import BackboneConfig
+from fsljax.models.precision import Precision
 
 Foreground = Literal["none", "cos", "boxes", "ft", "rbd", "mbd"]
-Precision = Literal["auto", "float32", "bfloat16"]
 
 # Far above any published protocol, and low enough that a slip of the finger is refused at once.
 Episodes = Annotated[int, Between(2, 1_000_000)]
@@ -159,12 +159,14 @@ class EvalConfig:
 class RuntimeConfig:
     """Nothing here changes a result, so it may differ each time that a run is resumed."""
 
-    # Input processes a host. -1: none on a CPU, else its cores.
+    # The processes that decode streamed images, on each host. -1: none on a CPU, else its spare cores.
     workers: Annotated[int, Between(-1, 1024)] = -1
     checkpoint_every: Count = 1000  # Steps. Every validation saves too.
     log_every: Count = 50
     profile: bool = False  # Traces ten steps of each stage into its TensorBoard folder.
     compilation_cache: str = ""  # A folder in which compiled programs outlive the process.
+    # Where the decoded training images wait. "auto" takes the first of the other three that has room.
+    images: Literal["auto", "resident", "cached", "streamed"] = "auto"
 
 
 @dataclass
@@ -179,7 +181,9 @@ class Config:
     # Weights to start from: a run, a file or a Hugging Face name. They bring their own architecture and
     # preprocessing, and take from `backbone` only `image_size` and a `pooling` that you set.
     init: str = ""
-    precision: Precision = "auto"  # Of the backbone's training; "auto" is bfloat16 on an accelerator.
+    # What the backbone computes in. "auto" is bfloat16 on an accelerator. On a CPU it is float32, except
+    # for training and COS where bfloat16 is quicker.
+    precision: Precision = "auto"
     pretrain: TrainConfig = field(default_factory=TrainConfig)
     cos: CosConfig = field(default_factory=CosConfig)
     train: TrainConfig = field(default_factory=TrainConfig)

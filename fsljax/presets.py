@@ -1,12 +1,13 @@
 """What the shipped configs share: each preset's data, input size, backbone and evaluation."""
 
-from fsljax.config import Config, EvalConfig, OptimizerConfig, TrainConfig, ValidationConfig
+from fsljax.config import AugmentConfig, Config, EvalConfig, OptimizerConfig, TrainConfig, ValidationConfig
 from fsljax.core.errors import check_choice
 from fsljax.core.settings import Suggested
 from fsljax.models import BackboneConfig
+from fsljax.training.objectives import Cosine
 
-PRESETS = ("demo", "small", "paper", "tiered", "cifar", "finetune")
-LAPTOP = ("demo", "small")
+PRESETS = ("demo", "small", "paper", "tiered", "cifar", "finetune", "conv4")
+LAPTOP = ("demo", "small", "conv4")  # These train Conv-4 from scratch, on a CPU.
 PUBLISHED = {"paper": "miniImageNet", "tiered": "tieredImageNet", "cifar": "CIFAR-FS"}  # And their data.
 
 _STATISTICS = {
@@ -21,7 +22,12 @@ def base_config(name: str, preset: str) -> Config:
     `finetune` ImageNet's ResNet-18."""
     check_choice("preset", preset, PRESETS)
     config = Config(name=name, preset=preset)
-    if preset in LAPTOP:
+    if preset == "conv4":
+        mean, std = _STATISTICS["paper"]
+        config.backbone = BackboneConfig(
+            "conv4", (64, 64, 64, 64), Suggested("flatten"), mean=mean, std=std, crop_fraction=1.0
+        )
+    elif preset in LAPTOP:
         widths, pooling = ((24, 48, 64, 96), "mean") if preset == "demo" else ((32, 64, 96, 128), "flatten")
         config.backbone = BackboneConfig("conv4", widths, Suggested(pooling), image_size=32)
         config.eval = EvalConfig(episodes=600 if preset == "demo" else 2000)
@@ -42,6 +48,24 @@ def shorten(stage: TrainConfig, steps: int, batch_size: int, learning_rate: floa
     stage.steps, stage.batch_size = steps, batch_size
     stage.optimizer = OptimizerConfig(learning_rate=learning_rate)
     stage.validation.every, stage.validation.episodes = -(-steps // 2), 300
+
+
+def padding(preset: str) -> int:
+    """Returns how far `crop="pad"` shifts an image: the usual 8 pixels at 84 px, and otherwise 4."""
+    return 8 if preset in ("paper", "tiered", "conv4") else 4
+
+
+def conv4_classifier(steps: int) -> TrainConfig:
+    """Returns the cosine classifier's stage in the `conv4` preset.
+
+    Conv-4 is too small to fit random resized crops in a few hours, so images are only shifted and flipped.
+    That and the flattened map were chosen on miniImageNet's validation classes.
+    """
+    stage = TrainConfig(
+        Cosine(scale=14, fixed=True), augment=AugmentConfig(crop="pad", padding=padding("conv4"))
+    )
+    shorten(stage, steps, batch_size=64, learning_rate=0.05)
+    return stage
 
 
 def finetune(stage: TrainConfig, steps: int = 100, batch_size: int = 64) -> None:
@@ -65,6 +89,6 @@ def classifier_then_episodes(config: Config, steps: int, batch_size: int) -> Non
         finetune(config.train, steps, batch_size)
         config.train.optimizer.learning_rate /= 25  # As below. The papers lower it a hundredfold or more.
     else:
-        longer = 1 if config.preset == "demo" else 10
+        longer = {"demo": 1, "small": 10, "conv4": 15}[config.preset]
         shorten(config.pretrain, 800 * longer, batch_size=64, learning_rate=0.05)
         shorten(config.train, steps * longer, batch_size, learning_rate=2e-3)

@@ -26,7 +26,7 @@ def test_the_paper_preset_is_the_papers_recipe():
     assert (config.eval.repeats, config.eval.episodes) == (5, 2000)
 
 
-@pytest.mark.parametrize("preset", ["demo", "small"])
+@pytest.mark.parametrize("preset", ["demo", "small", "conv4"])
 def test_the_baseline_gets_as_many_steps_as_cosoc(preset):
     cosoc, cosine = load_config(f"cosoc:{preset}"), load_config(f"cosine:{preset}")
     assert cosine.train.steps == cosoc.pretrain.steps + cosoc.train.steps

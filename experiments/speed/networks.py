@@ -1,111 +1,128 @@
-"""Inference and training steps against PyTorch's, and the training loop against its bare step."""
+"""Each backbone's inference and training step, against PyTorch's with and without autocast."""
 
-import contextlib
-import dataclasses
-import statistics
-import tempfile
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from etils import epath
 from flax import nnx
 
-from fsljax.config import Config, TrainConfig
+from fsljax.config import TrainConfig
 from fsljax.config_files import load_config
-from fsljax.core import sharding
+from fsljax.core import resources, sharding
 from fsljax.data.batches import Batch
 from fsljax.models import BackboneConfig, build_backbone
-from fsljax.training.clock import Clock
-from fsljax.training.logs import MetricsLog, read_metrics
-from fsljax.training.loop import Stage, train
+from fsljax.models.precision import computing_in
 from fsljax.training.objective import Objective, Setup
-from fsljax.training.step import make_step
+from fsljax.training.step import first_state, make_step
 
-from .stages import bare_backbone, photos
-from .timing import Effort, Row, installed, race
+from .stages import bare_backbone
+from .timing import Effort, Row, Side, installed, race_each
 
-# Each workload's size in pixels, and its batch on an accelerator.
-INFERENCE = {"resnet12": (84, 256), "wrn28_10": (80, 64)}
-TRAINING = {"cosine": (84, 128), "exemplar": (84, 256)}
+
+class Workload(NamedTuple):
+    task: str  # "inference", or the name of an objective.
+    backbone: str
+    size: int
+    batch: int
+
+    def __str__(self) -> str:
+        task = self.task if self.task == "inference" else f"{self.task} step"
+        return f"{self.backbone} {task}, {self.size} px, batch {self.batch}"
+
+
+_ON_A_CPU = [
+    Workload(task, *network)
+    for task in ("cosine", "inference")
+    for network in (("conv4", 84, 64), ("resnet12", 84, 16), ("resnet18", 128, 32), ("wrn28_10", 80, 8))
+]
+_ON_A_CPU.insert(2, Workload("exemplar", "resnet12", 84, 16))
+_ON_AN_ACCELERATOR = [
+    Workload("cosine", "resnet12", 84, 128),
+    Workload("exemplar", "resnet12", 84, 256),
+    Workload("inference", "resnet12", 84, 256),
+    Workload("inference", "wrn28_10", 80, 64),
+]
+_TINY = [Workload("exemplar", "conv4", 16, 4), Workload("inference", "conv4", 16, 4)]
+
+
+def workloads(tiny: bool = False) -> list[Workload]:
+    return _TINY if tiny else _ON_AN_ACCELERATOR if sharding.on_accelerator() else _ON_A_CPU
+
+
+def _dtypes() -> list[str]:
+    """An accelerator is timed in its default type alone, and a CPU in each that it has instructions for."""
+    if sharding.on_accelerator():
+        return ["bfloat16"]
+    return ["float32", "bfloat16"] if resources.multiplies_bfloat16() else ["float32"]
+
+
+def _rivals(work: Workload, calls: int, weights: int | None = None) -> dict[str, Side | None]:
+    if not installed("torch"):
+        return {"PyTorch": None}
+    from . import rivals
+
+    # Equal numbers of weights show that the two networks are the same.
+    assert weights in (None, sum(p.numel() for p in rivals.backbone(work.backbone).parameters()))
+    return rivals.sides(*work, calls=calls, dtypes=_dtypes())
 
 
 def inference(effort: Effort) -> Iterator[Row]:
-    for name, (size, batch) in INFERENCE.items():
-        size, batch, calls = effort.pick((16, 2, 1), (size, 16, 1), (size, batch, 2))
-        backbone, theirs = build_backbone(BackboneConfig(name, image_size=size)), {"PyTorch": None}
-        if installed("torch"):
-            from . import rivals
-
-            theirs, parameters = rivals.inference(name, size, batch, calls)
-            assert parameters == sum(p.size for p in jax.tree.leaves(nnx.state(backbone, nnx.Param)))
-        ours, work = bare_backbone(backbone, batch, calls), f"{name} inference, {size} px, batch {batch}"
-        yield race(work, "images", batch * calls, ours, theirs, effort.rounds)
+    for work in workloads(effort.tiny):
+        if work.task == "inference":
+            backbone, calls = (
+                build_backbone(BackboneConfig(work.backbone, image_size=work.size)),
+                effort.pick(1, 1, 4),
+            )
+            weights = sum(p.size for p in jax.tree.leaves(nnx.state(backbone, nnx.Param)))
+            ours = {
+                f"{work}, {dtype}": bare_backbone(computing_in(dtype, backbone), work.batch, calls)
+                for dtype in _dtypes()
+            }
+            yield from race_each(
+                "images", work.batch * calls, ours, _rivals(work, calls, weights), effort.rounds
+            )
 
 
 def training(effort: Effort) -> Iterator[Row]:
-    config = load_config("cosoc:paper")
-    for stage in config.train, config.pretrain:
-        size, batch = TRAINING[stage.objective.name]
-        config.backbone.image_size, stage.batch_size = effort.pick((16, 4), (size, 16), (size, batch))
-        config.backbone.widths = (8,) if effort.tiny else ()
-        stage.steps, stage.foreground = effort.pick(4, 8, 300), "none"
-        yield (step := _step(config, stage, effort))
-        yield _loop(config, stage, step.ours)
-
-
-def _objective(config: Config, stage: TrainConfig) -> Objective:
-    return stage.objective.build(
-        Setup(build_backbone(config.backbone), 64, 38_400, stage.augment, nnx.Rngs(0))
-    )
-
-
-def _step(config: Config, stage: TrainConfig, effort: Effort) -> Row:
     """Our step includes its augmentation. PyTorch's does not, since its users do that on the host."""
-    name, size, batch = stage.objective.name, config.backbone.image_size, stage.batch_size
-    views, calls = stage.objective.views(), effort.pick(1, 1, 10)
-    step, state = make_step(_objective(config, stage), stage.optimizer, stage.steps, 0, "auto")
-    pixels = np.random.default_rng(0).integers(0, 256, (batch, views, size, size, 3), np.uint8)
-    labels = np.arange(batch, dtype=np.int32) % 64
-    data = sharding.shard(Batch._make([pixels, np.ones((batch, views), np.float32), labels, labels]))
+    stages = {stage.objective.name: stage for stage in load_config("cosoc:paper").stages().values()}
+    for work in workloads(effort.tiny):
+        if work.task in stages:
+            stage, calls = stages[work.task], effort.pick(1, 1, 10)
+            stage.batch_size, config = work.batch, BackboneConfig(work.backbone, image_size=work.size)
+            ours = {f"{work}, {dtype}": bare_step(config, stage, dtype, calls) for dtype in _dtypes()}
+            yield from race_each("images", work.batch * calls, ours, _rivals(work, calls), effort.rounds)
 
-    def ours() -> None:
+
+def build_objective(config: BackboneConfig, stage: TrainConfig) -> Objective:
+    return stage.objective.build(Setup(build_backbone(config), 64, 38_400, stage.augment, nnx.Rngs(0)))
+
+
+def bare_step(config: BackboneConfig, stage: TrainConfig, precision: str, calls: int) -> Side:
+    """Trains on one batch that is cropped already, and on the device."""
+    objective, shape = build_objective(config, stage), (stage.batch_size, stage.objective.views())
+    step = make_step(objective, stage.optimizer, steps=1000, seed=0, precision=precision)
+    step = jax.jit(step, donate_argnums=0, out_shardings=sharding.replicated())
+    state = sharding.replicate(first_state(objective, stage.optimizer))
+    pixels = np.random.default_rng(0).integers(
+        0, 256, (*shape, config.image_size, config.image_size, 3), np.uint8
+    )
+    labels = np.arange(stage.batch_size, dtype=np.int32) % 64
+    batch = sharding.shard(Batch(pixels, np.ones(shape, np.float32), labels, labels))
+
+    def run() -> None:
         nonlocal state
         for n in range(calls):
-            state, _ = step(state, data, np.int32(n))
+            state, _ = step(state, batch, np.int32(n))
         jax.block_until_ready(state)
 
-    theirs = {"PyTorch": None}
-    if installed("torch"):
-        from . import rivals
-
-        theirs = rivals.training(name, size, batch, calls)
-    work = f"{name} step, resnet12, {size} px, batch {batch}"
-    return race(work, "images", batch * calls, ours, theirs, effort.rounds)
+    return run
 
 
-def _loop(config: Config, stage: TrainConfig, bare: float) -> Row:
-    """The real loop, with its input workers. Its first half is left out, while they start and run ahead."""
-    runtime = dataclasses.replace(config.runtime, log_every=max(stage.steps // 6, 1))
-    with tempfile.TemporaryDirectory() as folder:
-        run = epath.Path(folder)
-        inputs = Stage("train", run, stage, photos(64, 4), 0, {}, runtime=runtime)
-        with contextlib.closing(MetricsLog(run)) as log:
-            train(_objective(config, stage), inputs, log, Clock())
-        laps = [line for line in read_metrics(run) if "input_wait" in line and line["step"] > stage.steps / 2]
-    rate = statistics.harmonic_mean(lap["images_per_second"] for lap in laps)
-    wait = statistics.mean(lap["input_wait"] for lap in laps)
-    work = f"{stage.objective.name} loop from 500 × 375 JPEGs, waiting {wait:.0%} of the time for input"
-    return Row(work, "images", rate, {"the bare step": bare})
-
-
-def compile_rival(name: str) -> None:
+def compile_rival(index: int) -> None:
     """Leaves one workload in `torch.compile`'s cache on disk."""
     from . import rivals
 
-    if name in TRAINING:
-        sides = rivals.training(name, *TRAINING[name], calls=1)
-    else:
-        sides, _ = rivals.inference(name, *INFERENCE[name], calls=1)
-    if rivals.GPU:
-        sides["`torch.compile`"]()
+    for side in rivals.sides(*_ON_AN_ACCELERATOR[index], calls=1, dtypes=["bfloat16"]).values():
+        side()

@@ -1,7 +1,7 @@
 """The same networks and training steps in PyTorch, set up for speed."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -26,31 +26,56 @@ def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Module
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
 
 
-def backbone(name: str) -> nn.Module:
+def _conv4() -> list[nn.Module]:
+    blocks = [
+        (nn.Conv2d(inputs, 64, 3, padding=1), nn.BatchNorm2d(64), nn.MaxPool2d(2), nn.ReLU(inplace=True))
+        for inputs in (3, 64, 64, 64)
+    ]
+    return [layer for block in blocks for layer in block]
+
+
+def _resnet12() -> list[nn.Module]:
     layers: list[nn.Module] = []
-    if name == "resnet12":
-        for a, b in (3, 64), (64, 160), (160, 320), (320, 640):
-            convs = [(conv(c, b), nn.BatchNorm2d(b), nn.LeakyReLU(0.1, inplace=True)) for c in (a, b, b)]
-            main, shortcut = (
-                nn.Sequential(*sum(convs, ())[:-1]),
-                nn.Sequential(conv(a, b, 1), nn.BatchNorm2d(b)),
-            )
-            layers += [
-                Residual(nn.Identity(), main, shortcut),
-                nn.LeakyReLU(0.1, inplace=True),
-                nn.MaxPool2d(2),
-            ]
-    else:
-        layers, a = [conv(3, 16)], 16
-        for b, stride in [
-            (w, s if n == 0 else 1) for w, s in ((160, 1), (320, 2), (640, 2)) for n in range(4)
-        ]:
-            main = nn.Sequential(conv(a, b, 3, stride), nn.BatchNorm2d(b), nn.ReLU(inplace=True), conv(b, b))
-            before = nn.Sequential(nn.BatchNorm2d(a), nn.ReLU(inplace=True))
-            layers.append(Residual(before, main, conv(a, b, 1, stride) if a != b else None))
-            a = b
-        layers += [nn.BatchNorm2d(640), nn.ReLU(inplace=True)]
-    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    for a, b in (3, 64), (64, 160), (160, 320), (320, 640):
+        convs = [(conv(c, b), nn.BatchNorm2d(b), nn.LeakyReLU(0.1, inplace=True)) for c in (a, b, b)]
+        main, shortcut = nn.Sequential(*sum(convs, ())[:-1]), nn.Sequential(conv(a, b, 1), nn.BatchNorm2d(b))
+        layers += [Residual(nn.Identity(), main, shortcut), nn.LeakyReLU(0.1, inplace=True), nn.MaxPool2d(2)]
+    return layers
+
+
+def _resnet18() -> list[nn.Module]:
+    layers, a = [conv(3, 64, 7, 2), nn.BatchNorm2d(64), nn.MaxPool2d(3, 2, 1), nn.ReLU(inplace=True)], 64
+    for b in 64, 64, 128, 128, 256, 256, 512, 512:
+        stride = 1 if a == b else 2
+        first = conv(a, b, 3, stride), nn.BatchNorm2d(b), nn.ReLU(inplace=True)
+        main = nn.Sequential(*first, conv(b, b), nn.BatchNorm2d(b))
+        shortcut = nn.Sequential(conv(a, b, 1, stride), nn.BatchNorm2d(b)) if a != b else None
+        layers += [Residual(nn.Identity(), main, shortcut), nn.ReLU(inplace=True)]
+        a = b
+    return layers
+
+
+def _wrn() -> list[nn.Module]:
+    layers, a = [conv(3, 16)], 16
+    for b, stride in [(w, s if n == 0 else 1) for w, s in ((160, 1), (320, 2), (640, 2)) for n in range(4)]:
+        main = nn.Sequential(conv(a, b, 3, stride), nn.BatchNorm2d(b), nn.ReLU(inplace=True), conv(b, b))
+        before = nn.Sequential(nn.BatchNorm2d(a), nn.ReLU(inplace=True))
+        layers.append(Residual(before, main, conv(a, b, 1, stride) if a != b else None))
+        a = b
+    return [*layers, nn.BatchNorm2d(640), nn.ReLU(inplace=True)]
+
+
+# Each network's layers, and the length of its feature.
+_NETWORKS = {
+    "conv4": (_conv4, 64),
+    "resnet12": (_resnet12, 640),
+    "resnet18": (_resnet18, 512),
+    "wrn28_10": (_wrn, 640),
+}
+
+
+def backbone(name: str) -> nn.Module:
+    network = nn.Sequential(*_NETWORKS[name][0](), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     return network.to(DEVICE, memory_format=torch.channels_last)
 
 
@@ -58,33 +83,27 @@ def random_images(batch: int, size: int) -> torch.Tensor:
     return torch.rand(batch, 3, size, size, device=DEVICE).to(memory_format=torch.channels_last)
 
 
-def inference(name: str, size: int, batch: int, calls: int) -> tuple[Sides, int]:
-    """Also the number of parameters, which shows that the network is ours."""
-    network, images = backbone(name).eval().requires_grad_(False), random_images(batch, size)
-    sides = _sides(lambda: network(images), lambda _: None, calls, amp=False)
-    return sides, sum(p.numel() for p in network.parameters())
+def sides(task: str, name: str, size: int, batch: int, calls: int, dtypes: Sequence[str]) -> Sides:
+    """Returns the work in each type, with bfloat16 through autocast. A GPU also tries `torch.compile`."""
+    if task == "inference":
+        network, images = backbone(name).eval().requires_grad_(False), random_images(batch, size)
+        forward, finish = lambda: network(images), lambda _: None
+    else:
+        labels = torch.arange(batch, device=DEVICE) % 64
+        network, forward = {"cosine": _cosine, "exemplar": _exemplar}[task](name, labels, size)
+        optimizer = torch.optim.SGD(
+            network.parameters(), 0.01, 0.9, weight_decay=5e-4, nesterov=True, fused=GPU
+        )
 
+        def finish(loss: torch.Tensor) -> None:
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
 
-def training(objective: str, size: int, batch: int, calls: int) -> Sides:
-    labels = torch.arange(batch, device=DEVICE) % 64
-    network, loss = {"cosine": _cosine, "exemplar": _exemplar}[objective](labels, size)
-    optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=5e-4, nesterov=True, fused=GPU)
-
-    def update(value: torch.Tensor) -> None:
-        optimizer.zero_grad()
-        value.backward()
-        optimizer.step()
-
-    return _sides(loss, update, calls, amp=GPU)
-
-
-def _sides(
-    forward: Callable[[], torch.Tensor], finish: Callable[[torch.Tensor], None], calls: int, amp: bool
-) -> Sides:
-    def side(function: Callable[[], torch.Tensor]) -> Callable[[], None]:
+    def side(function: Callable[[], torch.Tensor], autocast: bool) -> Callable[[], None]:
         def run() -> None:
             for _ in range(calls):
-                with torch.autocast(DEVICE, torch.bfloat16, enabled=amp):
+                with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
                     result = function()
                 finish(result)
             if GPU:
@@ -92,15 +111,14 @@ def _sides(
 
         return run
 
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = amp
-    if GPU:
-        return {"PyTorch": side(forward), "`torch.compile`": side(torch.compile(forward))}
-    return {"PyTorch on the CPU": side(forward)}
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+    names = {"float32": "PyTorch", "bfloat16": "PyTorch with autocast"}
+    found = {names[dtype]: side(forward, autocast=dtype == "bfloat16") for dtype in dtypes}
+    return found | ({"`torch.compile`": side(torch.compile(forward), autocast=True)} if GPU else {})
 
 
-def _cosine(labels: torch.Tensor, size: int) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
-    network, head = backbone("resnet12"), nn.Linear(640, 64, bias=False).to(DEVICE)
+def _cosine(name: str, labels: torch.Tensor, size: int) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
+    network, head = backbone(name), nn.Linear(_NETWORKS[name][1], 64, bias=False).to(DEVICE)
     images = random_images(len(labels), size)
 
     def loss() -> torch.Tensor:
@@ -109,9 +127,10 @@ def _cosine(labels: torch.Tensor, size: int) -> tuple[nn.Module, Callable[[], to
     return nn.ModuleList([network, head]), loss
 
 
-def _exemplar(labels: torch.Tensor, size: int) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
-    head = nn.Linear(640, 640), nn.ReLU(), nn.Linear(640, 128)
-    encoder = nn.Sequential(backbone("resnet12"), *head).to(DEVICE)
+def _exemplar(name: str, labels: torch.Tensor, size: int) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
+    dim = _NETWORKS[name][1]
+    head = nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, 128)
+    encoder = nn.Sequential(backbone(name), *head).to(DEVICE)
     trailing, images = copy.deepcopy(encoder).requires_grad_(False), random_images(len(labels), size)
     queue = F.normalize(torch.randn(65_536, 128, device=DEVICE))
     queued = torch.randint(64, (len(queue),), device=DEVICE)

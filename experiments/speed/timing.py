@@ -31,17 +31,16 @@ class Row:
     compile_seconds: float | None = None
 
     def cells(self) -> list[str]:
-        """The ratio is to the fastest rival."""
+        """There is one ratio for each rival, in their order."""
         rivals = [
             f"{_figure(rate)}, {name}" if rate else f"{name} is not installed"
             for name, rate in self.rivals.items()
         ]
-        best = max(filter(None, self.rivals.values()), default=None)
         return [
             self.work,
             f"{_figure(self.ours)} {self.unit}/s",
             "; ".join(rivals),
-            f"{self.ours / best:.2f}" if best else "",
+            "; ".join(f"{self.ours / rate:.2f}" for rate in self.rivals.values() if rate),
             "" if self.compile_seconds is None else f"{self.compile_seconds:.0f}",
         ]
 
@@ -61,10 +60,18 @@ def seconds(work: Side) -> float:
 
 
 def race(work: str, unit: str, count: int, ours: Side, rivals: Mapping[str, Side | None], rounds: int) -> Row:
-    """Median rates, after a first call of each side."""
-    sides = {"": ours} | {name: side for name, side in rivals.items() if side}
+    return race_each(unit, count, {work: ours}, rivals, rounds)[0]
+
+
+def race_each(
+    unit: str, count: int, ours: Mapping[str, Side], rivals: Mapping[str, Side | None], rounds: int
+) -> list[Row]:
+    """Returns a row for each of our sides, with median rates that leave out the first call of each side."""
+    sides = {**ours} | {name: side for name, side in rivals.items() if side}
     first = {name: seconds(side) for name, side in sides.items()}
     samples = [{name: seconds(side) for name, side in sides.items()} for _ in range(rounds)]
     medians = {name: statistics.median(sample[name] for sample in samples) for name in sides}
     rates = {name: count / medians[name] if name in sides else None for name in rivals}
-    return Row(work, unit, count / medians[""], rates, max(first[""] - medians[""], 0))
+    return [
+        Row(work, unit, count / medians[work], rates, max(first[work] - medians[work], 0)) for work in ours
+    ]

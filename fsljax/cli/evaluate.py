@@ -78,6 +78,12 @@ def _shared_flags(
         "--split",
         help="train, val or test (the default); an unsplit set is whole, unless this splits a benchmark",
     )
+    parser.add_argument(
+        "--precision",
+        choices=("auto", "float32", "bfloat16"),
+        default="auto",
+        help="what the backbone computes in (default: bfloat16 on an accelerator, float32 on a CPU)",
+    )
     parser.add_argument("--seed", default=0, help="of the episodes and crops")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
     add_layout_flags(parser)
@@ -95,7 +101,7 @@ def _opener(args: argparse.Namespace, data: list[str], **choices: Any) -> "Opene
         layout = layout_of(args).settings() if path in data else {}
         return DataConfig(path, skip_unreadable=args.skip_unreadable, **layout)
 
-    choices["published_split"] = bool(args.split)
+    choices |= {"published_split": bool(args.split), "precision": args.precision}
     if not args.backbone:
         return Opener(None, None, {}, reading, **choices)
     size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)

@@ -28,7 +28,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--config",
         metavar="FILE[:PRESET]",
         help="a file, or a shipped config such as cosoc or tcpr. Presets: demo (the default without --data), "
-        "paper (the default with it), tiered, cifar, and for a laptop finetune (from ImageNet) or small",
+        "paper (the default with it), tiered, cifar, and for a laptop small, conv4 or finetune",
     )
     parser.add_argument(
         "--data", help="a data set's folder, tfds:NAME, or the synthetic scenes (the default)"
@@ -105,7 +105,7 @@ def _fresh(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config
         if not (args.print_config or args.mode != "train" or sharding.on_accelerator()):
             raise UserError(
                 "With --data the default preset is `paper`, which would take months without an accelerator. "
-                f"Name one: {spec}:small and {spec}:finetune suit a laptop, and {spec}:paper insists."
+                f"Name one: {spec}:small, :conv4 and :finetune suit a laptop, and {spec}:paper insists."
             )
         spec += ":paper"
     config = load_config(spec, overrides)

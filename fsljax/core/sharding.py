@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -11,11 +12,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fsljax.core import cluster
+from fsljax.core import cluster, resources
 from fsljax.core.errors import UserError
 
 T = TypeVar("T")
 _ANSWER_BYTES = 8192
+_CPU_SHARE = 0.85  # Of a machine's memory. Python and the system need the rest.
 
 
 @functools.cache
@@ -32,8 +34,9 @@ def replicated() -> NamedSharding:
     return NamedSharding(_mesh(devices()), PartitionSpec())
 
 
-def by_rows() -> NamedSharding:
-    return NamedSharding(_mesh(devices()), PartitionSpec("data"))
+def by_rows(axis: int = 0) -> NamedSharding:
+    """Splits an array over the devices along the axis that holds a batch's rows."""
+    return NamedSharding(_mesh(devices()), PartitionSpec(*[None] * axis, "data"))
 
 
 def replicate(tree: Any) -> Any:
@@ -53,9 +56,9 @@ def host_rows(count: int) -> slice:
     return slice(jax.process_index() * share, (jax.process_index() + 1) * share)
 
 
-def shard(rows: Any) -> Any:
+def shard(rows: Any, axis: int = 0) -> Any:
     """One batch over all devices, from each host's `host_rows`."""
-    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(by_rows(), x), rows)
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(by_rows(axis), x), rows)
 
 
 def on_each_device(function: Callable[..., Any], shared: int, split: int) -> Callable[..., Any]:
@@ -68,7 +71,14 @@ def on_each_device(function: Callable[..., Any], shared: int, split: int) -> Cal
 
 
 def on_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
+    return devices()[0].platform != "cpu"
+
+
+def device_memory() -> float:
+    """Returns the bytes that programs may use on one device, which all hosts agree on."""
+    if on_accelerator():
+        return agree((jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf))
+    return agree(_CPU_SHARE * resources.memory() / jax.local_device_count())
 
 
 def on_lone_cpu() -> bool:

@@ -10,6 +10,8 @@ Boxes = Float[np.ndarray, "*batch 4"]
 Sizes = Int[np.ndarray, "*batch 2"]
 
 WHOLE_IMAGE = np.array([0, 0, 1, 1], np.float32)
+MAX_ASPECT = 4 / 3  # Of a random crop: its longer side over its shorter.
+MIN_AREA = 0.08  # The usual least share of an image that a random crop covers.
 _TRIES = 10
 DRAWS = 2 * _TRIES + 2  # The random numbers that one crop uses.
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
@@ -18,7 +20,7 @@ _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.B
 def random_boxes(
     draws: Float[np.ndarray, "*batch draws"],
     sizes: Sizes,
-    min_area: float = 0.08,
+    min_area: float = MIN_AREA,
     within: Boxes = WHOLE_IMAGE,
 ) -> Boxes:
     """Random resized crops, distributed as torchvision's, but with sides that need not be whole pixels.
@@ -30,12 +32,12 @@ def random_boxes(
     region = (extent * sizes)[..., None, :]
     least = np.minimum(min_area / extent.prod(-1), 1)[..., None]
     area = (least + (1 - least) * draws[..., :_TRIES]) * region.prod(-1)
-    aspect = (4 / 3) ** (2 * draws[..., _TRIES : 2 * _TRIES] - 1)
+    aspect = MAX_ASPECT ** (2 * draws[..., _TRIES : 2 * _TRIES] - 1)
     sides = np.sqrt(np.stack([area * aspect, area / aspect], -1)) / region
     fits = (sides <= 1).all(-1)
     first = np.take_along_axis(sides, fits.argmax(-1)[..., None, None], -2)[..., 0, :]
     # If no try fits: the largest central crop whose aspect ratio is allowed.
-    largest = np.minimum(region[..., ::-1] * (4 / 3) / region, 1)[..., 0, :]
+    largest = np.minimum(region[..., ::-1] * MAX_ASPECT / region, 1)[..., 0, :]
     found = fits.any(-1, keepdims=True)
     side = np.where(found, first, largest)
     corner = (1 - side) * np.where(found, draws[..., 2 * _TRIES : DRAWS], 0.5)
@@ -43,7 +45,7 @@ def random_boxes(
     return np.concatenate(corners, -1).clip(0, 1).astype(np.float32)
 
 
-def spread_boxes(count: int, min_area: float = 0.08) -> Float[np.ndarray, "count 4"]:
+def spread_boxes(count: int, min_area: float = MIN_AREA) -> Float[np.ndarray, "count 4"]:
     """One set for every image, since a single random draw may be a poor one.
 
     Areas are evenly spaced over a random crop's usual range. The smallest box is central, and the others
@@ -96,10 +98,15 @@ def iou(a: Boxes, b: Boxes) -> Float[np.ndarray, "*batch"]:
 def cut(
     image: Image.Image, boxes: Iterable[Float[np.ndarray, "4"]], size: int, interpolation: str = "bilinear"
 ) -> UInt8[np.ndarray, "box size size 3"]:
-    """Each box resized to a square, with antialiasing. A box with x0 > x1 comes out mirrored."""
-    crops = []
-    for x0, y0, x1, y1 in np.asarray(boxes).tolist():
-        box = min(x0, x1) * image.width, y0 * image.height, max(x0, x1) * image.width, y1 * image.height
-        pixels = np.asarray(image.resize((size, size), _FILTERS[interpolation], box))
-        crops.append(pixels[:, ::-1] if x0 > x1 else pixels)
-    return np.stack(crops)
+    """Resizes each box to a square on the host. `fsljax.data.resize` does the same on the device."""
+    return np.stack([resized(image, box, (size, size), interpolation) for box in np.asarray(boxes)])
+
+
+def resized(
+    image: Image.Image, box: Float[np.ndarray, "4"], shape: tuple[int, int], interpolation: str
+) -> UInt8[np.ndarray, "height width 3"]:
+    """Resizes a box to this width and height, with antialiasing. A box with x0 > x1 comes out mirrored."""
+    x0, y0, x1, y1 = box.tolist()
+    edges = min(x0, x1) * image.width, y0 * image.height, max(x0, x1) * image.width, y1 * image.height
+    pixels = np.asarray(image.resize(shape, _FILTERS[interpolation], edges))
+    return pixels[:, ::-1] if x0 > x1 else pixels

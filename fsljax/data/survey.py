@@ -7,14 +7,12 @@ import hashlib
 import json
 import logging
 import threading
-import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fsljax.core import resources
+from fsljax.core import threads
 from fsljax.data.dataset import ImageSet, Records
 from fsljax.data.images import UnreadableImage, is_blank, load, read, shown
 from fsljax.data.scale import FULL_RANGE, Extent, Scale, extent, scale_of, suits
@@ -23,7 +21,6 @@ from fsljax.data.tables import path_key
 logger = logging.getLogger(__name__)
 
 MEMORY = 512 * 2**20  # Bytes that a set may take up in memory.
-THREADS = min(resources.cores(), 16)
 _SHOWN = 10  # Bad files named in a message.
 _PROBES = 32  # Images looked at, to see if a set with an index needs a scale.
 
@@ -99,7 +96,7 @@ def read_all(
             if reduce == 1:
                 decoded.add(index, np.asarray(pixels))
 
-    _in_threads(visit, len(images))
+    threads.visit_all(visit, range(len(images)))
     given = scale or {}
     scale = {**(images.scale or {}), **given}
     if not apart and any(kind not in scale for kind, _, _ in extents.values()):
@@ -171,7 +168,7 @@ def _extents(*sets: ImageSet) -> list[Extent]:
                 found.append(extent(pixels))
 
     for images in sets:
-        _in_threads(functools.partial(visit, images), len(images))
+        threads.visit_all(functools.partial(visit, images), range(len(images)))
     return found
 
 
@@ -205,24 +202,3 @@ class _Cache:
         items = [self.items[index] for index in sorted(self.items)]
         forms = {None if isinstance(item, bytes) else (item.shape, item.dtype) for item in items}
         return np.stack(items) if len(forms) == 1 and None not in forms else items
-
-
-def _in_threads(visit: Callable[[int], None], count: int) -> None:
-    """Threads pay for large images and slow disks. For thumbnails they only fight over the GIL."""
-
-    def timed(index: int) -> float:
-        start = time.perf_counter()
-        visit(index)
-        return time.perf_counter() - start
-
-    done = 0
-    while done < count:
-        probe = range(done, min(done + 5, count))
-        block = range(probe.stop, min(done + 4096, count))
-        if np.median([timed(index) for index in probe]) < 5e-4:
-            for index in block:
-                visit(index)
-        else:
-            with ThreadPoolExecutor(THREADS) as pool:
-                list(pool.map(visit, block))
-        done = block.stop

@@ -34,6 +34,7 @@ class Outcome:
     predictions: Predictions
     trials: Sequence[dict[str, Any]] = ()  # What was tried on validation classes.
     views: dict[str, Any] | None = None  # Those that were really used, if a file decided them.
+    precision: str | None = None  # What the backbone computed in, unless a feature file does not say.
 
     @property
     def accuracies(self) -> Float[np.ndarray, " episode"]:
@@ -69,10 +70,12 @@ def compare(
     for (text, shot), (method, trials) in chosen.items():
         method = method.bind(given_for(method.needs, bank, backbone))
         if isinstance(source, Extractor):
-            views = method.views.describe() | {"size": method.views.size or source.backbone.config.image_size}
+            used, precision = method.views.at(source.precision)
+            views = used.describe() | {"size": used.size or source.backbone.config.image_size}
         else:
-            views = source.narrowed(method.asked_views).views
-        outcomes.append(Outcome(method, whole[shot], stacked(predictions[text, shot], 0), trials, views))
+            views, precision = source.narrowed(method.asked_views).views, source.origin.get("precision", "")
+        answers = stacked(predictions[text, shot], 0)
+        outcomes.append(Outcome(method, whole[shot], answers, trials, views, precision or None))
     return outcomes
 
 

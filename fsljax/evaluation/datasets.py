@@ -8,12 +8,12 @@ from typing import Any
 
 from etils import epath
 
-from fsljax.config import DataConfig, EvalConfig
+from fsljax.config import DataConfig, EvalConfig, Precision
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark, marks, seen_classes
 from fsljax.data.dataset import SPLITS, WHOLE
-from fsljax.data.survey import warn_if_shrunk
+from fsljax.data.survey import fingerprint, warn_if_shrunk
 from fsljax.evaluation import results
 from fsljax.evaluation.compare import Outcome, check_protocol, compare
 from fsljax.evaluation.method import parse_method
@@ -21,6 +21,7 @@ from fsljax.features.bank import bank_features, holds_images_of
 from fsljax.features.extract import Extractor, Source
 from fsljax.features.files import Features, is_feature_file, load_features
 from fsljax.models import Backbone
+from fsljax.models.precision import extraction_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Opener:
     val: str | None = None
     stored_bank: Callable[[Backbone], Features | None] = lambda backbone: None  # That of the backbone's run.
     published_split: bool = False  # A benchmark that comes unsplit is split as published, not taken whole.
+    precision: Precision = "auto"
 
     def benchmark(self, path: str) -> Benchmark:
         if self.backbone is None:
@@ -73,9 +75,8 @@ class Opener:
     def extractor(self, data: Benchmark, split: str, boxes: bool = False) -> Extractor:
         assert self.backbone is not None
         images = data.with_boxes(split) if boxes else data[split]
-        return Extractor(
-            self.backbone, images, data.name if split == WHOLE else f"{data.name}/{split}", self.cache
-        )
+        name = data.name if split == WHOLE else f"{data.name}/{split}"
+        return Extractor(self.backbone, images, name, self.cache, self.precision)
 
     def source(self, path: str, split: str, boxes: bool = False) -> Source:
         """`split` of the data, or all of it if it has no splits."""
@@ -86,7 +87,14 @@ class Opener:
 
     def bank(self, data: Benchmark | None = None) -> Source | None:
         """The user's choice, or else the run's stored bank, or else the train split of `data`."""
-        return self._shared_bank or (self.extractor(data, "train") if data and "train" in data else None)
+        bank = self._shared_bank
+        if data is None or "train" not in data:
+            return bank
+        dtype = extraction_dtype(self.precision)
+        if bank and not self.base and bank.origin.get("precision", "float32") != dtype:
+            # The run's bank is made again at the precision that is asked for, if its images are at hand.
+            bank = None if bank.origin["data_fingerprint"] == fingerprint(data["train"]) else bank
+        return bank or self.extractor(data, "train")
 
     @functools.cached_property
     def _shared_bank(self) -> Source | None:

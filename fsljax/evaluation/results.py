@@ -33,6 +33,7 @@ def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> l
             "repeats": protocol.repeats,
             "disjoint": protocol.disjoint,
             "transductive": outcome.method.needs.queries,
+            "precision": outcome.precision,
             "accuracy": accuracy,
             "ci95": ci95,
         }

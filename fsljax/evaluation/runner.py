@@ -17,7 +17,7 @@ from fsljax.data.episodes import AnyEpisodes
 from fsljax.evaluation.method import Method
 from fsljax.features.bank import given_for
 from fsljax.features.files import Features
-from fsljax.learners import Learner, Needs, Rows, Task
+from fsljax.learners import Given, Learner, Needs, Rows, Task
 from fsljax.learners.driver import Shape, answer, nan_scores
 from fsljax.models import Backbone
 
@@ -38,22 +38,14 @@ def evaluate(
     copies = _copies.setdefault(features, {})  # Methods that are compared share this copy.
     if (devices := sharding.replicated()) not in copies:
         copies[devices] = sharding.replicate(features.rows)
-    chunk, block = _chunk_sizes(
-        method.needs, episodes, features.rows, 0 if given.bank is None else len(given.bank)
-    )
+    predict, chunk = program(method.needs, episodes, features.rows, given)
     # The last chunk wraps round to the first episodes, so that all have one shape.
     numbers = np.arange(len(episodes) + -len(episodes) % chunk, dtype=np.int32).reshape(-1, chunk)
     numbers = numbers[:, sharding.host_rows(chunk)] % len(episodes)
-    columns = episodes.support, episodes.support_labels, episodes.query, episodes.query_labels
-    balanced = bool((episodes.query_labels >= 0).all())
-    edges = tuple(np.cumsum([column.shape[1] for column in columns]).tolist())
-    predict = _compiled(Shape.of(episodes.support_labels, episodes.way), edges, balanced, block, devices)
     constants = sharding.replicate((method.bind(given).learner, np.uint32(seed)))
 
     def run(n: Int[np.ndarray, " episode"]) -> np.ndarray:
-        # One array, since sending each takes as long as several episodes.
-        table = np.column_stack([*(column[n] for column in columns), n]).astype(np.int32, copy=False)
-        return np.asarray(predict(*constants, copies[devices], sharding.shard(table)))
+        return np.asarray(predict(*constants, copies[devices], sharding.shard(episode_table(episodes, n))))
 
     # XLA keeps small kernels on one core, so a lone CPU runs their chunks side by side. The others must go
     # one at a time: LAPACK's routines wait for XLA's threads, and two callers can hold them all.
@@ -70,6 +62,24 @@ def evaluate(
     if ((predictions := np.concatenate(results)[: len(episodes)]) < 0).any():
         raise nan_scores(method.text)
     return predictions
+
+
+def program(needs: Needs, episodes: AnyEpisodes, rows: Rows, given: Given) -> tuple[Any, int]:
+    """Returns the jitted `predict(learner, seed, rows, table)`, and how many episodes its table holds."""
+    chunk, block = _chunk_sizes(needs, episodes, rows, 0 if given.bank is None else len(given.bank))
+    balanced = bool((episodes.query_labels >= 0).all())
+    edges = tuple(np.cumsum([column.shape[1] for column in _columns(episodes)]).tolist())
+    shape = Shape.of(episodes.support_labels, episodes.way)
+    return _compiled(shape, edges, balanced, block, sharding.replicated()), chunk
+
+
+def episode_table(episodes: AnyEpisodes, n: Int[np.ndarray, " episode"]) -> Int[np.ndarray, "episode column"]:
+    """Puts these episodes into one array, since sending an array takes as long as several episodes."""
+    return np.column_stack([*(column[n] for column in _columns(episodes)), n]).astype(np.int32, copy=False)
+
+
+def _columns(episodes: AnyEpisodes) -> tuple[np.ndarray, ...]:
+    return episodes.support, episodes.support_labels, episodes.query, episodes.query_labels
 
 
 def accuracies(predictions: Predictions, episodes: AnyEpisodes) -> Float[np.ndarray, " episode"]:

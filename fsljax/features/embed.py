@@ -10,13 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, Int, UInt8
 
 from fsljax.core import resources, sharding
-from fsljax.data import crops
+from fsljax.data.canvases import shape_for_crops
 from fsljax.data.dataset import ImageSet
+from fsljax.features.cutters import DeviceCutter, HostCutter, Job
 from fsljax.models import Backbone
 from fsljax.models.layers import with_bfloat16_products
+from fsljax.models.precision import computing_in
 
 Readout = Callable[[Backbone, Array], Any]  # An array for each image, or a tuple of them.
 
@@ -28,65 +30,94 @@ def unwatched(images: int) -> None:
     """No progress is shown. Unlike a lambda, this can be pickled."""
 
 
-def _feature(backbone: Backbone, pixels: Array) -> Array:
+def feature(backbone: Backbone, pixels: Array) -> Array:
     return backbone(pixels)
 
 
 @dataclasses.dataclass
 class Embedder:
-    """A call's batches have one shape, so it compiles once. Only rounding depends on the batch."""
+    """A call's batches have one shape, so it compiles once. Only rounding depends on the batch.
+
+    An image with a view or two is cut on the host, exactly as its backbone's own preprocessing does it. The
+    many crops of a data set's images are cut on the device instead: see `for_crops`.
+    """
 
     backbone: Backbone
     advance: Callable[[int], None] = unwatched
+    canvas: tuple[int, int] | None = dataclasses.field(default=None, kw_only=True)  # Its width and height.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("_forward", "in_bfloat16")}
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def for_crops(self, images: ImageSet, min_area: float, size: int = 0) -> "Embedder":
+        """Returns an embedder that crops these images on the device, down to `min_area` of an image."""
+        largest, size = np.asarray(images.sizes).max(0), size or self.backbone.config.image_size
+        return dataclasses.replace(self, canvas=shape_for_crops(largest, size, min_area))
 
     @functools.cached_property
     def _forward(self) -> Callable[[Array, Readout], Any]:
         graph, state = nnx.split(self.backbone)
         # A call would otherwise spend milliseconds on flattening the state and hashing the graph.
         weights, structure = jax.tree.flatten(sharding.replicate(state))
-        return functools.partial(_compiled(graph, structure, sharding.replicated()), weights)
+        return functools.partial(compiled_forward(graph, structure, sharding.replicated()), weights)
 
     @functools.cached_property
     def in_bfloat16(self) -> "Embedder":
-        return Embedder(with_bfloat16_products(self.backbone), self.advance)
+        """A CPU gains only in the linear layers, so it rounds nothing else."""
+        if sharding.on_accelerator():
+            return dataclasses.replace(self, backbone=computing_in("bfloat16", self.backbone))
+        return dataclasses.replace(self, backbone=with_bfloat16_products(self.backbone))
 
     def __call__(
         self,
         images: ImageSet,
         boxes: Float[np.ndarray, "image view 4"],
         size: int = 0,
-        readout: Readout = _feature,
+        readout: Readout = feature,
     ) -> Any:
-        """What `readout` gives, as [image, view, ...]. A box of NaN is skipped, and gets zeros."""
-        size = size or self.backbone.config.image_size
+        """Returns what `readout` gives, as [image, view, ...]. A box of NaN is skipped, and gets zeros."""
+        features = None
+        for slots, result in self.batches(images, boxes, size, readout):
+            if features is None:
+                features = jax.tree.map(lambda x: np.zeros(boxes.shape[:2] + x.shape[1:], "float32"), result)
+            for whole, part in zip(jax.tree.leaves(features), jax.tree.leaves(result), strict=True):
+                whole[np.divmod(slots, boxes.shape[1])] = np.asarray(part)[: len(slots)]
+        return features
+
+    def batches(
+        self,
+        images: ImageSet,
+        boxes: Float[np.ndarray, "image view 4"],
+        size: int = 0,
+        readout: Readout = feature,
+    ) -> Iterator[tuple[Int[np.ndarray, " slot"], Any]]:
+        """Yields each batch's slots, and its results on the device, which may end with rows of padding.
+
+        View v of image i has the slot `i * views + v`.
+        """
+        size, views = size or self.backbone.config.image_size, boxes.shape[1]
         slots = np.flatnonzero(np.isfinite(boxes[..., 0]))
-        batch, views = _batch_size(size, len(slots)), boxes.shape[1]
-        load = functools.partial(_load, images, boxes, slots, size, self.backbone.config.interpolation, batch)
-        starts = range(0, len(slots), batch)
+        batch = batch_size(size, len(slots))
+        groups = np.split(slots, range(batch, len(slots), batch))
+        job = Job(images, boxes, size, self.backbone.config.interpolation, batch)
+        cutter = HostCutter(job) if self.canvas is None else DeviceCutter(job, self.canvas)
         forward, lone_cpu = self._forward, sharding.on_lone_cpu()
         # XLA's threads wait for each other after every layer, and whole batches side by side do not.
         streams = min(resources.cores(), _STREAMS) if lone_cpu else 1
 
-        def run(pixels: np.ndarray) -> Any:
-            result = forward(sharding.shard(pixels), readout)
+        def run(loaded: Any) -> Any:
+            result = forward(cutter.pixels(loaded), readout)
             return jax.block_until_ready(result) if lone_cpu else result
 
-        loaders = 16 if sharding.on_accelerator() else streams
-        results = _ahead(run, _ahead(load, starts, loaders), streams) if len(starts) > 1 else [run(load(0))]
-        features, done = None, 0
-        for start, result in zip(starts, results, strict=True):
-            if features is None:
-                features = jax.tree.map(lambda x: np.zeros(boxes.shape[:2] + x.shape[1:], "float32"), result)
-            own = slots[start : start + batch]
-            for whole, part in zip(jax.tree.leaves(features), jax.tree.leaves(result), strict=True):
-                whole[np.divmod(own, views)] = np.asarray(part)[: len(own)]
-            finished = int(slots[start + batch]) // views if start + batch < len(slots) else len(boxes)
-            self.advance(finished - done)
-            done = finished
-        return features
+        if len(groups) == 1:
+            results: Iterable[Any] = [run(cutter.load(slots))]
+        else:
+            loaders = 16 if sharding.on_accelerator() else streams
+            results = _ahead(run, _ahead(cutter.load, groups, loaders), streams)
+        finished = [0, *(int(group[0]) // views for group in groups[1:]), len(boxes)]
+        for group, result, count in zip(groups, results, np.diff(finished).tolist(), strict=True):
+            yield group, result
+            self.advance(count)
 
 
 def _ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
@@ -103,37 +134,19 @@ def _ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(graph: nnx.GraphDef, structure: Any, replicated: Any) -> Callable[..., Any]:
+def compiled_forward(graph: nnx.GraphDef, structure: Any, replicated: Any) -> Callable[..., Any]:
     def forward(weights: list[Array], pixels: UInt8[Array, "batch size size 3"], readout: Readout) -> Any:
-        # An accelerator would otherwise round the factors of float32 products.
+        # An accelerator would otherwise round the factors of float32 products, though not asked to.
         with jax.default_matmul_precision("highest" if sharding.on_accelerator() else None):
             return readout(nnx.merge(graph, structure.unflatten(weights)), pixels / 255)
 
     return jax.jit(forward, static_argnames="readout", out_shardings=replicated)
 
 
-def _batch_size(size: int, views: int) -> int:
+def batch_size(size: int, views: int) -> int:
     """An accelerator wants to be full. A CPU wants a batch in its cache, but reads all weights for each."""
     if sharding.on_accelerator():
         each = max(2**21 // size**2, 8)
     else:
         each = max(2**16 // size**2, 16) if size <= 160 and views > _FEW else 1
     return each * len(sharding.devices())
-
-
-def _load(
-    images: ImageSet,
-    boxes: np.ndarray,
-    slots: np.ndarray,
-    size: int,
-    interpolation: str,
-    batch: int,
-    start: int,
-) -> UInt8[np.ndarray, "row size size 3"]:
-    rows = np.arange(start, start + batch)[sharding.host_rows(batch)]
-    pixels = np.zeros((len(rows), size, size, 3), np.uint8)
-    image_of, view_of = np.divmod(slots[rows[rows < len(slots)]], boxes.shape[1])
-    for index in np.unique(image_of).tolist():
-        own = np.flatnonzero(image_of == index)
-        pixels[own] = crops.cut(images.open(index), boxes[index, view_of[own]], size, interpolation)
-    return pixels

@@ -23,6 +23,7 @@ from fsljax.features.files import Features
 from fsljax.features.views import FEATURES_ONLY, Views
 from fsljax.learners import Needs
 from fsljax.models import Backbone
+from fsljax.models.precision import Precision
 
 _SHARD = 32_768  # Views embedded between two chances to stop.
 
@@ -33,6 +34,7 @@ class Extractor:
     images: ImageSet
     name: str = "the data"
     cache: epath.Path | None = None  # Finished shards wait here, so that an interrupted extraction resumes.
+    precision: Precision = "auto"  # "auto" is bfloat16 on an accelerator, and float32 on a CPU.
 
     def __post_init__(self) -> None:
         self.images = survey.survey(self.images)
@@ -87,17 +89,25 @@ class Extractor:
     ) -> Features:
         """An image's crops depend on `seed` and on its place in the whole set, not on `rows`."""
         rows = np.arange(len(self.images)) if rows is None else rows
+        views, dtype = views.at(self.precision)
         step, whole = max(_SHARD // views.count, 1), dict[str, np.ndarray]()
         with progress(f"Embedding {self.name} ({views.name})", len(rows), "images") as advance:
-            embed = Embedder(self.backbone, advance)
+            embed = views.embedder(Embedder(self.backbone, advance), self.images, dtype)
             for start in range(0, len(rows), step):
                 for name, part in self._shard(embed, views, needs, rows[start : start + step], seed).items():
                     if name not in whole:
                         whole[name] = np.empty((len(rows), *part.shape[1:]), part.dtype)
                     whole[name][start : start + step] = part
-        names, origin = [self.names[row] for row in rows.tolist()], self.origin | {"views": views.describe()}
-        about = self.labels[rows], self.classes, names, self.name, origin, np.asarray(self.digests)[rows]
-        return Features(whole.pop("vectors"), *about, whole)
+        return Features(
+            vectors=whole.pop("vectors"),
+            labels=self.labels[rows],
+            classes=self.classes,
+            names=[self.names[row] for row in rows.tolist()],
+            name=self.name,
+            origin=self.origin | {"views": views.describe(), "precision": dtype},
+            digests=np.asarray(self.digests)[rows],
+            more=whole,
+        )
 
     def _shard(
         self, embed: Embedder, views: Views, needs: Needs, rows: np.ndarray, seed: Sequence[int]
@@ -107,9 +117,10 @@ class Extractor:
             return views(embed, self.images.take(rows), seeds, needs).arrays()
         boxes = None if self.images.boxes is None else self.images.boxes[rows].tolist()
         looks = views.describe(), code_fingerprint(views), needs.readouts, needs.pixels
-        made_from = json.dumps(
-            [self.origin, self.backbone.trained_size, self.images.scale, looks, seeds.tolist(), boxes]
-        )
+        inputs = [self.origin, self.backbone.trained_size, self.images.scale, looks, seeds.tolist(), boxes]
+        if embed.backbone.dtype != "float32":
+            inputs.append(embed.backbone.dtype)
+        made_from = json.dumps(inputs)
         file = self.cache / f"{hashlib.sha256(made_from.encode()).hexdigest()[:24]}.npz"
         if sharding.agree(storage.exists(file)):
             embed.advance(len(rows))

@@ -95,6 +95,8 @@ def _flops(equation: Any) -> int:
     elif equation.primitive.name == "conv_general_dilated":
         kernel = equation.invars[1].aval
         terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+    elif params.get("branches_platforms"):  # The last branch is the default, with none of a CPU's tricks.
+        return sum(map(_flops, params["branches"][-1].jaxpr.eqns))
     else:
         once = sum(_flops(inner) for jaxpr in core.jaxprs_in_params(params) for inner in jaxpr.eqns)
         return once * params.get("length", 1)  # Of a scan.

@@ -25,5 +25,8 @@ class Grid(Views):
     def count(self) -> int:  # type: ignore[override]
         return self.coarse**2 + self.fine**2
 
+    def smallest_area(self) -> float:
+        return 1 / max(self.coarse, self.fine) ** 2
+
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
         return grid_boxes((self.coarse, self.fine), np.full((len(images), 2), self.enlarge))

@@ -18,6 +18,7 @@ from fsljax.features.embed import Embedder
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 from fsljax.learners import Needs, Rows
 from fsljax.models import Backbone, BackboneConfig
+from fsljax.models.precision import computing_in, extraction_dtype
 from fsljax.models.readouts import pooled_over_turns
 from fsljax.models.zooms import Images, over_zooms
 
@@ -36,6 +37,19 @@ class Views(Part):
     zoomed: ClassVar[bool] = False  # A box's features are pooled over turned zooms into it.
     size = 0  # A subclass that declares these two makes them settings.
     count = 1
+
+    def smallest_area(self) -> float | None:
+        """Views that are many crops of each image say how small these get, and are cut on the device."""
+        return None
+
+    def at(self, precision: Precision) -> tuple[Self, str]:
+        """Returns these views as they run when this precision is asked for, and the type that results."""
+        return self, extraction_dtype(precision)
+
+    def embedder(self, embed: Embedder, images: ImageSet, dtype: str) -> Embedder:
+        """Sets `embed` up for these views of a whole data set."""
+        embed = dataclasses.replace(embed, backbone=computing_in(dtype, embed.backbone))
+        return embed.for_crops(images, area, self.size) if (area := self.smallest_area()) else embed
 
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
         raise NotImplementedError
@@ -74,7 +88,7 @@ def _pixels(embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int) -> n
 
 
 def random_boxes(
-    images: ImageSet, seeds: Seeds, count: int, flip: bool = False, min_area: float = 0.08
+    images: ImageSet, seeds: Seeds, count: int, flip: bool = False, min_area: float = crops.MIN_AREA
 ) -> ViewBoxes:
     """Without seeds, every image gets the same relative boxes."""
     if seeds is None:
@@ -106,15 +120,22 @@ class Whole(Center):
     """The centre view of an ordinary photo, and the mean over square tiles of a longer one."""
 
     ordinary: Annotated[float, Between(1)] = 1.6  # The longer side over the shorter. Cameras give up to 3:2.
-    precision: Precision = "auto"  # Of a transformer's linear layers.
+    precision: Precision = "auto"  # On a CPU, it applies to a transformer's linear layers alone.
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """`auto` is decided here, so that results and saved classifiers say what was used."""
         if (views := super().of(values)).precision != "auto":
             return views
-        quicker = resources.multiplies_bfloat16() and not sharding.on_accelerator()
+        quicker = sharding.on_accelerator() or resources.multiplies_bfloat16()
         return views.replace(precision="bfloat16" if quicker else "float32")
+
+    def at(self, precision: Precision) -> tuple[Self, str]:
+        views = self if precision == "auto" else self.replace(precision=precision)
+        return views, "bfloat16" if views.precision == "bfloat16" else "float32"
+
+    def embedder(self, embed: Embedder, images: ImageSet, dtype: str) -> Embedder:
+        return embed  # These views apply their own precision, as they do in `predict`.
 
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
         embed = embed.in_bfloat16 if self.precision == "bfloat16" else embed
@@ -157,8 +178,11 @@ class Crops(Views):
     count: Annotated[int, Between(1, 1000)] = 7
     size: Size = 0
     flip: bool = False
-    min_area: Fraction = 0.08
+    min_area: Fraction = crops.MIN_AREA
     authors: ClassVar = {"flip": True}
+
+    def smallest_area(self) -> float:
+        return self.min_area
 
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
         return random_boxes(images, seeds, self.count, self.flip, self.min_area)

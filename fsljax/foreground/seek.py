@@ -1,4 +1,4 @@
-"""COS over a whole set. Memory holds the features of one class for each device."""
+"""COS over a whole set. Each device keeps the features of one class, and then clusters them."""
 
 import functools
 import hashlib
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from fsljax import weights
 from fsljax.config import CosConfig
@@ -47,7 +48,7 @@ def seek_foreground(
     # Classes of like size go together, since those that are clustered at once are padded alike.
     waiting = sorted(set(range(len(members))) - set(done), key=lambda label: (len(members[label]), label))
     with progress("cos", len(images), "images", sum(len(members[label]) for label in done)) as advance:
-        embed, width = Embedder(backbone, advance), len(sharding.devices())
+        embed, width = Embedder(backbone, advance).for_crops(images, crops.MIN_AREA), len(sharding.devices())
         for group in (waiting[start : start + width] for start in range(0, len(waiting), width)):
             preemption.stop_if_requested()
             results = _seek(embed, images, group, [members[label] for label in group], config, seed)
@@ -61,7 +62,7 @@ def seek_foreground(
     eta = np.array([each["eta"] for each in classes])
     # The authors' code has one η for the whole set, taken over all centroids. Scores can then be negative.
     scores = 1 - distances / np.maximum(eta.max() if config.reference else eta[images.labels, None], 1e-6)
-    return ForegroundBoxes(images.names, boxes, scores, made_from)
+    return ForegroundBoxes(images.names, boxes, scores, made_from | {"precision": backbone.dtype})
 
 
 def _seek(
@@ -72,23 +73,23 @@ def _seek(
     config: CosConfig,
     seed: int,
 ) -> list[Found]:
-    width, longest = len(sharding.devices()), _padded(max(map(len, members)))
-    features = np.zeros((width, longest, config.crops + config.reference, embed.backbone.dim), np.float32)
+    width, longest = len(sharding.devices()), padded_class_size(max(map(len, members)))
+    rows = np.concatenate(members)
+    own = images.take(rows)
+    boxes = random_boxes(own, np.column_stack([np.full(len(rows), seed), rows]), config.crops)
+    if config.reference:
+        boxes = np.concatenate([np.broadcast_to(crops.WHOLE_IMAGE, (len(rows), 1, 4)), boxes], 1)
     mask, keys = np.zeros((width, longest), bool), np.zeros((width, 2), np.uint32)
-    candidates = []
-    for slot, (label, rows) in enumerate(zip(labels, members, strict=True)):
-        own = images.take(rows)
-        boxes = random_boxes(own, np.column_stack([np.full(len(rows), seed), rows]), config.crops)
-        if config.reference:
-            boxes = np.concatenate([np.broadcast_to(crops.WHOLE_IMAGE, (len(rows), 1, 4)), boxes], 1)
-        candidates.append(boxes)
-        features[slot, : len(rows)], mask[slot, : len(rows)] = embed(own, boxes), True
-        keys[slot] = seed, label
+    for device, (label, class_rows) in enumerate(zip(labels, members, strict=True)):
+        mask[device, : len(class_rows)], keys[device] = True, (seed, label)
 
-    cluster = _compiled(config.clusters, config.gamma, config.reference, sharding.replicated())
-    inputs = sharding.shard(tuple(x[sharding.host_rows(width)] for x in (features, keys, mask)))
+    features = _embed_by_class(embed, own, boxes, mask)
+    cluster = compiled_clustering(config.clusters, config.gamma, config.reference, sharding.replicated())
+    local = sharding.host_rows(width)
+    found = cluster(features, *sharding.shard((keys[local], mask[local])))
+    candidates = np.split(boxes, mask.sum(1).cumsum()[: len(members) - 1])
     results = []
-    for boxes, to_kept, to_any in zip(candidates, *jax.device_get(cluster(*inputs)), strict=False):
+    for boxes, to_kept, to_any in zip(candidates, *jax.device_get(found), strict=False):
         best = np.argsort(to_kept[: len(boxes)], axis=1, kind="stable")[:, : config.top_k]
         rows = np.arange(len(boxes))[:, None]
         eta = (to_any if config.reference else to_kept).max()
@@ -96,13 +97,34 @@ def _seek(
     return results
 
 
-def _padded(images: int) -> int:
+def _embed_by_class(
+    embed: Embedder, images: ImageSet, boxes: Float[np.ndarray, "image crop 4"], mask: np.ndarray
+) -> Float[Array, "device image crop dim"]:
+    """Gathers the features on the devices, with the images in the places that `mask` marks."""
+    features = jnp.zeros((*mask.shape, boxes.shape[1], embed.backbone.dim), device=sharding.by_rows())
+    places = np.argwhere(np.broadcast_to(mask[..., None], features.shape[:3])).astype(np.int32)
+    for slots, batch in embed.batches(images, boxes):
+        # The rows of padding are sent out of bounds, where they are dropped.
+        where = np.pad(places[slots], ((0, len(batch) - len(slots)), (0, 0)), constant_values=len(mask))
+        features = compiled_store(sharding.by_rows())(features, sharding.replicate(where), batch)
+    return features
+
+
+@functools.cache
+def compiled_store(by_rows: Any) -> Callable[..., Array]:
+    def store(features: Array, places: Int[Array, "batch 3"], batch: Float[Array, "batch dim"]) -> Array:
+        return features.at[tuple(places.T)].set(batch, mode="drop")
+
+    return jax.jit(store, donate_argnums=0, out_shardings=by_rows)
+
+
+def padded_class_size(images: int) -> int:
     """At most an eighth more, so that uneven classes share a few compilations."""
     return images + -images % 2 ** max(images.bit_length() - 4, 3)
 
 
 @functools.cache
-def _compiled(
+def compiled_clustering(
     clusters: int, gamma: float, strict: bool, replicated: Any
 ) -> Callable[..., tuple[Array, Array]]:
     def cluster(features: Array, seeds: Array, mask: Array) -> tuple[Array, Array]:

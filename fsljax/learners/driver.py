@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from jaxtyping import Array, Bool, Float, Int
 from fsljax.core.errors import UserError
 from fsljax.learners.contract import Learner, Scores
 from fsljax.learners.task import UNDECLARED, Rows, Task
+
+logger = logging.getLogger(__name__)
 
 _BLOCK = 64  # Queries in every call but that for a lone one, so that little is compiled.
 # On a CPU, LAPACK's routines wait for XLA's threads, and two callers can hold them all.
@@ -96,6 +99,10 @@ class Fitted:
         return self._fit(UNDECLARED)
 
     def _fit(self, query: Rows) -> tuple[Any, Array]:
+        if self.learner.needs.pixels:
+            logger.info(
+                "Fitting %s to the support's images. On a CPU that can take minutes.", self.learner.name
+            )
         with _ALONE:
             return jax.block_until_ready(_fit_once(self.learner, self._task, query))
 

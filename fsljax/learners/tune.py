@@ -1,7 +1,6 @@
 """Fits a few of the backbone's weights to the support."""
 
 import dataclasses
-import logging
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
@@ -20,8 +19,6 @@ from fsljax.methods.episodic import draw_batch, leave_one_out_loss
 from fsljax.models import Backbone
 from fsljax.models.cpu.looped import IN_LOOP
 from fsljax.models.zooms import Images, over_zooms, resized
-
-logger = logging.getLogger(__name__)
 
 _TUNED = nnx.All(nnx.Param, lambda path, variable: variable.ndim == 1)  # Norms, gains and biases.
 _ZOOM, _TURN, _LIGHT = 0.45, 0.2, 0.2  # The turn is in radians.
@@ -60,8 +57,7 @@ class Tune(Learner):
 
         def step(state: tuple[Any, Any], n: Array) -> tuple[tuple[Any, Any], None]:
             with jax.default_matmul_precision("default"), IN_LOOP(True):
-                value, gradients = jax.value_and_grad(loss)(state[0], jax.random.fold_in(task.key, n))
-            jax.debug.callback(_report, n + 1, self.steps, value)
+                gradients = jax.grad(loss)(state[0], jax.random.fold_in(task.key, n))
             updates, moments = optimizer.update(gradients, state[1])
             return (optax.apply_updates(state[0], updates), moments), None
 
@@ -120,8 +116,3 @@ def jitter(images: Images, key: PRNGKeyArray) -> Images:
         return jnp.clip(image + _LIGHT * draws[5] * (image - image.mean()), 0, 1)
 
     return jax.vmap(one)(images, jax.random.uniform(key, (len(images), 6), minval=-1))
-
-
-def _report(step: Any, steps: Any, loss: Any) -> None:
-    if step % 5 == 0 or step in (1, steps):
-        logger.info("Tuning: step %d of %d, loss %.3f", step, steps, loss)

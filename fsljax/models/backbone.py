@@ -66,6 +66,8 @@ class Backbone(nnx.Module):
     channels: int
     min_size = 1  # The smallest input that leaves a feature map.
     frozen_stages = 0  # This many of the first stages run as in inference, even in training.
+    rematerialize = False  # Training then keeps only each stage's input, and computes the rest again.
+    quick_in_bfloat16 = False  # Whether a CPU with bfloat16 instructions trains it faster with them.
 
     def __init__(self, config: BackboneConfig):
         self.config = config
@@ -118,9 +120,22 @@ class Backbone(nnx.Module):
             maps = [mix(self.standardize(pixels), 0)]
             for site, stage in enumerate(stages, 1):
                 frozen = site <= self.frozen_stages
+                if self.rematerialize and train and not frozen:
+                    maps.append(mix(self._rematerialized(site - 1, maps[-1], train), site))
+                    continue
                 with in_mode(self, None) if frozen else contextlib.nullcontext():
                     maps.append(mix(stage(maps[-1], None if frozen else train), site))
             return [*maps[1:], self.finish(maps[-1], train).astype(jnp.float32)]
+
+    def _rematerialized(self, index: int, x: Map, train: Train) -> Map:
+        """Runs a stage so that the backward pass runs it again, with the same random draws."""
+
+        def run(model: Backbone, x: Map, key: Array) -> tuple[Map, Array]:
+            inner = dataclasses.replace(train, key=key)
+            return model.stages()[index](x, inner), inner.key
+
+        x, train.key = nnx.remat(run)(self, x, train.key)
+        return x
 
     def feature_map(self, pixels: Pixels, train: Train | None = None) -> Map:
         return self.through(self.stages(), pixels, train)[-1]

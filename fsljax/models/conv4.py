@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from fsljax.core.registry import register
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
-from fsljax.models.layers import BatchNorm, Conv, Map, Train, max_pool
+from fsljax.models.convolution import convolve_and_pool
+from fsljax.models.layers import BatchNorm, Conv, Train
+from fsljax.models.maps import PLAIN, Map, Moments
+from fsljax.models.pooling import max_pool
 
 
 class Block(nnx.Module):
@@ -15,11 +19,22 @@ class Block(nnx.Module):
         self.conv, self.bn = Conv(inputs, outputs, 3, bias=True, rngs=rngs), BatchNorm(outputs)
 
     def __call__(self, x: Map, train: Train | None) -> Map:
-        return jax.nn.relu(max_pool(self.bn(self.conv(x), train)))
+        if PLAIN.value:
+            return jax.nn.relu(max_pool(self.bn(self.conv(x), train)))
+        # BatchNorm keeps the order of a channel's values, or reverses it where its scale is negative. So the
+        # winner of each window can be picked first, and only a quarter of the map has to be normalised.
+        assert self.conv.bias is not None
+        signs, bias = jnp.where(self.bn.scale[...] < 0, -1.0, 1.0), self.conv.bias[...]
+        pooled, unbiased = convolve_and_pool(x, (signs * self.conv.kernel[...]).astype(x.dtype))
+        mean = signs * unbiased.mean
+        moments = Moments(mean + bias, unbiased.square + (2 * mean + bias) * bias, unbiased.pixels)
+        return jax.nn.relu(self.bn(signs * pooled + bias, train, moments)).astype(x.dtype)
 
 
 @register("conv4")
 class Conv4(Backbone):
+    quick_in_bfloat16 = True
+
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config)
         widths = config.widths or (64, 64, 64, 64)

@@ -15,9 +15,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fsljax.methods.sphere import HIGHEST
-from fsljax.models.cpu.convolution import convolve_3x3, convolve_as_product
-from fsljax.models.cpu.looped import IN_LOOP, convolve_in_loop
-from fsljax.models.maps import PLAIN, Kernel, Map, xla_convolve
+from fsljax.models.convolution import convolve
+from fsljax.models.maps import Map, Moments
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -35,23 +34,6 @@ class Train:
     def next_key(self) -> PRNGKeyArray:
         self.key, key = jax.random.split(self.key)
         return key
-
-
-def convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
-    if PLAIN.value:
-        return xla_convolve(x, kernel, stride)
-    if x.shape[-1] == 3:  # A fourth, empty channel fills the vector lanes: twice as fast on a CPU.
-        x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, 1)))
-        kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 1), (0, 0)))
-    if jax.default_backend() == "cpu":
-        if len(kernel) == 1 or (len(kernel) == 3 and max(x.shape[1:3]) < 3):
-            return convolve_as_product(x, kernel, stride)
-        if IN_LOOP.value:
-            return convolve_in_loop(x, kernel, stride)
-        # The other tricks loop over the batch, which would undo its sharding.
-        if len(kernel) == 3 and jax.device_count() == 1 and stride == 1:
-            return convolve_3x3(x, kernel)
-    return xla_convolve(x, kernel, stride)
 
 
 class Conv(nnx.Module):
@@ -105,8 +87,9 @@ class BatchNorm(nnx.Module):
         self.var = nnx.BatchStat(jnp.ones(channels))
 
     def __call__(
-        self, x: Float[Array, "batch *space channel"], train: Train | None
+        self, x: Float[Array, "batch *space channel"], train: Train | None, moments: Moments | None = None
     ) -> Float[Array, "batch *space channel"]:
+        """Normalises `x`. If it was pooled from a larger map, training uses the `moments` of that map."""
         if train is None:
             gain = self.scale[...] * jax.lax.rsqrt(self.var[...] + self.epsilon)
             return (x * gain + (self.bias[...] - self.mean[...] * gain)).astype(x.dtype)
@@ -114,49 +97,16 @@ class BatchNorm(nnx.Module):
         # Moments are taken for each image and then pooled, so shuffling the groups moves no image.
         places = jnp.arange(len(x)) if train.places is None else train.places
         member = jax.nn.one_hot(places * train.groups // len(x), train.groups)
-        moments = jnp.stack([rows.mean(1), jnp.square(rows).mean(1)])
-        mean, square = jnp.matmul(member.T / member.sum(0)[:, None], moments, precision=HIGHEST)
+        moments = moments or Moments.of(x)
+        shares = member.T / member.sum(0)[:, None]
+        mean, square = jnp.matmul(shares, jnp.stack([moments.mean, moments.square]), precision=HIGHEST)
         var = jnp.maximum(square - jnp.square(mean), 0)
-        count = len(x) * rows.shape[1] / train.groups
+        count = len(x) * moments.pixels / train.groups
         for running, value in (self.mean, mean), (self.var, var * count / max(count - 1, 1)):
             running[...] = self.momentum * running[...] + (1 - self.momentum) * value.mean(0)
         gain = self.scale[...] * jax.lax.rsqrt(var + self.epsilon)
         gain, bias = jnp.matmul(member, jnp.stack([gain, self.bias[...] - mean * gain]), precision=HIGHEST)
         return (rows * gain[:, None] + bias[:, None]).reshape(x.shape).astype(x.dtype)
-
-
-def max_pool(x: Map) -> Map:
-    """2×2, stride 2, rounding down."""
-    if PLAIN.value:
-        return nnx.max_pool(x, (2, 2), (2, 2))
-    batch, height, width, channels = x.shape
-    x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return _window_max(x.reshape(batch, height // 2, 2, width // 2, 2, channels))
-
-
-# The gradient of `reduce_window` is twenty times as slow on a CPU as one comparison with the maximum.
-@jax.custom_vjp
-def _window_max(x: Float[Array, "batch height 2 width 2 channel"]) -> Map:
-    return jnp.maximum(
-        jnp.maximum(x[:, :, 0, :, 0], x[:, :, 0, :, 1]), jnp.maximum(x[:, :, 1, :, 0], x[:, :, 1, :, 1])
-    )
-
-
-def _window_max_forward(x: Array) -> tuple[Array, Array]:
-    y = _window_max(x)
-    # Ties go to the first entry, as in PyTorch. They are common in bfloat16 and in flat parts of an image.
-    winner = jnp.full(y.shape, 3, jnp.int8)
-    for place in 2, 1, 0:
-        winner = jnp.where(x[:, :, place // 2, :, place % 2] == y, place, winner)
-    return y, winner
-
-
-def _window_max_backward(winner: Array, grad: Array) -> tuple[Array]:
-    places = jnp.arange(4, dtype=jnp.int8).reshape(2, 1, 2, 1)
-    return (jnp.where(winner[:, :, None, :, None] == places, grad[:, :, None, :, None], 0),)
-
-
-_window_max.defvjp(_window_max_forward, _window_max_backward)
 
 
 def dropout(x: Map, rate: float, train: Train | None) -> Map:

@@ -65,6 +65,7 @@ class Bottleneck(Residual):
 class ResNet(Backbone):
     block: type[Residual]
     depths: tuple[int, ...]
+    quick_in_bfloat16 = True
 
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config)

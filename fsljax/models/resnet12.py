@@ -8,7 +8,8 @@ from flax import nnx
 
 from fsljax.core.registry import register
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
-from fsljax.models.layers import BatchNorm, Conv, Map, Train, drop_block, dropout, max_pool
+from fsljax.models.layers import BatchNorm, Conv, Map, Train, drop_block, dropout
+from fsljax.models.pooling import max_pool
 
 
 class Block(nnx.Module):
@@ -28,6 +29,8 @@ class Block(nnx.Module):
 
 @register("resnet12")
 class ResNet12(Backbone):
+    quick_in_bfloat16 = True
+
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config)
         widths = config.widths or (64, 160, 320, 640)

@@ -30,6 +30,8 @@ class Block(nnx.Module):
 
 @register("wrn28_10")
 class WideResNet(Backbone):
+    quick_in_bfloat16 = True
+
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config)
         widths = config.widths or (160, 320, 640)

@@ -1,6 +1,7 @@
 """A run's stages in order. Those that are finished are not done again."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 from etils import epath
@@ -34,7 +35,7 @@ def run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
         for name, stage in config.stages().items():
             fusion = foreground_stage(config, stage, folder, data, backbone)
             protocol = validation_protocol(first, stage, data)
-            validate = validator(protocol, data) if protocol else None
+            validate = validator(protocol, data, config.precision) if protocol else None
             objective = stages.training_stage(
                 config, name, folder, data["train"], backbone, objective, fusion, validate, log, Clock()
             )
@@ -49,10 +50,10 @@ def run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
 
 
 def evaluate_run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
-    """Restores the run's backbone and evaluates it. `config` may differ from the run's in `eval` alone."""
+    """Restores the run's backbone and evaluates it. Only `eval` and `precision` may differ from the run's."""
     config, folder = settings.checked(config), Run(workdir)
-    if changes := differences(folder.config(), config):
-        raise UserError(f"--mode eval can change only --config.eval settings, but {changes}.")
+    if changes := differences(dataclasses.replace(folder.config(), precision=config.precision), config):
+        raise UserError(f"--mode eval can change only --config.eval and the precision, but {changes}.")
     if not config.data.path:
         raise UserError(f"{workdir} holds imported weights. Use `fsljax evaluate DATA --backbone {workdir}`.")
     with stages.started(config, folder), stages.evaluating():

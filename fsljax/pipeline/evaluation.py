@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fsljax import weights
-from fsljax.config import Config, EvalConfig
+from fsljax.config import Config, EvalConfig, Precision
 from fsljax.core import settings, sharding, storage
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.episodes import Episodes
@@ -21,6 +21,7 @@ from fsljax.features.bank import bank_features
 from fsljax.features.extract import Extractor
 from fsljax.learners.driver import Fitted
 from fsljax.models import Backbone
+from fsljax.models.precision import extraction_dtype
 from fsljax.pipeline.published import add_published
 from fsljax.report import sheets
 from fsljax.runs import Run, training_splits
@@ -32,13 +33,15 @@ def evaluation_stage(
     config: Config, folder: Run, data: Benchmark, backbone: Backbone, resuming: bool, finished: bool = True
 ) -> dict[str, Any]:
     """Only a run that is `resuming` reuses stored results, and keeps features until it ends."""
-    backbone, own = backbone.adjust(config.eval.image_size), folder.config().eval
+    backbone, own = backbone.adjust(config.eval.image_size), folder.config()
     asked = json.loads(json.dumps(settings.to_dict(config.eval)))
     made_from = {"weights": weights.fingerprint(backbone), "eval": asked}
     if code := "".join(parse_method(text).code for text in config.eval.methods):
         made_from["code"] = code
+    if (dtype := extraction_dtype(config.precision)) != "float32":
+        made_from["precision"] = dtype
     files = folder.results_files()
-    if not finished or config.eval != own:
+    if not finished or (config.eval, config.precision) != (own.eval, own.precision):
         next(files)  # `results.json` is for the finished run under its own settings.
     file = next(f for f in files if not storage.exists(f) or _made_from(storage.read_json(f)) == made_from)
     stored = sharding.agree(storage.exists(file))
@@ -50,12 +53,19 @@ def evaluation_stage(
         return folder.bank(backbone) if sharding.agree(storage.exists(folder.bank_file)) else None
 
     cache, lineage = folder.cache if resuming else None, training_splits(folder.folder)
-    opener = Opener(backbone, str(folder.folder), lineage, cache=cache, stored_bank=stored_bank)
+    opener = Opener(
+        backbone,
+        str(folder.folder),
+        lineage,
+        cache=cache,
+        stored_bank=stored_bank,
+        precision=config.precision,
+    )
     target = opener.target(data, config.eval)
     if target.base:
         target = dataclasses.replace(target, base=(bank := bank_features(target.base)))
         # The finished run stores its bank, for evaluation on other data.
-        keep = finished and config.eval.image_size == own.image_size
+        keep = finished and (config.eval.image_size, config.precision) == (own.eval.image_size, own.precision)
         if keep and sharding.is_leader() and not storage.exists(folder.bank_file):
             save_features(bank, folder.bank_file)
     content, (outcomes,) = evaluate_targets([target], config.eval)
@@ -96,9 +106,9 @@ def _matches(source: Extractor, outcomes: Sequence[Outcome], seed: int) -> bytes
     return sheets.matches_sheet(source.images, indices, boxes.reshape(*indices.shape, 4), shot)
 
 
-def validator(protocol: EvalConfig, data: Benchmark) -> Callable[[Backbone], float]:
+def validator(protocol: EvalConfig, data: Benchmark, precision: Precision) -> Callable[[Backbone], float]:
     def validate(backbone: Backbone) -> float:
-        target = Opener(backbone, None, {}).target(data, protocol)
+        target = Opener(backbone, None, {}, precision=precision).target(data, protocol)
         return float(compare(target.source, protocol, target.base, target.validation)[0].accuracies.mean())
 
     return validate

@@ -21,6 +21,7 @@ from fsljax.foreground.boxes import ForegroundBoxes
 from fsljax.foreground.fusion import box_overlap, fusion_from_cos, fusion_from_single
 from fsljax.foreground.seek import cos_inputs, seek_foreground
 from fsljax.models import Backbone
+from fsljax.models.precision import computing_in, training_dtype
 from fsljax.report import sheets
 from fsljax.runs import Run, load_backbone
 
@@ -61,7 +62,8 @@ class Cos:
 
     def __init__(self, config: Config, stage: TrainConfig, backbone: Backbone):
         self.cos, self.seed, size = config.cos, config.seed, backbone.config.image_size
-        self.scorer = load_backbone(self.cos.backbone, size) if self.cos.backbone else backbone
+        scorer = load_backbone(self.cos.backbone, size) if self.cos.backbone else backbone
+        self.scorer = computing_in(training_dtype(config.precision, scorer), scorer)
 
     def inputs(self, images: ImageSet) -> dict[str, Any]:
         return cos_inputs(self.scorer, images, self.cos, self.seed)

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from fsljax.config import Config, EvalConfig, TrainConfig
+from fsljax.config import Config, TrainConfig
 from fsljax.core import preemption, sharding, storage
 from fsljax.data.batches import Fusion
 from fsljax.data.benchmark import Benchmark
@@ -70,7 +70,7 @@ def rehearse(config: Config, workdir: epath.PathLike) -> list[Projection]:
                 fusion = _foreground(config, stage, scratch, data, backbone, rows)
                 objective = _training(config, name, scratch, data, backbone, objective, fusion, rows)
                 backbone = objective.backbone
-            _evaluation(config.eval, scratch, data, backbone.adjust(config.eval.image_size), rows)
+            _evaluation(config, scratch, data, backbone.adjust(config.eval.image_size), rows)
             _warn_if_full(scratch.folder, sum(row.disk for row in rows))
     return rows
 
@@ -174,7 +174,9 @@ def _training(
     def validate(trained: Backbone) -> float:
         nonlocal validation
         assert protocol
-        validation, _, accuracy = project_evaluation(protocol, data, trained, scratch.cache / name)
+        validation, _, accuracy = project_evaluation(
+            protocol, data, trained, scratch.cache / name, config.precision
+        )
         return accuracy
 
     start = time.perf_counter()
@@ -202,11 +204,12 @@ def _training(
 
 
 def _evaluation(
-    protocol: EvalConfig, scratch: Run, data: Benchmark, backbone: Backbone, rows: list[Projection]
+    config: Config, scratch: Run, data: Benchmark, backbone: Backbone, rows: list[Projection]
 ) -> None:
     logger.info("eval: on a sample of the images and episodes.")
+    protocol = config.eval
     with stages.evaluating():
-        cost, disk, _ = project_evaluation(protocol, data, backbone, scratch.cache / "eval")
+        cost, disk, _ = project_evaluation(protocol, data, backbone, scratch.cache / "eval", config.precision)
     work = f"{protocol.repeats * protocol.episodes:,} episodes of {', '.join(protocol.methods)}"
     rows.append(Projection("eval", cost.total, work, disk))
 

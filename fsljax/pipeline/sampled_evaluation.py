@@ -6,7 +6,7 @@ import math
 import numpy as np
 from etils import epath
 
-from fsljax.config import EvalConfig
+from fsljax.config import EvalConfig, Precision
 from fsljax.core import storage
 from fsljax.data.benchmark import Benchmark
 from fsljax.evaluation.compare import compare
@@ -17,7 +17,7 @@ from fsljax.pipeline.measure import Cost, grown, timed
 
 
 def project_evaluation(
-    protocol: EvalConfig, data: Benchmark, backbone: Backbone, cache: epath.Path
+    protocol: EvalConfig, data: Benchmark, backbone: Backbone, cache: epath.Path, precision: Precision
 ) -> tuple[Cost, float, float]:
     """Its cost, the bytes of its features, and the first method's accuracy on the sample.
 
@@ -36,7 +36,8 @@ def project_evaluation(
         distinct = np.sort(np.unique(np.asarray(whole.images.digests), return_index=True)[1])
         labels = whole.images.labels[distinct]
         chosen = distinct[(labels < classes) & (np.arange(len(labels)) - labels.searchsorted(labels) < rows)]
-        return Extractor(backbone, whole.images.take(chosen), f"a sample of {whole.name}", cache / name)
+        sampled = whole.images.take(chosen)
+        return Extractor(backbone, sampled, f"a sample of {whole.name}", cache / name, precision)
 
     def sample(size: int) -> list[Extractor | None]:
         """About `size` episodes' worth of images, from more classes or else from more of each."""

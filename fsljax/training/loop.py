@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,15 +16,15 @@ from fsljax.config import Precision, RuntimeConfig, TrainConfig
 from fsljax.core import preemption, sharding
 from fsljax.core.errors import DamagedFile, UserError
 from fsljax.core.progress import progress as progress_bar
-from fsljax.data.batches import Batch, Fusion, training_batches
+from fsljax.data.batches import Fusion, Planner
 from fsljax.data.dataset import ImageSet
-from fsljax.data.workers import affordable_workers, prefetched
 from fsljax.models import Backbone
 from fsljax.training import memory
 from fsljax.training.clock import Clock
+from fsljax.training.compilation import CompiledStep, compile_to_fit
 from fsljax.training.logs import MetricsLog
 from fsljax.training.objective import Objective
-from fsljax.training.step import State, make_step
+from fsljax.training.step import State, first_state, make_step
 from fsljax.weights import same_fingerprint
 from fsljax.weights.checkpoint import Checkpoints, Progress
 
@@ -49,8 +50,7 @@ class Stage:
 def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> None:
     """Trains, or goes on from the last checkpoint, and leaves `objective` as it was at the kept one."""
     steps, checkpoints = stage.config.length(len(stage.images)), Checkpoints(stage.run / stage.name)
-    step, first = make_step(objective, stage.config.optimizer, steps, stage.seed, stage.precision)
-
+    first = sharding.replicate(first_state(objective, stage.config.optimizer))
     finished = False
 
     def resume(at: int) -> tuple[State, Progress]:
@@ -87,27 +87,28 @@ def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> 
         log.begin(stage.name, progress.step)
         work = f"{stage.name}: a batch of {stage.config.batch_size}"
         with checkpoints, memory.fitting(work, memory.smaller_batch(stage.name, stage.config)):
-            step = _compile(step, state, stage, objective.backbone)
+            step = compile_stage(objective, stage, state, steps_left=steps - progress.step)
             state = _run(objective, stage, step, state, progress, checkpoints, log, clock)
     state = checkpoints.restore(progress.kept_step, state)
     nnx.update(objective, state.params, state.rest)
 
 
-def _compile(step: Any, state: State, stage: Stage, backbone: Backbone) -> Callable:
-    """From the shapes of one row, so that a batch that is too large is refused before it is loaded."""
-    row = training_batches(stage.images, stage.config, backbone.config, stage.seed, None, slice(1))[0]
-    batch = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((stage.config.batch_size, *x.shape[1:]), x.dtype), row
+def compile_stage(objective: Objective, stage: Stage, state: State, steps_left: int) -> CompiledStep:
+    config, steps = stage.config, stage.config.length(len(stage.images))
+    return compile_to_fit(
+        stage.name,
+        functools.partial(make_step, objective, config.optimizer, steps, stage.seed, stage.precision),
+        state,
+        Planner(stage.images, config, objective.backbone.config, stage.seed, stage.fusion),
+        steps=steps_left,
+        placement=stage.runtime.images,
     )
-    compiled = step.lower(state, batch, np.int32(0)).compile()
-    memory.check_step(compiled, stage.name, stage.config)
-    return compiled
 
 
 def _run(
     objective: Objective,
     stage: Stage,
-    step: Callable,
+    step: CompiledStep,
     state: State,
     progress: Progress,
     checkpoints: Checkpoints,
@@ -121,11 +122,12 @@ def _run(
             raise _diverged(stage.name, n, checkpoints)
 
     with (
-        _batches(stage, objective.backbone, start) as batches,
+        step.feed.inputs(range(start, progress.steps), runtime) as all_inputs,
         progress_bar(stage.name, progress.steps, "steps", start) as advance,
         contextlib.ExitStack() as profiling,
     ):
         n, note, previous, last = start, "", None, False
+        (leaves, structure), counter = jax.tree.flatten(state), sharding.replicate(np.int32(start))
         clock.start()
         while not last:
             n += 1
@@ -134,8 +136,8 @@ def _run(
             if n - start == _PROFILED.stop:
                 profiling.close()
             with clock.timing("input"):
-                batch = sharding.shard(next(batches))
-            state, metrics = step(state, batch, np.int32(n - 1))
+                inputs = next(all_inputs)
+            leaves, counter, metrics = step.run(leaves, counter, inputs)
             # Reading the loss one step late keeps the device busy meanwhile.
             check_finite(n - 1, previous)
             previous, last = metrics["loss"], clock.enough(n - start) or n == progress.steps
@@ -152,6 +154,7 @@ def _run(
             stopping = preemption.requested()
             if last or validating or stopping or n % runtime.checkpoint_every == 0:
                 check_finite(n, previous)
+                state = structure.unflatten(leaves)
                 with clock.timing("copy"):
                     # A copy on the host, since the next step reuses these buffers while it is being written.
                     check_finite(n, snapshot := jax.tree.map(np.array, state))
@@ -197,12 +200,3 @@ def _diverged(name: str, n: int, checkpoints: Checkpoints) -> UserError:
         f"{name}: the loss or the weights became non-finite at step {n}. {kept}. "
         f"Try a lower --config.{name}.optimizer.learning_rate in another --workdir."
     )
-
-
-def _batches(
-    stage: Stage, backbone: Backbone, start: int
-) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-    rows = sharding.host_rows(stage.config.batch_size)
-    batches = training_batches(stage.images, stage.config, backbone.config, stage.seed, stage.fusion, rows)
-    workers = affordable_workers(stage.images, stage.runtime.workers)
-    return prefetched(batches[start : stage.config.length(len(stage.images))], workers=workers)

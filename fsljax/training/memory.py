@@ -7,11 +7,8 @@ from collections.abc import Iterator
 import jax
 
 from fsljax.config import TrainConfig
-from fsljax.core import resources, sharding
+from fsljax.core import sharding
 from fsljax.core.errors import UserError
-
-# What a step may take of the machine's memory. Python, the images and the system need the rest.
-_STEP_SHARE = 0.85
 
 
 @contextlib.contextmanager
@@ -20,23 +17,31 @@ def fitting(work: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
-        exhausted = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
-        if isinstance(error, UserError) or not (exhausted or isinstance(error, MemoryError)):
+        if isinstance(error, UserError) or not is_exhausted(error):
             raise
         raise UserError(f"{work} does not fit in the memory of {sharding.describe()}. {remedy}") from error
 
 
-def check_step(step: jax.stages.Compiled, name: str, config: TrainConfig) -> None:
-    """A CPU's allocation does not fail: the kernel grants it, and kills the process when it is used."""
-    if sharding.on_accelerator() or not (plan := step.memory_analysis()):
-        return
+def is_exhausted(error: Exception) -> bool:
+    return (
+        isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+    )
+
+
+def needed_by(program: jax.stages.Compiled) -> int:
+    """Returns the bytes that a compiled program needs on each device, with its arguments and results."""
+    if not (plan := program.memory_analysis()):
+        return 0
     kept = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
-    need, have = (kept + plan.temp_size_in_bytes) * jax.local_device_count(), resources.memory()
-    if need > _STEP_SHARE * have:
-        raise UserError(
-            f"{name}: a batch of {config.batch_size} needs {need / 1e9:.3g} GB of memory, too much of the "
-            f"{have / 1e9:.3g} GB here. {smaller_batch(name, config, need / (_STEP_SHARE * have))}"
-        )
+    return kept + plan.temp_size_in_bytes
+
+
+def too_large(name: str, config: TrainConfig, needed: float, limit: float) -> UserError:
+    """A CPU's allocation would not fail: the kernel grants it, and kills the process when it is used."""
+    return UserError(
+        f"{name}: a batch of {config.batch_size} needs {needed / 1e9:.3g} GB of memory on each device, and "
+        f"{limit / 1e9:.3g} GB can be used here. {smaller_batch(name, config, needed / limit)}"
+    )
 
 
 def smaller_batch(name: str, config: TrainConfig, excess: float = 2) -> str:

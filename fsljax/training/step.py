@@ -1,4 +1,4 @@
-"""The optimiser, and the one jitted step."""
+"""The optimiser, and the one training step."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,11 +10,11 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from fsljax.config import OptimizerConfig, Precision
-from fsljax.core import sharding
 from fsljax.data.batches import Batch
 from fsljax.models import Backbone
 from fsljax.models.flax_layers import at_rest, in_mode
 from fsljax.models.layers import Train
+from fsljax.models.precision import training_dtype
 from fsljax.training.frozen import stage_weights
 from fsljax.training.objective import TRAINED, Metrics, Objective
 
@@ -23,6 +23,9 @@ class State(NamedTuple):
     params: nnx.State
     rest: nnx.State  # BatchNorm's statistics, queues, memories and frozen networks.
     optimizer: Any
+
+
+Step = Callable[[State, Batch, Int[Array, ""]], tuple[State, Metrics]]
 
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -52,21 +55,22 @@ def _in_head(path: tuple[Any, ...]) -> bool:
 
 
 def make_step(
-    objective: Objective, config: OptimizerConfig, steps: int, seed: int, precision: Precision
-) -> tuple[Callable[[State, Batch, Any], tuple[State, Metrics]], State]:
-    """`step(state, batch, n)` and the first state. Step n's randomness comes from the seed and n alone."""
+    objective: Objective,
+    config: OptimizerConfig,
+    steps: int,
+    seed: int,
+    precision: Precision,
+    rematerialize: bool = False,
+) -> Step:
+    """Returns the pure function `step(state, batch, n)`. Its randomness comes from the seed and n alone."""
     schedule = make_schedule(config, steps)
     optimizer = make_optimizer(config, schedule)
     computing = at_rest(nnx.clone(objective))
     for _, module in nnx.iter_graph(computing):
         if isinstance(module, Backbone):
-            halved = precision == "bfloat16" or (precision == "auto" and sharding.on_accelerator())
-            module.dtype = "bfloat16" if halved else "float32"
-            module.frozen_stages = config.frozen_stages
-    frozen = {("backbone", *path) for path in stage_weights(computing.backbone, config.frozen_stages)}
-    trained = nnx.All(TRAINED, lambda path, _: path not in frozen)
-    graph, variables = nnx.split(computing)
-    params, rest = nnx.split_state(variables, trained, ...)
+            module.dtype = training_dtype(precision, module)
+            module.frozen_stages, module.rematerialize = config.frozen_stages, rematerialize
+    graph, trained = nnx.graphdef(computing), _trained(objective, config)
 
     def step(state: State, batch: Batch, n: Int[Array, ""]) -> tuple[State, Metrics]:
         def loss(params: nnx.State) -> tuple[Array, tuple[Metrics, nnx.State]]:
@@ -84,13 +88,18 @@ def make_step(
         params = optax.apply_updates(state.params, updates)
         return State(params, rest, optimizer_state), metrics | {"learning_rate": schedule(n)}
 
-    everywhere = sharding.replicated()
-    jitted = jax.jit(
-        step,
-        in_shardings=(everywhere, sharding.by_rows(), everywhere),
-        out_shardings=everywhere,
-        donate_argnums=0,
-    )
+    return step
+
+
+def first_state(objective: Objective, config: OptimizerConfig) -> State:
+    """Returns the state before the first step, as arrays on the host."""
+    variables = nnx.state(at_rest(nnx.clone(objective)))
+    params, rest = nnx.split_state(variables, _trained(objective, config), ...)
+    optimizer = make_optimizer(config, make_schedule(config, steps=1))
     # Copies, because a momentum encoder starts with the backbone's arrays and each can be donated only once.
-    params, rest = sharding.replicate(jax.tree.map(np.array, (params, rest)))
-    return jitted, State(params, rest, jax.jit(optimizer.init, out_shardings=everywhere)(params))
+    return jax.tree.map(np.array, State(params, rest, jax.jit(optimizer.init)(params)))
+
+
+def _trained(objective: Objective, config: OptimizerConfig) -> nnx.filterlib.Filter:
+    frozen = {("backbone", *path) for path in stage_weights(objective.backbone, config.frozen_stages)}
+    return nnx.All(TRAINED, lambda path, _: path not in frozen)

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -56,7 +57,7 @@ def test_jitter_neither_mirrors_nor_changes_hue():
     assert varied.std(0).mean() > 0.02
 
 
-def test_tuning_lowers_the_loss_runs_once_and_saves_only_what_changed(tmp_path, caplog, monkeypatch):
+def test_tuning_lowers_the_loss_runs_once_and_saves_only_what_changed(tmp_path, monkeypatch):
     backbone = build_backbone(BackboneConfig("conv4", widths=(12,), image_size=12))
     rng, stripes = np.random.default_rng(0), np.sin(np.arange(12) * 1.5)[:, None, None] * np.ones((12, 3))
     images = [
@@ -67,13 +68,18 @@ def test_tuning_lowers_the_loss_runs_once_and_saves_only_what_changed(tmp_path, 
     monkeypatch.setattr(
         driver, "_fit_once", lambda learner, *given: fits.append(learner.needs.pixels) or fit(learner, *given)
     )
-    with caplog.at_level("INFO", "fsljax"):
-        classifier = Classifier(backbone, "tune:steps=40:batch=12:learning_rate=0.03").fit(
-            images[:6], labels[:6]
-        )
-        answers = classifier.predict(images[6:])
-    losses = [record.args[2] for record in caplog.records if record.msg.startswith("Tuning")]
-    assert [answer.label for answer in answers] == labels[6:] and losses[-1] < losses[0] / 2
+    classifier = Classifier(backbone, "tune:steps=40:batch=12:learning_rate=0.03").fit(images[:6], labels[:6])
+    answers = classifier.predict(images[6:])
+    assert [answer.label for answer in answers] == labels[6:]
+
+    def loss(network):
+        return leave_one_out_loss(network(np.float32(images[:6])), jnp.arange(6) % 2, jnp.arange(6))
+
+    fitted, tuned = classifier._fitted.fitted, nnx.clone(backbone)
+    nnx.update(tuned, fitted._state[0]["classifier"].weights)
+    assert loss(tuned) < loss(backbone) / 2
+    # A callback to the host would defeat the compilation cache, and fail where JAX has no CPU device.
+    assert "callback" not in fit.lower(fitted.learner, fitted._task, None).as_text()
     classifier.save(tmp_path / "c.npz")
     stored = storage.read_arrays(tmp_path / "c.npz", "classifier")[1]
     assert [array.shape for name, array in stored.items() if ".weights.blocks" in name] == [(12,)] * 3

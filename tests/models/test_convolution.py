@@ -1,46 +1,97 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fsljax.models.cpu import convolution
-from fsljax.models.layers import convolve
+from fsljax.models.convolution import convolve, convolve_and_pool
+from fsljax.models.cpu import convolution, first_layer, shifted, winograd
 from fsljax.models.maps import xla_convolve
 
 
-@pytest.mark.parametrize("ours", [convolution._chunked, convolution._winograd])
-@pytest.mark.parametrize("shape", [(6, 5, 7, 4), (6, 30, 29, 2), (2, 1, 2, 3)])
-def test_values_and_gradients_are_xlas(ours, shape):
+def normal(*shapes, dtype=np.float32):
     rng = np.random.default_rng(0)
-    x, kernel, grad = (
-        rng.normal(size=s).astype(np.float32) for s in (shape, (3, 3, shape[-1], 5), (*shape[:3], 5))
+    return [jnp.asarray(rng.normal(size=shape).astype(dtype)) for shape in shapes]
+
+
+def assert_same_values_and_gradients(ours, theirs, x, kernel):
+    """`theirs` runs in float32 on the same numbers, so bfloat16 may differ only by rounding its results."""
+
+    def results(function, *inputs):
+        outputs, backward = jax.vjp(function, *inputs)
+        grads = jax.tree.map(lambda y: normal(y.shape, dtype=x.dtype)[0].astype(y.dtype), outputs)
+        return jax.tree.leaves((outputs, backward(grads)))
+
+    with jax.default_matmul_precision("highest"):
+        found = jax.jit(lambda *inputs: results(ours, *inputs))(x, kernel)
+        expected = jax.jit(lambda *inputs: results(theirs, *inputs))(jnp.float32(x), jnp.float32(kernel))
+    tolerance = 1e-5 if x.dtype == np.float32 else 2e-2
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(np.float32(a), b, atol=tolerance * np.abs(b).max())
+
+
+@pytest.mark.parametrize(
+    ("way", "dtype"), [(winograd, np.float32), (shifted, np.float32), (shifted, jnp.bfloat16)]
+)
+@pytest.mark.parametrize("shape", [(6, 5, 7, 4), (6, 40, 39, 2), (2, 1, 2, 3)])
+def test_the_ways_to_a_3x3_convolution_give_xlas_values_and_gradients(way, dtype, shape):
+    def ours(x, kernel):
+        return convolution.convolve_3x3(x, kernel, way.convolve, way.kernel_gradient)
+
+    assert_same_values_and_gradients(ours, xla_convolve, *normal(shape, (3, 3, shape[-1], 5), dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("height", "width", "size", "stride"),
+    [(2, 2, 3, 1), (1, 2, 3, 2), (5, 8, 1, 1), (5, 8, 1, 2), (7, 6, 3, 2), (9, 8, 7, 2), (5, 4, 3, 1)],
+)
+def test_products_of_patches_give_xlas_values_and_gradients(height, width, size, stride, dtype):
+    assert_same_values_and_gradients(
+        lambda x, kernel: convolution.convolve(x, kernel, stride, one_device=True),
+        lambda x, kernel: xla_convolve(x, kernel, stride),
+        *normal((3, height, width, 4), (size, size, 4, 5), dtype=dtype),
     )
 
-    def results(function):
-        y, backward = jax.vjp(function, x, kernel)
-        return y, *backward(grad)
 
-    for a, b in zip(jax.jit(lambda: results(ours))(), results(xla_convolve), strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 36, 30, 3), np.float32), ((2, 4, 6, 3), jnp.bfloat16)])
+def test_the_first_layer_pools_and_takes_moments_of_a_map_that_it_never_stores(shape, dtype):
+    def ours(x, kernel):
+        pooled, moments = first_layer.convolve_and_pool(x, kernel)
+        assert moments.pixels == shape[1] * shape[2]
+        return pooled, moments.mean, moments.square
 
+    def plain(x, kernel):
+        y = xla_convolve(x, kernel)
+        pooled = jax.lax.reduce_window(y, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+        return pooled, y.mean((1, 2)), (y**2).mean((1, 2))
 
-@pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize(("height", "width", "size"), [(2, 2, 3), (1, 2, 3), (5, 8, 1)])
-def test_a_tiny_map_or_kernel_avoids_xlas_slow_convolution(monkeypatch, height, width, size, stride):
-    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    rng = np.random.default_rng(0)
-    x, kernel = (rng.normal(size=s).astype(np.float32) for s in ((3, height, width, 4), (size, size, 4, 5)))
-    ours = jax.jit(lambda *arrays: convolve(*arrays, stride))
-    assert "conv_general_dilated" not in str(jax.make_jaxpr(ours)(x, kernel))
-    with jax.default_matmul_precision("highest"):
-        np.testing.assert_allclose(ours(x, kernel), xla_convolve(x, kernel, stride), atol=1e-5)
+    assert_same_values_and_gradients(ours, plain, *normal(shape, (3, 3, 3, 5), dtype=dtype))
 
 
-def test_only_a_heavy_batch_on_a_lone_cpu_takes_winograd(monkeypatch):
-    def plain(batch, size, devices=1):
-        monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-        monkeypatch.setattr(jax, "device_count", lambda: devices)
-        shapes = (jax.ShapeDtypeStruct(s, np.float32) for s in ((batch, size, size, 160), (3, 3, 160, 160)))
-        return "conv_general_dilated" in str(jax.make_jaxpr(lambda *a: convolve(*a))(*shapes))
+def lowered(function, platform, *shapes):
+    gradient = jax.grad(lambda *inputs: sum(x.sum() for x in jax.tree.leaves(function(*inputs))), (0, 1))
+    inputs = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+    return jax.jit(gradient).trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
 
-    assert not plain(16, 42)
-    assert plain(2, 8) and plain(1, 200) and plain(16, 42, devices=4)
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (convolve, [(16, 42, 42, 160), (3, 3, 160, 160)]),
+        (convolve, [(16, 8, 8, 16), (1, 1, 16, 16)]),
+        (convolve_and_pool, [(16, 84, 84, 3), (3, 3, 3, 64)]),
+    ],
+)
+def test_the_target_platform_chooses_the_algorithm_whatever_runs_the_tracing(monkeypatch, function, shapes):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    assert "stablehlo.convolution" not in lowered(function, "cpu", *shapes)
+    for platform in "cuda", "tpu":
+        program = lowered(function, platform, *shapes)
+        assert "stablehlo.convolution" in program
+        assert "stablehlo.while" not in program and "stablehlo.dot_general" not in program
+
+
+def test_a_batch_that_several_cpu_devices_share_is_not_looped_over(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+    assert "stablehlo.while" not in lowered(convolve, "cpu", (16, 42, 42, 160), (3, 3, 160, 160))
+    assert "stablehlo.while" not in lowered(convolve_and_pool, "cpu", (16, 84, 84, 3), (3, 3, 3, 64))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from fsljax.models.layers import BatchNorm, Train, drop_block, dropout, max_pool
+from fsljax.models.layers import BatchNorm, Train, drop_block, dropout
+from fsljax.models.pooling import max_pool
 
 KEY = jax.random.key(0, impl="unsafe_rbg")  # Compiles far faster than the default.
 

@@ -13,7 +13,7 @@ from fsljax.models import BackboneConfig, build_backbone
 from fsljax.training.frozen import stage_weights
 from fsljax.training.objective import Setup
 from fsljax.training.objectives import LinearBaseline
-from fsljax.training.step import make_optimizer, make_schedule, make_step
+from fsljax.training.step import first_state, make_optimizer, make_schedule, make_step
 from fsljax.weights.tensors import named_tensors
 
 
@@ -38,7 +38,7 @@ def test_frozen_stages_keep_weights_and_statistics_while_the_head_learns_faster(
     objective = LinearBaseline().build(Setup(backbone, 2, 8, AugmentConfig(), nnx.Rngs(0)))
     before, head = named_tensors(backbone), np.array(objective.head.kernel[...])
     config = OptimizerConfig("adamw", 0.01, weight_decay=1e-3, frozen_stages=1, head_factor=10)
-    step, state = make_step(objective, config, 5, 0, "float32")
+    step, state = jax.jit(make_step(objective, config, 5, 0, "float32")), first_state(objective, config)
     pixels, rows = np.random.default_rng(0).integers(0, 256, (8, 1, 8, 8, 3), np.uint8), np.arange(8)
     state, _ = step(state, Batch(pixels, np.ones((8, 1), np.float32), rows % 2, rows), np.int32(0))
     nnx.update(objective, state.params, state.rest)

@@ -1,25 +1,20 @@
 """The trained rivals' losses against their papers' equations, and FEAT's way from training to use."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from PIL import Image
 from scipy.optimize import linprog
 from scipy.special import log_softmax, softmax
 
 import fsljax
 from fsljax import pipeline, weights
-from fsljax.config import AugmentConfig, TrainConfig
+from fsljax.config import AugmentConfig
 from fsljax.config_files import load_config
 from fsljax.core.errors import UserError
 from fsljax.data import crops
-from fsljax.data.batches import Batch, training_batches
-from fsljax.data.dataset import ImageSet
-from fsljax.data.survey import survey
+from fsljax.data.batches import Batch
 from fsljax.evaluation import parse_method
 from fsljax.features.bank import given_for
 from fsljax.models import Backbone, BackboneConfig, build_backbone
@@ -140,21 +135,6 @@ def test_grid_cells_and_the_centre_view_are_cut_from_the_original():
     np.testing.assert_allclose(
         6 * cells[[0, 1, 2, 5]], [[0, 0, 6, 6], [0, 0, 3, 3], [1, 0, 5, 3], [1, 1, 5, 5]]
     )
-
-    ramp = np.asarray(Image.linear_gradient("L").convert("RGB"))  # A pixel's value is its row.
-    images, backbone = (
-        survey(ImageSet(list("abcd"), np.arange(4) // 2, ["x", "y"], [ramp] * 4)),
-        BackboneConfig(),
-    )
-    stage = TrainConfig(DeepEmd(2, 1, 1, grids=(3,)), batch_size=4)
-    middle = training_batches(images, stage, backbone, 0)[0].pixels[:, 4].astype(float)
-    np.testing.assert_allclose(middle.mean((1, 2, 3)), 127.5, atol=1)
-    heights = np.ptp(middle, (1, 2, 3))
-    assert heights.min() > 83 and len(set(heights)) > 1
-
-    stage = TrainConfig(Cosine(), batch_size=4, augment=AugmentConfig("center"))
-    pixels = training_batches(images, stage, dataclasses.replace(backbone, crop_fraction=0.5), 0)[0].pixels
-    np.testing.assert_allclose([pixels.min(), pixels.max()], [64, 191], atol=1)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

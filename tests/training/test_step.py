@@ -15,7 +15,7 @@ from fsljax.models import BackboneConfig, build_backbone
 from fsljax.models.layers import Train
 from fsljax.training.objective import Setup
 from fsljax.training.objectives import S2M2, Cosine, Exemplar, InvEqu, ProtoNet
-from fsljax.training.step import make_optimizer, make_schedule, make_step
+from fsljax.training.step import first_state, make_optimizer, make_schedule, make_step
 
 SIZE = 14  # No other axis has this length, so it marks images in the compiled program.
 UNCHANGED = AugmentConfig(crop="none", flip=False)
@@ -28,6 +28,11 @@ def flat(tree):
 def build(config, augment):
     backbone = build_backbone(BackboneConfig("resnet12", (8,), image_size=SIZE))
     return config.build(Setup(backbone, 2, 16, augment, nnx.Rngs(0)))
+
+
+def on_devices(objective, optimizer, *settings):
+    step = jax.jit(make_step(objective, optimizer, *settings), out_shardings=sharding.replicated())
+    return step, sharding.replicate(first_state(objective, optimizer))
 
 
 def two_colours(views):
@@ -80,7 +85,7 @@ def test_warm_up_reaches_the_rate_and_then_decays():
 )
 def test_a_bfloat16_step_learns_gathers_no_images_and_lowers_for_tpu(config):
     objective = build(config, AugmentConfig(jitter=0.5, strength=0.1))
-    step, state = make_step(objective, OptimizerConfig(learning_rate=0.02), 30, 0, "bfloat16")
+    step, state = on_devices(objective, OptimizerConfig(learning_rate=0.02), 30, 0, "bfloat16")
     batch = sharding.shard(two_colours(config.views()))
 
     traced = step.trace(state, batch, np.int32(0))
@@ -114,7 +119,7 @@ def gradient_on_one_cpu():
 @pytest.mark.parametrize(("precision", "error"), [("float32", 1e-4), ("bfloat16", 0.1)])
 def test_a_step_descends_the_gradient_that_one_cpu_finds(precision, error, gradient_on_one_cpu):
     plain = OptimizerConfig(learning_rate=1, momentum=0, weight_decay=0, schedule="constant")
-    step, state = make_step(build(Cosine(), UNCHANGED), plain, 1, 0, precision)
+    step, state = on_devices(build(Cosine(), UNCHANGED), plain, 1, 0, precision)
     before = flat(state.params)
     state, _ = step(state, sharding.shard(two_colours(1)), np.int32(0))
     missed = before - flat(state.params) - gradient_on_one_cpu

@@ -1,81 +1,88 @@
-"""Faster ways to the same convolution, for a CPU."""
+"""Chooses the quickest way to a convolution on a CPU, from its shapes and its type."""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
 
-from fsljax.models.cpu import winograd
+from fsljax.models.cpu import shifted, winograd
+from fsljax.models.cpu.chunks import CHUNK_PIXELS
+from fsljax.models.cpu.looped import IN_LOOP, convolve_in_loop
+from fsljax.models.cpu.products import dense
 from fsljax.models.maps import Kernel, Map, xla_convolve
 
-_CHUNK_PIXELS = 2048
-_WINOGRAD_WORK = (
-    2.5e8  # Pixels × inputs × outputs. A lighter layer does not repay half a second of compiling.
-)
+# Pixels × inputs × outputs. A lighter layer does not repay Winograd's half a second of compiling.
+_WINOGRAD_WORK = 2.5e8
 
 
-def convolve_3x3(x: Map, kernel: Kernel) -> Map:
-    heavy = min(kernel.shape[2:]) >= 64 and x.size * kernel.shape[-1] >= _WINOGRAD_WORK
-    if heavy and x.dtype == jnp.float32 and len(x) > 1:  # FLOPs are counted on the trace of a lone image.
-        return _winograd(x, kernel)
-    if x.shape[-1] >= 16 and x.size // x.shape[-1] >= 8 * _CHUNK_PIXELS:
-        return _chunked(x, kernel)
-    return xla_convolve(x, kernel)
+def convolve(x: Map, kernel: Kernel, stride: int, one_device: bool) -> Map:
+    size, _, inputs, outputs = kernel.shape
+    pixels, halved = x.size // inputs, x.dtype == jnp.bfloat16
+    if size == 1 or (size == 3 and max(x.shape[1:3]) < 3):
+        return convolve_as_product(x, kernel, stride)
+    if IN_LOOP.value:
+        return convolve_in_loop(x, kernel, stride)
+    if not one_device:  # The other ways loop over the batch, which would undo its sharding.
+        return xla_convolve(x, kernel, stride)
+    if size == 3 and stride == 1 and inputs >= 16:
+        if halved:
+            return convolve_3x3(x, kernel, shifted.convolve, shifted.kernel_gradient)
+        if min(inputs, outputs) >= 64 and pixels * inputs * outputs >= _WINOGRAD_WORK and len(x) > 1:
+            return convolve_3x3(x, kernel, winograd.convolve, winograd.kernel_gradient)
+        if pixels >= 4 * CHUNK_PIXELS:
+            return convolve_3x3(x, kernel, xla_convolve, shifted.kernel_gradient)
+    return convolve_with_product_gradient(x, kernel, stride)
 
 
 def convolve_as_product(x: Map, kernel: Kernel, stride: int = 1) -> Map:
-    """XLA's own is fifty times as slow on a 2×2 map, and transposes both maps for a 1×1 kernel's gradient."""
-    (_, height, width, _), margin = x.shape, (len(kernel) // 2,) * 2
-    padded = jnp.pad(x, ((0, 0), margin, margin, (0, 0)))
-    taps = [
-        padded[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(kernel.shape[:2])
-    ]
-    y = jnp.concatenate(taps, -1)
-    return (y.reshape(-1, y.shape[-1]) @ kernel.reshape(y.shape[-1], -1)).reshape(*y.shape[:3], -1)
+    """Multiplies each pixel's patch by the kernel (im2col).
+
+    XLA's own is fifty times as slow on a 2×2 map, and transposes both maps for a kernel's gradient.
+    """
+    (_, height, width, _), size = x.shape, len(kernel)
+    padded = jnp.pad(x, ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)))
+    rows = jnp.concatenate([padded[:, :, j : j + width : stride] for j in range(size)], -1)
+    patches = jnp.concatenate([rows[:, i : i + height : stride] for i in range(size)], -1)
+    multiply, taps = dense if x.dtype == jnp.bfloat16 else jnp.matmul, patches.shape[-1]
+    return multiply(patches.reshape(-1, taps), kernel.reshape(taps, -1)).reshape(*patches.shape[:3], -1)
 
 
-def _chunks(x: Map) -> Float[Array, "chunk batch height width channel"]:
-    """A few images at a time, which fit the cache."""
-    most = max(_CHUNK_PIXELS // (x.shape[1] * x.shape[2]), 1)
-    return x.reshape(-1, max(n for n in range(1, most + 1) if len(x) % n == 0), *x.shape[1:])
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def convolve_with_product_gradient(x: Map, kernel: Kernel, stride: int) -> Map:
+    """Runs XLA's own convolution, which is quick, with the gradients of `convolve_as_product`."""
+    return xla_convolve(x, kernel, stride)
 
 
-@jax.custom_vjp
-def _winograd(x: Map, kernel: Kernel) -> Map:
-    return winograd.convolve(_chunks(x), kernel).reshape(*x.shape[:3], -1)
+def _product_gradient(stride: int, inputs: tuple[Map, Kernel], grad: Map) -> tuple[Map, Kernel]:
+    return jax.vjp(functools.partial(convolve_as_product, stride=stride), *inputs)[1](grad)
 
 
-def _winograd_backward(inputs: tuple[Map, Kernel], grad: Map) -> tuple[Map, Kernel]:
+convolve_with_product_gradient.defvjp(
+    lambda x, kernel, stride: (xla_convolve(x, kernel, stride), (x, kernel)), _product_gradient
+)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def convolve_3x3(
+    x: Map,
+    kernel: Kernel,
+    forward: Callable[[Map, Kernel], Map],
+    kernel_gradient: Callable[[Map, Map], Kernel],
+) -> Map:
+    """Convolves at stride 1 with `forward`, which also gives the input's gradient from the flipped kernel."""
+    return forward(x, kernel)
+
+
+def _forward(x: Map, kernel: Kernel, forward: Callable, _: Callable) -> tuple[Map, tuple[Map, Kernel]]:
+    return forward(x, kernel), (x, kernel)
+
+
+def _backward(
+    forward: Callable, kernel_gradient: Callable, inputs: tuple[Map, Kernel], grad: Map
+) -> tuple[Map, Kernel]:
     x, kernel = inputs
-    return _winograd(grad, kernel[::-1, ::-1].swapaxes(2, 3)), winograd.kernel_gradient(
-        _chunks(x), _chunks(grad)
-    )
+    return forward(grad, kernel[::-1, ::-1].swapaxes(2, 3)), kernel_gradient(x, grad)
 
 
-_winograd.defvjp(lambda x, kernel: (_winograd(x, kernel), (x, kernel)), _winograd_backward)
-
-
-@jax.custom_vjp
-def _chunked(x: Map, kernel: Kernel) -> Map:
-    return xla_convolve(x, kernel)
-
-
-def _backward(inputs: tuple[Map, Kernel], grad: Map) -> tuple[Map, Kernel]:
-    """XLA's kernel gradient transposes both maps whole. This works in the cache."""
-    x, kernel = inputs
-    _, height, width, channels = x.shape
-
-    def add(total: Array, images: tuple[Map, Map]) -> tuple[Array, None]:
-        # Three sideways shifts of the input against three upright shifts of the gradient give all nine taps.
-        wide = jnp.pad(images[0], ((0, 0), (0, 0), (1, 1), (0, 0)))
-        tall = jnp.pad(images[1], ((0, 0), (1, 1), (0, 0), (0, 0)))
-        columns = jnp.concatenate([wide[:, :, j : j + width] for j in range(3)], -1).reshape(-1, 3 * channels)
-        rows = jnp.concatenate([tall[:, i : i + height] for i in (2, 1, 0)], -1).reshape(len(columns), -1)
-        return total + jnp.matmul(columns.T, rows, preferred_element_type=jnp.float32), None
-
-    total, _ = jax.lax.scan(add, jnp.zeros((3 * channels, 3 * grad.shape[-1])), (_chunks(x), _chunks(grad)))
-    (x_grad,) = jax.linear_transpose(lambda x: xla_convolve(x, kernel), x)(grad)
-    return x_grad, total.reshape(3, channels, 3, -1).transpose(2, 0, 1, 3).astype(kernel.dtype)
-
-
-_chunked.defvjp(lambda x, kernel: (xla_convolve(x, kernel), (x, kernel)), _backward)
+convolve_3x3.defvjp(_forward, _backward)

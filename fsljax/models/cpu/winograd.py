@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from fsljax.models.cpu.chunks import map_chunks, sum_chunks
 from fsljax.models.maps import Map
 
 Kernel = Float[Array, "3 3 inputs outputs"]
@@ -23,10 +24,8 @@ _G = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
 _A = np.array([[1, 1, 1, 0], [0, 1, -1, -1]]).T
 
 
-def convolve(
-    chunks: Float[Array, "chunk batch height width inputs"], kernel: Kernel
-) -> Float[Array, "chunk batch height width outputs"]:
-    """Stride 1, padded by 1. Each chunk of images should fit the cache."""
+def convolve(x: Map, kernel: Kernel) -> Map:
+    """Convolves at stride 1, padded by 1."""
     weights = _sandwich(_G, [list(row) for row in kernel])
 
     def one(x: Map) -> Map:
@@ -37,22 +36,15 @@ def convolve(
         y = jnp.stack([jnp.stack(list(row), 3) for row in _sandwich(_A.T, tiles)], 2)
         return y.reshape(batch, 2 * y.shape[1], 2 * y.shape[3], -1)[:, :height, :width]
 
-    return jax.lax.map(one, chunks)
+    return map_chunks(one, x)
 
 
-def kernel_gradient(
-    chunks: Float[Array, "chunk batch height width inputs"],
-    grads: Float[Array, "chunk batch height width outputs"],
-) -> Kernel:
-    def add(total: _Grid, chunk: tuple[Map, Map]) -> tuple[_Grid, None]:
-        patches, tiles = (
-            _sandwich(_B.T, _windows(chunk[0], size=4)),
-            _sandwich(_A, _windows(chunk[1], size=2)),
-        )
-        return jax.tree.map(lambda total, x, grad: total + x.T @ grad, total, patches, tiles), None
+def kernel_gradient(x: Map, grad: Map) -> Kernel:
+    def one(x: Map, grad: Map) -> _Grid:
+        patches, tiles = _sandwich(_B.T, _windows(x, size=4)), _sandwich(_A, _windows(grad, size=2))
+        return jax.tree.map(lambda patch, tile: patch.T @ tile, patches, tiles)
 
-    zeros: _Grid = [[jnp.zeros((chunks.shape[-1], grads.shape[-1]))] * 4] * 4
-    return jnp.array(_sandwich(_G.T, jax.lax.scan(add, zeros, (chunks, grads))[0]))
+    return jnp.array(_sandwich(_G.T, sum_chunks(one, x, grad)))
 
 
 def _windows(x: Map, size: int) -> _Grid:

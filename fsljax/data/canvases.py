@@ -1,0 +1,91 @@
+"""Images decoded onto canvases of one shape, so that the device can crop them in batches."""
+
+import dataclasses
+import math
+
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt8
+
+from fsljax.core import preemption, threads
+from fsljax.core.progress import progress
+from fsljax.data import crops
+from fsljax.data.dataset import ImageSet
+
+# A canvas is stored as one row, since a TPU would pad its last two axes to whole tiles.
+Rows = UInt8[np.ndarray, "image byte"]
+
+_CHUNK = 4096  # Images that are decoded between two chances to stop.
+
+
+def shape_for_crops(largest: Int[np.ndarray, "2"], size: int, min_area: float) -> tuple[int, int]:
+    """Returns the width and height of a canvas for crops that cover at least `min_area` of an image.
+
+    It is the square whose narrowest such crop is `size` pixels wide, cut down to the `largest` width and
+    height among the images.
+    """
+    side = math.ceil(size / math.sqrt(min_area / crops.MAX_ASPECT))
+    width, height = np.minimum(largest, side).tolist()
+    return width, height
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Canvases:
+    """Each image lies at the top left of its canvas. A side that is too long is shrunk to fit.
+
+    Boxes are relative, so squashing an image distorts no crop. An image's pixels do not depend on the
+    other images, which only decide how much padding it gets.
+    """
+
+    images: ImageSet  # It must have been surveyed.
+    shape: tuple[int, int]  # The width and height of every canvas.
+    interpolation: str
+    regions: Float[np.ndarray, "image 4"] | None = None  # If given, this box of each image fills its canvas.
+    draft: bool = False  # Lets a large JPEG be decoded at a smaller scale, which is much quicker.
+
+    @property
+    def row_bytes(self) -> int:
+        return 3 * math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.images) * self.row_bytes
+
+    def extents(self, indices: Int[np.ndarray, "*batch"]) -> Int[np.ndarray, "*batch 2"]:
+        """Returns the width and height that these images have on their canvases."""
+        if self.regions is not None:
+            return np.full((*indices.shape, 2), self.shape, np.int32)
+        return np.minimum(np.asarray(self.images.sizes)[indices], self.shape).astype(np.int32)
+
+    def __getitem__(self, indices: Int[np.ndarray, " image"]) -> Rows:
+        """Decodes these images."""
+        rows = np.zeros((len(indices), self.row_bytes), np.uint8)
+        for row, index in zip(rows, indices.tolist(), strict=True):
+            self._paint(row, index)
+        return rows
+
+    def decode_all(self, title: str) -> Rows:
+        """Decodes the whole set in threads, and shows its progress."""
+        rows = np.zeros((len(self.images), self.row_bytes), np.uint8)
+        with progress(title, len(rows), "images") as advance:
+            for start in range(0, len(rows), _CHUNK):
+                preemption.stop_if_requested()
+                chunk = range(len(rows))[start : start + _CHUNK]
+                threads.visit_all(lambda index: self._paint(rows[index], index), chunk)
+                advance(len(chunk))
+        return rows
+
+    def _paint(self, row: UInt8[np.ndarray, " byte"], index: int) -> None:
+        extent = self.extents(np.asarray(index))
+        region = crops.WHOLE_IMAGE if self.regions is None else self.regions[index]
+        spare = (region[2:] - region[:2]) * np.asarray(self.images.sizes)[index] // extent
+        image = self.images.open(index, reduce=max(int(spare.min()), 1) if self.draft else 1)
+        width, height = extent.tolist()
+        pixels = crops.resized(image, region, (width, height), self.interpolation)
+        unfolded(row, self.shape)[:width, :, :height] = pixels.transpose(1, 2, 0)
+
+
+def unfolded(
+    rows: UInt8[Array | np.ndarray, "*batch byte"], shape: tuple[int, int]
+) -> UInt8[Array | np.ndarray, "*batch width 3 height"]:
+    """Unfolds stored rows into canvases. The width comes first, since it is resized first."""
+    return rows.reshape(*rows.shape[:-1], shape[0], 3, shape[1])

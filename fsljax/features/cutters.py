@@ -1,0 +1,102 @@
+"""The two ways from images and boxes to a batch of pixels on the devices.
+
+In both, `load` does the host's work for some slots, in any thread, and `pixels` does the devices' work.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt8
+
+from fsljax.core import sharding
+from fsljax.data import crops
+from fsljax.data.canvases import Canvases, unfolded
+from fsljax.data.dataset import ImageSet
+from fsljax.data.resize import crop_views
+
+Slots = Int[np.ndarray, " slot"]  # View v of image i has the slot i * views + v.
+Pixels = UInt8[Array, "batch size size 3"]
+
+
+class Job(NamedTuple):
+    images: ImageSet
+    boxes: Float[np.ndarray, "image view 4"]
+    size: int
+    interpolation: str
+    batch: int  # Slots in a batch, over all devices.
+
+
+@dataclasses.dataclass(frozen=True)
+class HostCutter:
+    """Cuts each view with Pillow, from the image at its full size."""
+
+    job: Job
+
+    def load(self, slots: Slots) -> UInt8[np.ndarray, "row size size 3"]:
+        job, rows = self.job, sharding.host_rows(self.job.batch)
+        pixels = np.zeros((rows.stop - rows.start, job.size, job.size, 3), np.uint8)
+        image_of, view_of = np.divmod(slots[rows], job.boxes.shape[1])
+        for index in np.unique(image_of).tolist():
+            own = np.flatnonzero(image_of == index)
+            boxes = job.boxes[index, view_of[own]]
+            pixels[own] = crops.cut(job.images.open(index), boxes, job.size, job.interpolation)
+        return pixels
+
+    def pixels(self, loaded: np.ndarray) -> Pixels:
+        return sharding.shard(loaded)
+
+
+class Loaded(NamedTuple):
+    """Each device's canvases, and for each of its slots a box and the canvas that it is cut from."""
+
+    canvases: UInt8[np.ndarray, "canvas byte"]
+    owners: Int[np.ndarray, " slot"]  # Counted among the canvases of the slot's own device.
+    extents: Int[np.ndarray, "slot 2"]
+    boxes: Float[np.ndarray, "slot 4"]
+
+
+class DeviceCutter:
+    """Sends each image to a device once, and cuts all of its views there. No box may be NaN."""
+
+    def __init__(self, job: Job, shape: tuple[int, int]):
+        self.job, self.canvases = job, Canvases(job.images, shape, job.interpolation)
+        self.slots_each = job.batch // len(sharding.devices())
+        # The most images that this many consecutive slots can belong to.
+        self.canvases_each = -(-(self.slots_each - 1) // job.boxes.shape[1]) + 1
+        # An image's views can straddle batches, and it need not be decoded for each.
+        self._decode = functools.lru_cache(maxsize=8)(lambda index: self.canvases[np.array([index])][0])
+
+    def load(self, slots: Slots) -> Loaded:
+        job = self.job
+        slots = np.pad(slots, (0, job.batch - len(slots)), "edge")[sharding.host_rows(job.batch)]
+        image_of, view_of = np.divmod(slots, job.boxes.shape[1])
+        by_device = image_of.reshape(-1, self.slots_each)
+        canvases = np.zeros((len(by_device), self.canvases_each, self.canvases.row_bytes), np.uint8)
+        for own, images in zip(canvases, by_device.tolist(), strict=True):
+            for place, index in enumerate(range(images[0], images[-1] + 1)):
+                own[place] = self._decode(index)
+        return Loaded(
+            canvases=canvases.reshape(-1, self.canvases.row_bytes),
+            owners=(by_device - by_device[:, :1]).ravel().astype(np.int32),
+            extents=self.canvases.extents(image_of),
+            boxes=job.boxes[image_of, view_of].astype(np.float32),
+        )
+
+    def pixels(self, loaded: Loaded) -> Pixels:
+        cut = compiled_cut(self.canvases.shape, self.job.size, self.job.interpolation, sharding.by_rows())
+        return cut(sharding.shard(loaded))
+
+
+@functools.lru_cache(maxsize=16)
+def compiled_cut(
+    shape: tuple[int, int], size: int, interpolation: str, by_rows: Any
+) -> Callable[..., Pixels]:
+    def cut(loaded: Any) -> Pixels:
+        canvases = unfolded(loaded.canvases.at[loaded.owners].get(mode="promise_in_bounds"), shape)
+        return crop_views(canvases, loaded.extents, loaded.boxes[:, None], size, interpolation)[:, 0]
+
+    return jax.jit(sharding.on_each_device(cut, shared=0, split=1), out_shardings=by_rows)

@@ -21,7 +21,8 @@ from unittest import mock
 
 GROUPS = ("recipes", "extraction", "learners")
 _USABLE = 0.75  # The share of a GPU's memory that JAX takes by default.
-_CARD = rb'[^\0]*device_description_str: "NVIDIA H100 80GB HBM3"[^\0]*'
+_HOST_MEMORY = 256e9  # Where the images wait must not depend on the machine that compiles.
+_CARD = b'device_description_str: "NVIDIA H100 80GB HBM3"'
 
 
 @functools.cache
@@ -34,8 +35,8 @@ def _card() -> str:
         sys.exit("This needs JAX's CUDA 13 plugin, though no GPU: pip install -e '.[cuda13]'")
     with Path(plugin.origin).with_name("xla_cuda_plugin.so").open("rb") as file:
         library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    name = library.find(b'"NVIDIA H100 80GB HBM3"')
-    return re.compile(_CARD).match(library, library.rfind(b"\0", 0, name) + 1)[0].decode()
+    before, after = library.rfind(b"\0", 0, found := library.find(_CARD)), library.find(b"\0", found)
+    return library[before + 1 : after].decode()
 
 
 def h100s(count: int) -> tuple[Any, ...]:
@@ -53,7 +54,7 @@ def h100s(count: int) -> tuple[Any, ...]:
 def report(args: argparse.Namespace, devices: Callable[[int], tuple[Any, ...]] = h100s) -> Iterator[str]:
     """Yields the lines of a Markdown table as the programs are compiled."""
     from experiments import programs
-    from fsljax.core import sharding
+    from fsljax.core import resources, sharding
     from fsljax.training.memory import needed_by
 
     limit = _USABLE * args.gigabytes * 1e9
@@ -62,6 +63,7 @@ def report(args: argparse.Namespace, devices: Callable[[int], tuple[Any, ...]] =
         with (
             mock.patch.object(sharding, "devices", return_value=devices(count)),
             mock.patch.object(sharding, "device_memory", return_value=limit),
+            mock.patch.object(resources, "memory", return_value=_HOST_MEMORY),
         ):
             for group in args.groups:
                 for name, compile_it in getattr(programs, group)(args.preset):
@@ -94,6 +96,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main() -> None:
     args, failed = parse(None), False
     os.environ["JAX_PLATFORMS"] = "cpu"  # A real GPU, if there is one, is left alone.
+    # With nothing to time its candidates on, the autotuner would only double the time that compiling takes.
+    flags = "--xla_gpu_autotune_level=0 --xla_gpu_experimental_enable_fusion_autotuner=false"
+    os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
     _card()
     for line in report(args):
         print(line, flush=True)

@@ -61,6 +61,9 @@ class Weighted(Views):
     views: Views
     name = "weighted"
 
+    def embedder(self, embed: Embedder, images: ImageSet, dtype: str) -> Embedder:
+        return self.views.embedder(embed, images, dtype)
+
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
         boxes = self.views.boxes(embed, images, seeds)
         return Rows.of(embed(images, boxes, self.views.size, look_feature), boxes)

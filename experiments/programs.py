@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from flax import nnx
@@ -84,7 +85,7 @@ def _images(classes: int) -> ImageSet:
 
 def _shapes(tree: Any, where: jax.sharding.Sharding | None = None) -> Any:
     def shape(x: Any) -> jax.ShapeDtypeStruct:
-        x = x if hasattr(x, "shape") else np.float32(x)  # A learner's float settings are traced.
+        x = x if hasattr(x, "shape") else jnp.asarray(x)  # Some of a learner's settings are traced.
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where or sharding.replicated())
 
     return jax.tree.map(shape, tree)
@@ -111,7 +112,7 @@ def _training_step(config: Config, name: str) -> Compiled:
     step = compile_stage(
         objective, inputs, first_state(objective, stage.optimizer), stage.length(len(images))
     )
-    return [step.run], "rematerialised" if step.rematerialized else ""
+    return [step.run], f"{step.feed.placement} images" + (", rematerialised" if step.rematerialized else "")
 
 
 def _embedding(config: BackboneConfig, views: int, readouts: bool = False) -> Compiled:

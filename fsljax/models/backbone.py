@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -15,7 +16,7 @@ from fsljax.core.registry import Registry
 from fsljax.core.settings import Between, Count, Fraction, Natural, Positive, Suggested
 from fsljax.methods.sphere import normalize
 from fsljax.models.flax_layers import in_mode
-from fsljax.models.layers import Map, Train
+from fsljax.models.layers import Map, Train, rematerialized
 from fsljax.models.readouts import evenly_spaced, summaries
 
 Pixels = Float[Array, "batch height width 3"]  # RGB in [0, 1]
@@ -120,22 +121,11 @@ class Backbone(nnx.Module):
             maps = [mix(self.standardize(pixels), 0)]
             for site, stage in enumerate(stages, 1):
                 frozen = site <= self.frozen_stages
-                if self.rematerialize and train and not frozen:
-                    maps.append(mix(self._rematerialized(site - 1, maps[-1], train), site))
-                    continue
+                if self.rematerialize and not frozen:
+                    stage = functools.partial(rematerialized, functools.partial(_run_stage, site - 1), self)
                 with in_mode(self, None) if frozen else contextlib.nullcontext():
                     maps.append(mix(stage(maps[-1], None if frozen else train), site))
             return [*maps[1:], self.finish(maps[-1], train).astype(jnp.float32)]
-
-    def _rematerialized(self, index: int, x: Map, train: Train) -> Map:
-        """Runs a stage so that the backward pass runs it again, with the same random draws."""
-
-        def run(model: Backbone, x: Map, key: Array) -> tuple[Map, Array]:
-            inner = dataclasses.replace(train, key=key)
-            return model.stages()[index](x, inner), inner.key
-
-        x, train.key = nnx.remat(run)(self, x, train.key)
-        return x
 
     def feature_map(self, pixels: Pixels, train: Train | None = None) -> Map:
         return self.through(self.stages(), pixels, train)[-1]
@@ -165,6 +155,10 @@ class Backbone(nnx.Module):
             return self.channels
         size = self.config.image_size
         return nnx.eval_shape(lambda model: model(jnp.zeros((1, size, size, 3))), self).shape[-1]
+
+
+def _run_stage(index: int, backbone: Backbone, x: Map, train: Train | None) -> Map:
+    return backbone.stages()[index](x, train)
 
 
 def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:

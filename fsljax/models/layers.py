@@ -36,6 +36,21 @@ class Train:
         return key
 
 
+def rematerialized(
+    function: Callable[[Model, Map, Train | None], Map], module: Model, x: Map, train: Train | None
+) -> Map:
+    """Calls `function`, and has the backward pass call it again with the same random draws."""
+    if train is None:
+        return function(module, x, None)
+
+    def run(module: Model, x: Map, key: PRNGKeyArray) -> tuple[Map, PRNGKeyArray]:
+        inner = dataclasses.replace(train, key=key)
+        return function(module, x, inner), inner.key
+
+    x, train.key = nnx.remat(run)(module, x, train.key)
+    return x
+
+
 class Conv(nnx.Module):
     def __init__(
         self, inputs: int, outputs: int, size: int, *, stride: int = 1, bias: bool = False, rngs: nnx.Rngs

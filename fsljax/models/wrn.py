@@ -9,7 +9,7 @@ from flax import nnx
 from fsljax.core.errors import UserError
 from fsljax.core.registry import register
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
-from fsljax.models.layers import BatchNorm, Conv, Map, Train, dropout
+from fsljax.models.layers import BatchNorm, Conv, Map, Train, dropout, rematerialized
 
 STEM = 16
 
@@ -51,8 +51,17 @@ class WideResNet(Backbone):
     def _stage(self, index: int, x: Map, train: Train | None) -> Map:
         if index == 0:
             x = self.conv(x)
+
+        def run(block: Block, x: Map, train: Train | None) -> Map:
+            return block(x, self.config.dropout, train)
+
         for block in self.groups[index]:
-            x = block(x, self.config.dropout, train)
+            # The first stage's maps are so large that even one stage's are too many to keep.
+            x = (
+                rematerialized(run, block, x, train)
+                if self.rematerialize and index == 0
+                else run(block, x, train)
+            )
         return x
 
     def finish(self, x: Map, train: Train | None) -> Map:

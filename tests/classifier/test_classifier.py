@@ -88,7 +88,9 @@ def test_adding_embeds_only_what_is_new_and_equals_fitting(tiny, folders, monkey
     (folders / "support/blue/0.png").unlink()
     classifier.remove("green", photos=["support/blue/0.png", "moved.png"])
     assert len(calls) == 2
-    assert rankings(classifier) == rankings(whole.fit("support"))
+    # The red photo was embedded alone here, and in a batch there, which rounds differently.
+    for ours, fresh in zip(rankings(classifier), rankings(whole.fit("support")), strict=True):
+        assert dict(ours) == pytest.approx(dict(fresh), rel=1e-4, abs=0)
     for arguments, message in [
         ({"classes": "green"}, "no class 'green'"),
         ({"photos": QUERIES[0]}, "not a photo of"),

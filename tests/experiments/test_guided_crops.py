@@ -44,7 +44,8 @@ def test_weighted_rivals_pool_the_same_boxes_as_guided_does(tiny_data):
     source = Extractor(backbone, open_dataset(str(tiny_data)).splits["test"].take(np.arange(3)))
     views = parse_method("crops:2").views
     boxes = random_boxes(source.images, np.array([[0, 0, row] for row in range(3)]), 2)
-    maps = Embedder(backbone)(source.images, boxes, 0, type(backbone).feature_map).reshape(3, 2, -1, 8)
+    embed = Embedder(backbone).for_crops(source.images, min_area=0.08)
+    maps = embed(source.images, boxes, 0, type(backbone).feature_map).reshape(3, 2, -1, 8)
     np.testing.assert_allclose(source.extract(views).vectors, maps.mean(2), rtol=1e-4, atol=1e-6)
     heat = np.maximum((maps * maps.mean(2, keepdims=True)).sum(-1, keepdims=True), 0)
     expected = (maps * heat).sum(2) / heat.sum(2)

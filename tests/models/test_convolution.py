@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from fsljax.core import sharding
 from fsljax.models.convolution import convolve, convolve_and_pool
 from fsljax.models.cpu import convolution, first_layer, shifted, winograd
 from fsljax.models.maps import xla_convolve
@@ -83,7 +84,7 @@ def lowered(function, platform, *shapes):
     ],
 )
 def test_the_target_platform_chooses_the_algorithm_whatever_runs_the_tracing(monkeypatch, function, shapes):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setattr(sharding, "devices", lambda: jax.devices()[:1])
     assert "stablehlo.convolution" not in lowered(function, "cpu", *shapes)
     for platform in "cuda", "tpu":
         program = lowered(function, platform, *shapes)
@@ -91,7 +92,8 @@ def test_the_target_platform_chooses_the_algorithm_whatever_runs_the_tracing(mon
         assert "stablehlo.while" not in program and "stablehlo.dot_general" not in program
 
 
-def test_a_batch_that_several_cpu_devices_share_is_not_looped_over(monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 4)
-    assert "stablehlo.while" not in lowered(convolve, "cpu", (16, 42, 42, 160), (3, 3, 160, 160))
-    assert "stablehlo.while" not in lowered(convolve_and_pool, "cpu", (16, 84, 84, 3), (3, 3, 3, 64))
+def test_a_batch_that_several_cpu_devices_share_meets_no_loop_and_no_conditional():
+    """A loop would undo the sharding, and all-reduces inside conditionals can deadlock."""
+    for function, inputs in (convolve, 160), (convolve_and_pool, 3):
+        program = lowered(function, "cpu", (16, 42, 42, inputs), (3, 3, inputs, 160))
+        assert "stablehlo.while" not in program and "stablehlo.case" not in program

@@ -56,7 +56,6 @@ def test_resident_and_streamed_runs_give_the_same_losses_on_one_device_and_on_fo
 
     on_four = both()
     monkeypatch.setattr(sharding, "devices", lambda: tuple(jax.devices()[:1]))
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
     on_one = both()
     assert on_four[0] == on_four[1] and on_one[0] == on_one[1] and len(set(on_one[0])) == 5
     np.testing.assert_allclose(on_one, on_four, rtol=1e-4)

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from fsljax.core.errors import UserError
 from fsljax.core.registry import register
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
 from fsljax.models.layers import BatchNorm, Conv, Map, Train
+from fsljax.models.pooling import overlapping_max_pool
 
 
 class Residual(nnx.Module):
@@ -88,10 +88,8 @@ class ResNet(Backbone):
 
     def _stage(self, index: int, x: Map, train: Train | None) -> Map:
         if index == 0:
-            x = self.bn(self.conv(x), train)
-            padding = ((0, 0), (1, 1), (1, 1), (0, 0))
-            x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
-            x = jax.nn.relu(x)  # The same as before the pool, for a quarter of the work.
+            # The ReLU gives the same after the pooling as before it, for a quarter of the work.
+            x = jax.nn.relu(overlapping_max_pool(self.bn(self.conv(x), train)))
         for block in self.groups[index]:
             x = block(x, train)
         return x

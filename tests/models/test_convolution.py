@@ -31,12 +31,14 @@ def assert_same_values_and_gradients(ours, theirs, x, kernel):
 
 
 @pytest.mark.parametrize(
-    ("way", "dtype"), [(winograd, np.float32), (shifted, np.float32), (shifted, jnp.bfloat16)]
+    ("way", "dtype"),
+    [(winograd, np.float32), (winograd, jnp.bfloat16), (shifted, np.float32), (shifted, jnp.bfloat16)],
 )
 @pytest.mark.parametrize("shape", [(6, 5, 7, 4), (6, 40, 39, 2), (2, 1, 2, 3)])
 def test_the_ways_to_a_3x3_convolution_give_xlas_values_and_gradients(way, dtype, shape):
     def ours(x, kernel):
-        return convolution.convolve_3x3(x, kernel, way.convolve, way.kernel_gradient)
+        kernel_gradient = way.kernel_gradient if dtype == np.float32 else shifted.kernel_gradient
+        return convolution.convolve_3x3(x, kernel, way.convolve, kernel_gradient)
 
     assert_same_values_and_gradients(ours, xla_convolve, *normal(shape, (3, 3, shape[-1], 5), dtype=dtype))
 

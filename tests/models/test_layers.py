@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 from fsljax.models.layers import BatchNorm, Train, drop_block, dropout
-from fsljax.models.pooling import max_pool
+from fsljax.models.pooling import max_pool, overlapping_max_pool
 
 KEY = jax.random.key(0, impl="unsafe_rbg")  # Compiles far faster than the default.
 
@@ -92,3 +92,17 @@ def test_dropout_rescales_and_draws_afresh_each_time():
     first, second = map(np.asarray, twice())
     np.testing.assert_allclose(np.unique(first), [0, 4 / 3])
     assert ((first == 0) & (second == 0)).mean() == pytest.approx(0.25**2, abs=0.01)
+
+
+@pytest.mark.parametrize(("height", "width"), [(6, 7), (5, 2), (1, 1)])
+def test_the_overlapping_max_pool_sends_the_gradient_where_torch_does(height, width):
+    torch = pytest.importorskip("torch")
+    rng = np.random.default_rng(0)
+    x = rng.integers(-4, 0, (2, height, width, 3)).astype(np.float32)  # Many ties, and all below the padding.
+    inputs = torch.tensor(x, requires_grad=True)
+    expected = torch.nn.functional.max_pool2d(inputs.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1)
+    upstream = rng.integers(1, 9, expected.shape).astype(np.float32)
+    expected.backward(torch.tensor(upstream))
+    pooled, backward = jax.vjp(jax.jit(overlapping_max_pool), x)
+    np.testing.assert_array_equal(pooled, expected.detach())
+    np.testing.assert_array_equal(backward(upstream)[0], inputs.grad)

@@ -13,7 +13,7 @@ from fsljax.models.cpu.products import dense
 from fsljax.models.maps import Kernel, Map, xla_convolve
 
 # Pixels × inputs × outputs. A lighter layer does not repay Winograd's half a second of compiling.
-_WINOGRAD_WORK = 2.5e8
+_WINOGRAD_WORK = 1e8
 
 
 def convolve(x: Map, kernel: Kernel, stride: int, one_device: bool) -> Map:
@@ -26,10 +26,14 @@ def convolve(x: Map, kernel: Kernel, stride: int, one_device: bool) -> Map:
     if not one_device:  # The other ways loop over the batch, which would undo its sharding.
         return xla_convolve(x, kernel, stride)
     if size == 3 and stride == 1 and inputs >= 16:
+        # Winograd's sums cost as much in bfloat16 as in float32, so there they pay only for wider layers.
+        wide = min(inputs, outputs) >= (128 if halved else 64)
+        if wide and pixels * inputs * outputs >= _WINOGRAD_WORK and len(x) > 1:
+            return convolve_3x3(
+                x, kernel, winograd.convolve, (shifted if halved else winograd).kernel_gradient
+            )
         if halved:
             return convolve_3x3(x, kernel, shifted.convolve, shifted.kernel_gradient)
-        if min(inputs, outputs) >= 64 and pixels * inputs * outputs >= _WINOGRAD_WORK and len(x) > 1:
-            return convolve_3x3(x, kernel, winograd.convolve, winograd.kernel_gradient)
         if pixels >= 4 * CHUNK_PIXELS:
             return convolve_3x3(x, kernel, xla_convolve, shifted.kernel_gradient)
     return convolve_with_product_gradient(x, kernel, stride)

@@ -18,6 +18,8 @@ def product(left: Matrix, right: Matrix) -> Matrix:
 
 def transposed(matrix: Matrix) -> Matrix:
     """Returns a transposed copy. It is made in halves, or XLA would fold it into the product that uses it."""
+    if matrix.dtype != jnp.bfloat16:  # A float32 product is as quick with a transposed factor.
+        return matrix.T
     return from_bits(jnp.concatenate([half.T for half in jnp.array_split(to_bits(matrix), 2, axis=1)]))
 
 

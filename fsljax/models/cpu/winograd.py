@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from fsljax.models.cpu.chunks import map_chunks, sum_chunks
+from fsljax.models.cpu.products import product
 from fsljax.models.maps import Map
 
 Kernel = Float[Array, "3 3 inputs outputs"]
@@ -26,20 +27,21 @@ _A = np.array([[1, 1, 1, 0], [0, 1, -1, -1]]).T
 
 def convolve(x: Map, kernel: Kernel) -> Map:
     """Convolves at stride 1, padded by 1."""
-    weights = _sandwich(_G, [list(row) for row in kernel])
+    weights = _transformed(_G, [list(row) for row in kernel])
 
     def one(x: Map) -> Map:
         batch, height, width, _ = x.shape
-        patches = _sandwich(_B.T, _windows(x, size=4))
-        products = jax.tree.map(jnp.matmul, patches, weights)
+        products = jax.tree.map(product, _transformed(_B.T, _windows(x, size=4)), weights)
         tiles = jax.tree.map(lambda y: y.reshape(batch, -(-height // 2), -(-width // 2), -1), products)
         y = jnp.stack([jnp.stack(list(row), 3) for row in _sandwich(_A.T, tiles)], 2)
-        return y.reshape(batch, 2 * y.shape[1], 2 * y.shape[3], -1)[:, :height, :width]
+        return y.reshape(batch, 2 * y.shape[1], 2 * y.shape[3], -1)[:, :height, :width].astype(x.dtype)
 
     return map_chunks(one, x)
 
 
 def kernel_gradient(x: Map, grad: Map) -> Kernel:
+    """Returns the gradient of `convolve`'s kernel, for float32 maps."""
+
     def one(x: Map, grad: Map) -> _Grid:
         patches, tiles = _sandwich(_B.T, _windows(x, size=4)), _sandwich(_A, _windows(grad, size=2))
         return jax.tree.map(lambda patch, tile: patch.T @ tile, patches, tiles)
@@ -61,6 +63,12 @@ def _windows(x: Map, size: int) -> _Grid:
         ]
         for i in range(size)
     ]
+
+
+def _transformed(matrix: np.ndarray, grid: _Grid) -> _Grid:
+    """Returns `_sandwich` in the grid's own type. Its sums are in float32, so bfloat16 is rounded once."""
+    exact = _sandwich(matrix, jax.tree.map(lambda x: x.astype(jnp.float32), grid))
+    return jax.tree.map(lambda x: x.astype(grid[0][0].dtype), exact)
 
 
 def _sandwich(matrix: np.ndarray, grid: _Grid) -> _Grid:

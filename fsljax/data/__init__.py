@@ -1,1 +1,1 @@
-"""Image sources, crops, training batches and episodes."""
+"""Reads data sets, and turns their images into crops, training batches and episodes."""

@@ -1,6 +1,6 @@
-"""The augmentation that runs on the device, inside the jitted step.
+"""Data augmentation that runs on the device, inside the jitted training step.
 
-Images are held with their channels first, so that every operation runs along whole rows.
+Images are transposed to channels-first here, so that every operation runs along contiguous rows.
 """
 
 import functools
@@ -21,9 +21,13 @@ def augment(
     key: PRNGKeyArray,
     config: AugmentConfig,
 ) -> Float[Array, "*batch height width 3"]:
-    """Shift, colour jitter, greyscale, flip and blur, drawn for each image. Takes 0..255, gives 0..1."""
+    """Applies a random shift, flip, colour jitter, greyscale conversion and blur to each image.
+
+    Pixels come in the range 0..255 and are returned in the range 0..1. `zoom` is the factor by which each
+    crop was resized, which `blur` needs.
+    """
     images = pixels.reshape(-1, *pixels.shape[-3:])
-    # One call for all random numbers: each further one would add to the time that compiling takes.
+    # All random numbers come from one call, because each further call would lengthen compilation.
     draws = jax.random.uniform(key, (len(images), 15))
     images = jax.vmap(functools.partial(_augment_one, config=config))(images, zoom.ravel(), draws)
     return images.reshape(pixels.shape)
@@ -41,6 +45,7 @@ def _augment_one(pixels: Array, zoom: Scalar, draws: Float[Array, "15"], config:
     x = x / 255
     if config.jitter:
         spread = (2 * factors - 1) * (jittered < config.jitter)
+        # The ranks of four uniform numbers are a random permutation.
         turns = (order[:, None] > order).sum(1) if config.shuffle_jitter else jnp.arange(4)
         x = jitter(x, 1 + config.strength * spread[:3], config.hue * spread[3] if config.hue else None, turns)
     if config.grey:
@@ -51,10 +56,15 @@ def _augment_one(pixels: Array, zoom: Scalar, draws: Float[Array, "15"], config:
 
 
 def jitter(x: Planes, factors: Float[Array, "3"], hue: Scalar | None, turns: Array) -> Planes:
-    """Brightness, contrast, saturation and hue as torchvision defines them; `turns` says when each acts."""
+    """Adjusts brightness, contrast, saturation and hue, as torchvision defines them.
+
+    `factors` holds the first three adjustments. `turns[i]` is the step, from 0 to 3, at which adjustment i is
+    applied.
+    """
 
     def blend(x: Planes, turn: int) -> Planes:
-        # The first three all blend the image with another: black, its mean grey, or its grey version.
+        # Brightness blends the image with black, contrast with its mean grey, and saturation with its
+        # greyscale version.
         active = turns[:3] == turn
         factor = jnp.where(active, factors, 1).prod()
         grey = _luma(x)
@@ -63,12 +73,12 @@ def jitter(x: Planes, factors: Float[Array, "3"], hue: Scalar | None, turns: Arr
 
     def take_turn(turn: int, x: Planes) -> Planes:
         x = blend(x, turn)
-        return x if hue is None else jnp.where(turns[3] == turn, _turn_hue(x, hue), x)
+        return x if hue is None else jnp.where(turns[3] == turn, _shift_hue(x, hue), x)
 
     return jax.lax.fori_loop(0, 4, take_turn, x)
 
 
-def _turn_hue(x: Planes, shift: Scalar) -> Planes:
+def _shift_hue(x: Planes, shift: Scalar) -> Planes:
     red, green, blue = x
     value = jnp.maximum(jnp.maximum(red, green), blue)
     chroma = value - jnp.minimum(jnp.minimum(red, green), blue)
@@ -80,8 +90,11 @@ def _turn_hue(x: Planes, shift: Scalar) -> Planes:
 
 
 def blur(x: Planes, sigma: Scalar, zoom: Scalar) -> Planes:
-    """COSOC's authors blur the original with a 3×3 Gaussian. This has the variance that is left of theirs
-    after a resize by `zoom`, as far as three taps allow."""
+    """Applies a 3×3 Gaussian blur to an image that has already been resized by `zoom`.
+
+    COSOC's authors blur the original image, before resizing. This kernel has the variance that theirs would
+    have after the resize, as far as three taps allow.
+    """
     tap = jnp.exp(-0.5 / sigma**2)
     side = jnp.minimum(tap / (1 + 2 * tap) * zoom**2, 1 / 3)
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1)), "reflect")
@@ -90,7 +103,7 @@ def blur(x: Planes, sigma: Scalar, zoom: Scalar) -> Planes:
 
 
 def quarter_turns(x: Float[Array, "*batch size size 3"]) -> Float[Array, "*batch 4 size size 3"]:
-    """By 0, 90, 180 and 270 degrees anticlockwise."""
+    """Stacks each image's rotations by 0, 90, 180 and 270 degrees anticlockwise."""
     return jnp.stack([jnp.rot90(x, turns, (-3, -2)) for turns in range(4)], -4)
 
 

@@ -1,4 +1,4 @@
-"""A data set as a run uses it: split by class, surveyed, and with true boxes where those are wanted."""
+"""Prepares a data set for a run: splits it by class, checks its images and attaches ground-truth boxes."""
 
 import dataclasses
 import logging
@@ -19,11 +19,11 @@ from fsljax.data.split import shared_classes, split_classes
 
 logger = logging.getLogger(__name__)
 
-_MARKS = 3  # Digests kept of each class, to recognise it in another folder or under another name.
+_DIGESTS_PER_CLASS = 3  # Stored in order to recognise a class in another folder or under another name.
 
 
 class Benchmark:
-    """Splits are read only when they are first asked for."""
+    """The data set of a run. `benchmark[split]` returns a split, whose images are read on first access."""
 
     def __init__(self, config: DataConfig, resuming: bool = False):
         layout = dataclasses.replace(Layout.of(config), settled=resuming)
@@ -59,6 +59,7 @@ class Benchmark:
         return self._read[split]
 
     def with_boxes(self, split: str) -> ImageSet:
+        """Returns a split with its ground-truth boxes, reading them from `boxes.csv` if necessary."""
         if self[split].boxes is None:
             file = storage.locate(self.dataset.path) / BOXES_FILE
             if not storage.exists(file):
@@ -67,10 +68,14 @@ class Benchmark:
         return self[split]
 
     def split_by_class(self, way: int) -> None:
-        """As published if this is a known benchmark, unless the config asks for a split of its own."""
+        """Divides the classes of an unsplit data set into train, val and test.
+
+        A known benchmark gets its published split, unless the config changes the seed or the shares. Any
+        other data set gets a seeded random split.
+        """
         config, classes = self.config, self.dataset.splits[WHOLE].classes
-        drawn = operator.attrgetter("split_seed", "val_share", "test_share")
-        if drawn(config) == drawn(DataConfig()) and self.use_published_split():
+        split_settings = operator.attrgetter("split_seed", "val_share", "test_share")
+        if split_settings(config) == split_settings(DataConfig()) and self.use_published_split():
             return
         if name := self.dataset.benchmark:
             logger.warning(
@@ -85,7 +90,7 @@ class Benchmark:
             logger.info("  %s (%d): %s", name, len(part), ", ".join(part))
 
     def use_published_split(self) -> bool:
-        """Whether the set was unsplit, and has the classes of a benchmark."""
+        """Applies the published split to an unsplit copy of a known benchmark. Returns whether it did."""
         if not (self.unsplit and (name := self.dataset.benchmark)):
             return False
         about = published.benchmarks()[name]
@@ -94,30 +99,36 @@ class Benchmark:
         return True
 
     def use_split(self, classes: dict[str, list[str]]) -> None:
+        """Divides an unsplit data set, given the class names of each split."""
         whole = self._read.get(WHOLE) or self.dataset.splits[WHOLE]
         splits = {name: whole.of_classes(set(part)) for name, part in classes.items()}
         self.dataset = dataclasses.replace(self.dataset, splits=splits)
 
     def describe(self, *splits: str) -> dict[str, Any]:
-        """What a run stores as `data.json`."""
+        """Returns the description that a run stores as `data.json`. By default it covers every split."""
 
-        def one(images: ImageSet) -> dict[str, Any]:
+        def describe_split(images: ImageSet) -> dict[str, Any]:
             content = {"images": len(images), "fingerprint": survey.fingerprint(images)}
             return content | {"classes": list(images.classes), "marks": marks(images)}
 
-        described = {name: one(self[name]) for name in splits or self.dataset.splits}
+        described = {name: describe_split(self[name]) for name in splits or self.dataset.splits}
         return {"path": self.dataset.path, "synthetic": self.dataset.synthetic, "splits": described}
 
 
 def marks(images: ImageSet) -> list[str]:
+    """Returns the smallest few image digests of each class, in hexadecimal, as a sample of its content."""
     by_class = np.split(np.asarray(images.digests), np.bincount(images.labels).cumsum()[:-1])
-    return [f"{digest:016x}" for digests in by_class for digest in np.sort(digests)[:_MARKS].tolist()]
+    return [
+        f"{digest:016x}" for digests in by_class for digest in np.sort(digests)[:_DIGESTS_PER_CLASS].tolist()
+    ]
 
 
 def seen_classes(images: ImageSet, trained: dict[str, Any]) -> list[str]:
-    """The classes that share a name or a marked image with the split that `trained` describes.
+    """Returns the classes of `images` that also occur in a training split.
 
-    A bare number is no evidence, since arrays number the classes of each split from 0.
+    `trained` is that split's entry in `Benchmark.describe`. A class matches if it has the same name, or holds
+    an image whose digest is among the split's `marks`. A name that is only a number does not count, because
+    array files number the classes of each split from 0.
     """
     marked = np.isin(
         np.asarray(images.digests), np.array([int(mark, 16) for mark in trained["marks"]], np.uint64)

@@ -1,4 +1,4 @@
-"""True boxes from a `boxes.csv`."""
+"""Reads ground-truth bounding boxes from a `boxes.csv`."""
 
 import dataclasses
 import logging
@@ -14,7 +14,8 @@ from fsljax.data.tables import path_key, read_table
 
 logger = logging.getLogger(__name__)
 
-BOXES_FILE = "boxes.csv"  # At a data set's root.
+BOXES_FILE = "boxes.csv"  # It lies at the root of a data set.
+# The required columns, each with the other titles that are accepted for it.
 COLUMNS = {
     "path": ("filepath", "imagepath", "filename", "file", "image"),
     "x0": ("xmin", "left"),
@@ -25,7 +26,11 @@ COLUMNS = {
 
 
 def with_boxes(images: ImageSet, csv_path: epath.PathLike) -> ImageSet:
-    """Fills `boxes` from edges in pixels of the upright image. An image's rows are joined into one box."""
+    """Returns `images` with `boxes` filled from a CSV file.
+
+    The file gives edges in pixels of the upright image, and the result is relative to the image's size.
+    Several rows for one image are merged into the box that encloses them all.
+    """
     rows = read_table(csv_path, COLUMNS)
     if rows is None:
         raise UserError(f"{csv_path} needs a header with the columns {','.join(COLUMNS)}.")
@@ -44,6 +49,7 @@ def with_boxes(images: ImageSet, csv_path: epath.PathLike) -> ImageSet:
             raise UserError(f"{where}: the box lies outside {name}, which is {_size(sizes[index])}.")
         if box.max() > 1.1:
             overhanging.append(f"{where}: the box reaches far beyond {name}, {_size(sizes[index])}.")
+        # `fmin` and `fmax` ignore the NaN of an image that has no box yet.
         boxes[index] = *np.fmin(boxes[index, :2], box[:2]), *np.fmax(boxes[index, 2:], box[2:])
 
     known = ~np.isnan(boxes[:, 0])

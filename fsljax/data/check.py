@@ -1,4 +1,4 @@
-"""What a data set holds, and what is wrong with it."""
+"""Summarises a data set and reports its problems, for `fsljax data check`."""
 
 import contextlib
 import dataclasses
@@ -23,15 +23,18 @@ from fsljax.data.survey import fingerprint, read_all, warn_if_shrunk
 
 logger = logging.getLogger(__name__)
 
-# The benchmarks' usual protocol, against which a set is judged.
+# A data set gets a warning if it is too small for this protocol, which is usual in the benchmarks.
 WAY, SHOT, QUERIES, IMAGE_SIZE = 5, 5, 15, 84
-# The share of a split that may also be in another. CIFAR-FS itself has 8 of its 9,600 in two splits.
+# The fraction of a split's images that may also be in another split before that is an error. It is not zero
+# because CIFAR-FS itself has 8 such images in a split of 9,600.
 TOLERATED = 0.002
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    dataset: Dataset  # Only the readable images, surveyed. It has no layout if it could not be opened.
+    """The result of `check`. Its `str` is the text that the command prints."""
+
+    dataset: Dataset  # Holds only the readable images. Its layout is empty if it could not be opened.
     errors: list[str]
     warnings: list[str]
 
@@ -41,7 +44,7 @@ class Report:
         return _printable("\n".join([describe(self.dataset), "", *problems, *lines]))
 
     def findings(self) -> dict[str, Any]:
-        """What `--json` writes."""
+        """Returns the report as the dict that `--json` writes."""
         dataset = self.dataset
         counts = {split: np.bincount(images.labels).tolist() for split, images in dataset.splits.items()}
         return {
@@ -52,14 +55,17 @@ class Report:
             "splits": {s: dict(zip(dataset.splits[s].classes, counts[s], strict=True)) for s in counts},
             "fingerprints": {split: fingerprint(images) for split, images in dataset.splits.items()},
             "scale": _scale(dataset),
-            "blank": [name for images in dataset.splits.values() for name in _blank(images)],
+            "blank": [name for images in dataset.splits.values() for name in _blank_names(images)],
             "warnings": self.warnings,
             "errors": self.errors,
         }
 
 
 def check(data: str, layout: Layout | None = None) -> Report:
-    """Decodes every image, even where the source has an index."""
+    """Opens a data set and collects its errors and warnings.
+
+    Every image is decoded, even if the source has an index of sizes and digests.
+    """
     errors, splits = [], {}
     with _collect_warnings() as warnings:
         try:
@@ -83,7 +89,9 @@ def check(data: str, layout: Layout | None = None) -> Report:
             _warn_if_small(images, split)
             _warn_of_copies(images, split)
         if splits and not dataset.synthetic:
-            warn_if_shrunk(min(splits.values(), key=lambda images: np.median(_sides(images))), IMAGE_SIZE)
+            warn_if_shrunk(
+                min(splits.values(), key=lambda images: np.median(_short_sides(images))), IMAGE_SIZE
+            )
         errors += shared_classes(dataset)
         for first, second in itertools.combinations(splits, 2):
             errors += _leaks(splits[first], splits[second], f"{first} and {second}")
@@ -91,12 +99,12 @@ def check(data: str, layout: Layout | None = None) -> Report:
 
 
 def describe(dataset: Dataset) -> str:
-    """A table of a surveyed data set."""
+    """Formats a surveyed data set as text, with a table that has a row for each split."""
     rows = [("split", "classes", "images", "a class", "short side, px", "boxes", "fingerprint")]
     for split, images in dataset.splits.items():
         boxes = 0 if images.boxes is None else int((~np.isnan(images.boxes[:, 0])).sum())
-        counts = f"{len(images.classes):,}", f"{len(images):,}", _spread(np.bincount(images.labels))
-        rows.append((split, *counts, _spread(_sides(images)), f"{boxes:,}", fingerprint(images)))
+        counts = f"{len(images.classes):,}", f"{len(images):,}", _format_range(np.bincount(images.labels))
+        rows.append((split, *counts, _format_range(_short_sides(images)), f"{boxes:,}", fingerprint(images)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     classes = [f"Classes of {split}: {some(images.classes)}" for split, images in dataset.splits.items()]
@@ -105,7 +113,8 @@ def describe(dataset: Dataset) -> str:
         for kind, (low, top) in _scale(dataset).items()
     ]
     title = f"{dataset.path}: {dataset.layout}{' (synthetic)' if dataset.synthetic else ''}"
-    title += f", with the classes of {dataset.benchmark}" * bool(dataset.benchmark)
+    if dataset.benchmark:
+        title += f", with the classes of {dataset.benchmark}"
     return _printable("\n".join([title, "", *table, "", *classes, *frames]))
 
 
@@ -113,7 +122,7 @@ def _scale(dataset: Dataset) -> Scale:
     return {kind: ends for images in dataset.splits.values() for kind, ends in (images.scale or {}).items()}
 
 
-def _blank(images: ImageSet) -> list[str]:
+def _blank_names(images: ImageSet) -> list[str]:
     return [] if images.blank is None else list(itertools.compress(images.names, images.blank))
 
 
@@ -127,16 +136,19 @@ def _warn_if_small(images: ImageSet, split: str) -> None:
 
 
 def _warn_of_copies(images: ImageSet, split: str) -> None:
-    copies = [indices for indices in _by_content(images).values() if len(indices) > 1]
+    copies = [indices for indices in _indices_by_digest(images).values() if len(indices) > 1]
     for where, classes_differ in (("within a class", False), ("under different classes", True)):
         chosen = [group for group in copies if (len(set(images.labels[group])) > 1) == classes_differ]
-        if names := [" = ".join(images.names[index] for index in group[:3]) for group in chosen]:
+        names = [" = ".join(images.names[index] for index in group[:3]) for group in chosen]
+        if names:
             logger.warning("%s repeats %s %s: %s.", split, _count(len(names), "image"), where, some(names, 3))
 
 
 def _leaks(first: ImageSet, second: ImageSet, both: str) -> Iterator[str]:
-    ours, theirs = _by_content(first), _by_content(second)
-    if pairs := [f"{first.names[ours[d][0]]} = {second.names[theirs[d][0]]}" for d in ours if d in theirs]:
+    """Yields an error if two splits share more images than is tolerated, and only warns of fewer."""
+    ours, theirs = _indices_by_digest(first), _indices_by_digest(second)
+    pairs = [f"{first.names[ours[d][0]]} = {second.names[theirs[d][0]]}" for d in ours if d in theirs]
+    if pairs:
         message = f"{both} share {_count(len(pairs), 'image')}: {some(pairs, 3)}."
         if len(pairs) > TOLERATED * min(len(first), len(second)):
             yield f"{message} Keep each in one split."
@@ -144,24 +156,24 @@ def _leaks(first: ImageSet, second: ImageSet, both: str) -> Iterator[str]:
             logger.warning("%s", message)
 
 
-def _by_content(images: ImageSet) -> dict[int, list[int]]:
+def _indices_by_digest(images: ImageSet) -> dict[int, list[int]]:
     indices = defaultdict(list)
     for index, digest in enumerate(np.asarray(images.digests).tolist()):
         indices[digest].append(index)
     return indices
 
 
-def _sides(images: ImageSet) -> np.ndarray:
+def _short_sides(images: ImageSet) -> np.ndarray:
     return np.asarray(images.sizes).min(axis=1)
 
 
-def _spread(values: np.ndarray) -> str:
+def _format_range(values: np.ndarray) -> str:
     low, high = values.min(), values.max()
     return f"{low}" if low == high else f"{low} to {high}, median {np.median(values):.0f}"
 
 
 def _printable(text: str) -> str:
-    """A zip file made on Windows can unpack to names that are not UTF-8."""
+    """Escapes file names that are not UTF-8, which a zip file made on Windows can unpack to."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -171,7 +183,7 @@ def _count(number: int, noun: str) -> str:
 
 @contextlib.contextmanager
 def _collect_warnings() -> Iterator[list[str]]:
-    """Turns what the readers would log into lines of the report."""
+    """Collects the warnings of `fsljax.data` in a list for the report, instead of logging them."""
     messages: list[str] = []
 
     class Collector(logging.Handler):

@@ -1,4 +1,4 @@
-"""Labelled images, whatever they are stored in."""
+"""Classes that hold labelled images, independently of how the images are stored."""
 
 import bisect
 import dataclasses
@@ -15,12 +15,15 @@ from fsljax.data.images import Record, decode
 from fsljax.data.scale import Scale
 
 SPLITS = ("train", "val", "test")
-WHOLE = "all"  # The one split of a set that comes without any.
-_EXTRAS = ("boxes", "sizes", "digests", "blank")  # Of each image.
+WHOLE = "all"  # The name of the only split of an unsplit data set.
+_OPTIONAL_ARRAYS = ("boxes", "sizes", "digests", "blank")  # `ImageSet`'s optional per-image arrays.
 
 
 class Records(Protocol):
-    """A list, an array of images or a lazy reader. Grain's workers get it by pickling."""
+    """A sequence of stored images: a list, an array or a lazy reader.
+
+    An implementation must be picklable, because that is how Grain's workers receive it.
+    """
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Record: ...
@@ -28,6 +31,8 @@ class Records(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class _Selection:
+    """A lazy view of the records at the given indices."""
+
     records: Records
     indices: Int[np.ndarray, " image"]
 
@@ -39,7 +44,7 @@ class _Selection:
 
 
 class Chain:
-    """Several `Records`, one after another."""
+    """A lazy concatenation of several `Records`."""
 
     def __init__(self, parts: Sequence[Records]) -> None:
         self.parts, self.starts = parts, [0, *itertools.accumulate(map(len, parts))]
@@ -54,34 +59,37 @@ class Chain:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ImageSet:
-    """One split. Classes are sorted by name, and images by class."""
+    """The labelled images of one split. Classes are sorted by name, and images by class."""
 
     names: Sequence[str]  # Unique within the data set; for a file, its path from the set's root.
     labels: Int[np.ndarray, " image"]
     classes: Sequence[str]
     records: Records
-    # True boxes as (x0, y0, x1, y1), relative to the image's size; NaN where there is none.
+    # Ground-truth boxes as (x0, y0, x1, y1), relative to the image's size; NaN where there is none.
     boxes: Float[np.ndarray, "image 4"] | None = None
-    # These two are known once `survey` has read every image, or the source has an index.
+    # `sizes` and `digests` are filled by `survey`, or from the source's index if it has one.
     sizes: Int[np.ndarray, "image 2"] | None = None  # Width and height.
     digests: np.ndarray | None = None  # A 64-bit hash of each image's stored content.
-    scale: Scale | None = None  # How frames that are not 8-bit become pixels. `survey` finds it.
-    blank: Bool[np.ndarray, " image"] | None = None  # One colour all over. Known once the images were read.
+    scale: Scale | None = None  # Maps images that are not 8-bit to 8 bits. It is filled by `survey`.
+    blank: Bool[np.ndarray, " image"] | None = None  # Marks single-colour images, once they have been read.
 
     @classmethod
     def build(cls, names: Sequence[str], class_names: Sequence[str], records: Records) -> "ImageSet":
-        """From each image's name and class name. Within a class, images keep the order given."""
+        """Builds a set from each image's name and class name. Within a class, images keep their order."""
         classes, labels = np.unique(np.array(class_names, dtype=object), return_inverse=True)
         images = cls(names, labels.astype(np.int32), classes.tolist(), records)
         return images.take(np.argsort(labels, kind="stable"))
 
     @classmethod
     def joined(cls, sets: Sequence["ImageSet"]) -> "ImageSet":
-        """One set, in which classes of the same name are one class. An image named twice is kept once."""
+        """Merges several sets into one.
+
+        Classes with the same name become one class. If an image's name occurs twice, the first image is kept.
+        """
         names = [name for images in sets for name in images.names]
-        each = np.concatenate([np.array(images.classes, dtype=object)[images.labels] for images in sets])
-        classes, labels = np.unique(each, return_inverse=True)
-        extras = {name: [getattr(images, name) for images in sets] for name in _EXTRAS}
+        class_names = [np.array(images.classes, dtype=object)[images.labels] for images in sets]
+        classes, labels = np.unique(np.concatenate(class_names), return_inverse=True)
+        extras = {name: [getattr(images, name) for images in sets] for name in _OPTIONAL_ARRAYS}
         whole = cls(
             names=names,
             labels=labels.astype(np.int32),
@@ -89,24 +97,25 @@ class ImageSet:
             records=Chain([images.records for images in sets]),
             scale=next((images.scale for images in sets if images.scale), None),
             **{
-                name: np.concatenate(each)
-                for name, each in extras.items()
-                if all(e is not None for e in each)
+                name: np.concatenate(arrays)
+                for name, arrays in extras.items()
+                if all(array is not None for array in arrays)
             },
         )
-        once = np.sort(np.unique(np.array(names, dtype=object), return_index=True)[1])
-        return whole.take(once[np.argsort(labels[once], kind="stable")])
+        kept = np.sort(np.unique(np.array(names, dtype=object), return_index=True)[1])
+        return whole.take(kept[np.argsort(labels[kept], kind="stable")])
 
     def __len__(self) -> int:
         return len(self.names)
 
     def open(self, index: int, reduce: int = 1) -> Image.Image:
+        """Decodes one image to upright RGB. A JPEG may come back up to `reduce` times smaller."""
         return decode(self.records[index], self.names[index], reduce, self.scale)
 
     def take(self, indices: Int[np.ndarray, " chosen"]) -> "ImageSet":
-        """These images, with the classes that are left numbered afresh."""
+        """Returns the images at `indices`, with the remaining classes renumbered from 0."""
         kept, labels = np.unique(self.labels[indices], return_inverse=True)
-        extras = {name: getattr(self, name) for name in _EXTRAS}
+        extras = {name: getattr(self, name) for name in _OPTIONAL_ARRAYS}
         return ImageSet(
             names=[self.names[index] for index in indices],
             labels=labels.astype(np.int32),
@@ -117,19 +126,25 @@ class ImageSet:
         )
 
     def of_classes(self, classes: Collection[str]) -> "ImageSet":
+        """Returns the images that belong to the named classes."""
         wanted = np.array([name in classes for name in self.classes])
         return self.take(np.flatnonzero(wanted[self.labels]))
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """An opened data set, with an `ImageSet` for each split."""
+
     path: str
-    layout: str  # The form it was recognised as, in words.
+    layout: str  # Describes the storage format that was recognised, such as "class folders".
     splits: dict[str, ImageSet]  # Some of SPLITS, or WHOLE alone.
     synthetic: bool = False
 
     @property
     def benchmark(self) -> str:
-        """The published benchmark that has these classes, in these splits if there are any. Else empty."""
+        """The name of the published benchmark with these classes, or an empty string if there is none.
+
+        If the data set has splits, each must have the same classes as the published split of that name.
+        """
         classes = {split: images.classes for split, images in self.splits.items()}
         return published.with_classes(classes[WHOLE]) if WHOLE in classes else published.with_split(classes)

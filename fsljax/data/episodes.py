@@ -1,4 +1,4 @@
-"""Few-shot episodes, as indices of images."""
+"""Samples few-shot episodes, which are represented as indices of images."""
 
 import dataclasses
 import functools
@@ -10,43 +10,53 @@ from jaxtyping import Int
 from fsljax.core.errors import UserError
 
 _BLOCK = 250  # Episodes are drawn this many at a time, so episode n does not depend on how many follow it.
-_STREAM = 1  # Sets these random numbers apart from those of the crops, which start from the same seed.
+_STREAM = 1  # Separates these random numbers from those of the crops, which start from the same seed.
 
 
 @dataclasses.dataclass(frozen=True)
 class FlatEpisodes:
-    """Episodes of any shape. Rows are sorted by label. Padding comes last, with label -1 and index 0."""
+    """Episodes whose classes may differ in their numbers of support and query images.
+
+    Each episode's images are sorted by label. Padding comes last, with label -1 and index 0.
+    """
 
     support: Int[np.ndarray, "episode support"]
     support_labels: Int[np.ndarray, "episode support"]
     query: Int[np.ndarray, "episode query"]
     query_labels: Int[np.ndarray, "episode query"]
-    shot: int | None  # None where it varies.
+    shot: int | None  # None if the number of support images varies.
 
     def __len__(self) -> int:
         return len(self.support)
 
     @functools.cached_property
     def way(self) -> int:
-        """The largest of any episode."""
+        """The largest number of classes in any episode."""
         return int(self.support_labels.max()) + 1
 
     def among(self, images: Int[np.ndarray, " image"]) -> "FlatEpisodes":
-        """With each index replaced by its place among these sorted ones."""
+        """Returns the episodes with each index replaced by its position in the sorted array `images`."""
         support, query = (images.searchsorted(x).astype(np.int32) for x in (self.support, self.query))
         return dataclasses.replace(self, support=support, query=query)
 
     def joined(self, *others: "FlatEpisodes") -> "FlatEpisodes":
-        fills = {"support": 0, "support_labels": -1, "query": 0, "query_labels": -1}
-        columns = (stacked([getattr(e, name) for e in (self, *others)], fill) for name, fill in fills.items())
-        return FlatEpisodes(*columns, shot=self.shot)  # type: ignore[misc, arg-type]
+        """Returns these episodes followed by the others, padded to a common size."""
+        parts = (self, *others)
+        return FlatEpisodes(
+            support=stacked([part.support for part in parts], fill=0),
+            support_labels=stacked([part.support_labels for part in parts], fill=-1),
+            query=stacked([part.query for part in parts], fill=0),
+            query_labels=stacked([part.query_labels for part in parts], fill=-1),
+            shot=self.shot,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Episodes:
-    """In each episode, row c holds the images of its class c: the support first, then the queries.
+    """Balanced episodes, in which every class has the same numbers of support and query images.
 
-    They can also be read as `FlatEpisodes` are.
+    `indices[e, c]` holds the images of class c in episode e: `shot` support images, then the queries. The
+    properties give the same arrays as the fields of `FlatEpisodes`.
     """
 
     indices: Int[np.ndarray, "episode way image"]
@@ -76,9 +86,11 @@ class Episodes:
         return self._labels(self.query)
 
     def among(self, images: Int[np.ndarray, " image"]) -> "Episodes":
+        """Returns the episodes with each index replaced by its position in the sorted array `images`."""
         return Episodes(images.searchsorted(self.indices).astype(np.int32), self.shot)
 
     def joined(self, *others: "Episodes") -> "Episodes":
+        """Returns these episodes followed by the others."""
         return Episodes(np.concatenate([each.indices for each in (self, *others)]), self.shot)
 
     def _labels(self, rows: Int[np.ndarray, "episode row"]) -> Int[np.ndarray, "episode row"]:
@@ -90,15 +102,16 @@ AnyEpisodes = Episodes | FlatEpisodes
 
 
 def stacked(parts: Sequence[Int[np.ndarray, "_ _"]], fill: int) -> Int[np.ndarray, "episode row"]:
-    """One below the other, each padded to the widest."""
+    """Concatenates 2-D arrays along their first axis, padding each with `fill` to the widest one's width."""
     width = max(part.shape[1] for part in parts)
     return np.concatenate([np.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=fill) for x in parts])
 
 
 class Sampler:
-    """Draws classes, and images within them, without replacement.
+    """Draws an episode's classes, and `images` images of each class, without replacement.
 
-    `digests` has a value for each image, equal for copies. No episode then holds an image twice.
+    `digests` has a hash for each image, which is equal for duplicates. If it is given, no episode holds the
+    same content twice. `what` names the data in error messages.
     """
 
     def __init__(
@@ -111,7 +124,7 @@ class Sampler:
         digests: np.ndarray | None = None,
     ):
         self.way, self.images = way, images
-        kept = np.arange(len(labels)) if digests is None else _originals(labels, np.asarray(digests))
+        kept = np.arange(len(labels)) if digests is None else _deduplicated(labels, np.asarray(digests))
         self.all = _Pool(labels, np.arange(len(labels)), len(classes))
         self.distinct = _Pool(labels, kept, len(classes))
         self._digests = np.asarray(digests) if len(kept) < len(labels) else None
@@ -121,11 +134,12 @@ class Sampler:
                 "Add classes or lower the way."
             )
         counts = zip(classes, self.distinct.counts, self.all.counts, strict=True)
-        if small := [
-            f"{name!r} ({n}{f', not counting {total - n} copies' * int(n < total)})"
-            for name, n, total in counts
-            if n < images
-        ]:
+        small = []
+        for name, distinct, total in counts:
+            if distinct < images:
+                copies = f", not counting {total - distinct} copies" if distinct < total else ""
+                small.append(f"{name!r} ({distinct}{copies})")
+        if small:
             more = f" and {len(small) - 5} more" if len(small) > 5 else ""
             raise UserError(
                 f"An episode takes {images} images of a class (shots and queries), but in {what} these have "
@@ -134,18 +148,21 @@ class Sampler:
             )
 
     def draw(self, rng: np.random.Generator, count: int) -> Int[np.ndarray, "count way image"]:
+        """Draws `count` independent episodes."""
         classes = _subsets(rng, np.full(count, len(self.all.counts)), self.way)
         indices = self.all.draw(rng, classes, self.images)
         if self._digests is not None:
-            # Only these are drawn again, so a benchmark with a few copies keeps nearly all its episodes.
-            spoilt = (np.diff(np.sort(self._digests[indices].reshape(count, -1))) == 0).any(1)
-            indices[spoilt] = self.distinct.draw(rng, classes[spoilt], self.images)
+            # Only episodes that hold a duplicate are drawn again, so a benchmark with a few duplicates
+            # keeps nearly all its episodes.
+            redraw = (np.diff(np.sort(self._digests[indices].reshape(count, -1))) == 0).any(1)
+            indices[redraw] = self.distinct.draw(rng, classes[redraw], self.images)
         return indices
 
     def draw_disjoint(self, rng: np.random.Generator, count: int) -> Int[np.ndarray, "drawn way image"]:
-        """Up to `count` episodes of which no two share an image."""
+        """Draws up to `count` episodes, no two of which share an image."""
         pools = [rng.permutation(pool) for pool in np.split(self.distinct.order, self.distinct.starts[1:])]
-        left, episodes = self.distinct.counts // self.images, list[list[np.ndarray]]()
+        left = self.distinct.counts // self.images  # How many more episodes each class can take part in.
+        episodes: list[list[np.ndarray]] = []
         while np.count_nonzero(left) >= self.way and len(episodes) < count:
             classes = rng.choice(len(left), self.way, replace=False, p=left / left.sum())
             left[classes] -= 1
@@ -154,7 +171,7 @@ class Sampler:
 
 
 class _Pool:
-    """Some of a set's images, class by class."""
+    """Groups the `chosen` images by class. Class c has `counts[c]` indices in `order`, from `starts[c]`."""
 
     def __init__(self, labels: Int[np.ndarray, " image"], chosen: Int[np.ndarray, " chosen"], classes: int):
         self.counts = np.bincount(labels[chosen], minlength=classes)
@@ -181,13 +198,18 @@ def sample_episodes(
     what: str = "the data",
     digests: np.ndarray | None = None,
 ) -> Episodes:
+    """Samples `count` balanced episodes, determined by `seed` and `repeat`.
+
+    With `disjoint`, no two episodes share an image, so there may be fewer than `count`. `Sampler` explains
+    `what` and `digests`.
+    """
     sampler = Sampler(labels, classes, way, shot + queries, what, digests)
     if disjoint:
         indices = sampler.draw_disjoint(np.random.default_rng([seed, repeat, 0, _STREAM]), count)
         if len(indices) < 2:
             raise UserError(f"{what} is too small for two episodes that share no image. Lower the queries.")
     else:
-        import grain  # It imports Orbax, and `predict` would wait for both.
+        import grain  # Imported here because it loads Orbax, and both would slow the start of `predict`.
 
         blocks = grain.MapDataset.range(-(-count // _BLOCK)).map(
             lambda block: sampler.draw(np.random.default_rng([seed, repeat, block, _STREAM]), _BLOCK)
@@ -196,8 +218,11 @@ def sample_episodes(
     return Episodes(indices.astype(np.int32), shot)
 
 
-def _originals(labels: Int[np.ndarray, " image"], digests: np.ndarray) -> Int[np.ndarray, " kept"]:
-    """One image of each content. One that has several labels stays in the class that can least spare it."""
+def _deduplicated(labels: Int[np.ndarray, " image"], digests: np.ndarray) -> Int[np.ndarray, " kept"]:
+    """Returns the sorted indices of one image for each distinct digest.
+
+    An image that occurs in several classes stays in the class with the fewest distinct images.
+    """
     contents = np.unique(digests, return_inverse=True)[1]
     once_a_class = np.unique(contents * (int(labels.max(initial=0)) + 1) + labels, return_index=True)[1]
     order = np.argsort(np.bincount(labels[once_a_class])[labels], kind="stable")
@@ -207,7 +232,10 @@ def _originals(labels: Int[np.ndarray, " image"], digests: np.ndarray) -> Int[np
 def _subsets(
     rng: np.random.Generator, totals: Int[np.ndarray, "*batch"], size: int
 ) -> Int[np.ndarray, "*batch size"]:
-    """Distinct numbers below each total, in random order. Floyd's algorithm never touches the rest."""
+    """Draws `size` distinct integers below each total, in random order.
+
+    It uses Floyd's algorithm, whose cost does not grow with the totals.
+    """
     chosen = np.empty((size, *totals.shape), np.int32)
     draws = rng.random(chosen.shape)
     for i in range(size):

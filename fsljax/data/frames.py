@@ -1,4 +1,8 @@
-"""The values in files that are not plain 8-bit pictures, which Pillow alone would cut, misread or refuse."""
+"""Reads the raw values of 16-bit, 32-bit, signed and floating-point image files.
+
+Pillow alone would truncate, misread or refuse such files. An array of raw values is called a frame, and
+`scale.py` converts frames to 8 bits.
+"""
 
 import io
 import re
@@ -10,21 +14,26 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fsljax.data.scale import Frame
 
-TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # The magic numbers of TIFF and BigTIFF.
 _Tag = ExifTags.Base
-_NO_DATA = 42113  # GDAL's tag.
-_WHITE_IS_ZERO = 0
-_ALPHA = (1, 2)  # Among a TIFF's kinds of extra sample.
+_NO_DATA = 42113  # The tag in which GDAL stores the value that marks missing pixels.
+_WHITE_IS_ZERO = 0  # A value of the PhotometricInterpretation tag.
+_ALPHA = (1, 2)  # The values of the ExtraSamples tag that denote an alpha channel.
 
 
 class Page(NamedTuple):
+    """The first page of a TIFF file, with its EXIF orientation not yet applied."""
+
     frame: Frame
     orientation: int
     partial: bool  # The file has further pages or bands.
 
 
 def is_deep(image: Any) -> bool:
-    """From the header of a file that is open but not loaded."""
+    """Returns whether an image has samples that are signed, floating-point or wider than 8 bits.
+
+    CMYK TIFFs never count. The answer comes from the header, so the image must be open but not yet loaded.
+    """
     if image.format == "TIFF":
         tags = image.tag_v2
         plain = max(tags.get(_Tag.BitsPerSample, (1,))) <= 8 and tags.get(_Tag.SampleFormat, (1,))[0] == 1
@@ -35,13 +44,14 @@ def is_deep(image: Any) -> bool:
 
 
 def read_with_pillow(image: Any, content: bytes) -> Frame:
-    """Loads `image`, which `is_deep`."""
+    """Returns the raw values of an image for which `is_deep` is true. `content` is the file's bytes."""
     if image.format == "PPM" and image.mode == "RGB":
         values = np.frombuffer(content, ">u2", 3 * image.width * image.height, image.tile[0].offset)
         return values.reshape(image.height, image.width, 3)
     if image.mode in ("RGB", "RGBA"):
-        return _both_bytes(image, content)
-    if (tile := image.tile[0]).codec_name == "libtiff":  # It gives native values, which Pillow swaps again.
+        return _read_16_bit_colour(image, content)
+    tile = image.tile[0]
+    if tile.codec_name == "libtiff":  # libtiff returns native byte order, which Pillow would swap again.
         image.tile = [tile._replace(args=(re.sub(r"B(?=[SF]$)", "N", tile.args[0]), *tile.args[1:]))]
     values = np.asarray(image)[..., None]
     if image.format != "TIFF":
@@ -49,11 +59,11 @@ def read_with_pillow(image: Any, content: bytes) -> Frame:
     if image.mode != "F":  # Pillow has no modes for signed bytes or unsigned 32-bit values.
         signed = image.tag_v2.get(_Tag.SampleFormat, (1,))[0] == 2
         values = values.astype(f"{'i' if signed else 'u'}{values.itemsize}")
-    return _as_tagged(values, image.tag_v2.get(_Tag.PhotometricInterpretation), image.tag_v2.get(_NO_DATA))
+    return _apply_tags(values, image.tag_v2.get(_Tag.PhotometricInterpretation), image.tag_v2.get(_NO_DATA))
 
 
 def read_tiff(content: bytes, max_pixels: int) -> Page:
-    """The first page. Some compressions, LZW among them, need the package imagecodecs."""
+    """Reads the first page of a TIFF with tifffile. Some compressions, such as LZW, need imagecodecs."""
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(content)) as file:
@@ -70,27 +80,35 @@ def read_tiff(content: bytes, max_pixels: int) -> Page:
         alpha = int(bands.shape[2] in (2, 4) and any(extra in _ALPHA for extra in page.extrasamples))
         used = (3 if bands.shape[2] >= 3 else 1) + alpha
         partial = used < bands.shape[2] or planes.shape[1] > 1 or file.pages.is_multipage
-        frame = _as_tagged(bands[..., :used], page.photometric, page.tags.valueof(_NO_DATA))
+        frame = _apply_tags(bands[..., :used], page.photometric, page.tags.valueof(_NO_DATA))
         return Page(frame, int(page.tags.valueof(_Tag.Orientation.value, 1)), partial)
 
 
-def _both_bytes(image: Any, content: bytes) -> Frame:
-    """Pillow keeps the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one."""
+def _read_16_bit_colour(image: Any, content: bytes) -> Frame:
+    """Reads 16-bit colour by decoding the file twice.
+
+    Pillow keeps only the high byte of each sample. When told the opposite byte order, it keeps the low byte.
+    """
     again: Any = Image.open(io.BytesIO(content), formats=[image.format])
     args = again.tile[0].args
     layout, order = (args if isinstance(args, str) else args[0]).split(";16")
-    if layout == "LA":  # These four bytes can be read as they are.
+    if layout == "LA":  # Grey and alpha take four bytes, which can be read unchanged as 8-bit RGBA.
         image.tile = [tile._replace(args="RGBA") for tile in image.tile]
         return np.asarray(image).view(">u2")
     if image.format == "TIFF" and image.tag_v2.get(_Tag.PlanarConfiguration) == 2:
         raise ValueError("16-bit colour in separate planes needs the package imagecodecs")
-    other = f"{layout};16{'B' if order == 'L' or (order == 'N' and sys.byteorder == 'little') else 'L'}"
+    little_endian = order == "L" or (order == "N" and sys.byteorder == "little")
+    other = f"{layout};16{'B' if little_endian else 'L'}"
     again.tile = [t._replace(args=other if isinstance(args, str) else (other, *args[1:])) for t in again.tile]
     return np.asarray(image).astype(np.uint16) << 8 | np.asarray(again)
 
 
-def _as_tagged(frame: Frame, photometric: int | None, no_data: str | None) -> Frame:
-    """Greater is brighter, and a map's mark for missing values, such as -9999, does not set the scale."""
+def _apply_tags(frame: Frame, photometric: int | None, no_data: str | None) -> Frame:
+    """Applies a TIFF's no-data and white-is-zero tags.
+
+    The no-data value, such as -9999 in a map, is replaced by the smallest real value, so that it does not set
+    the scale. A white-is-zero image is inverted, so that greater values are brighter.
+    """
     if no_data and (missing := frame == float(no_data)).any():
         frame = np.where(missing, 0 if missing.all() else np.nanmin(frame[~missing]), frame)
     if photometric != _WHITE_IS_ZERO or frame.shape[2] > 1:

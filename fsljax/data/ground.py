@@ -1,17 +1,17 @@
-"""What shows through a picture's transparent parts."""
+"""Composites images with transparency onto a white or black background."""
 
 import numpy as np
 from jaxtyping import Bool, UInt8
 from PIL import Image
 
-_PALE = 216  # Ink with every channel at least this hardly shows on white.
-_MOST = 0.75
+_PALE = 216  # A pixel whose channels are all at least this bright hardly shows on white.
+_PALE_SHARE = 0.75  # The background is black if more than this share of the visible pixels is pale.
 
 
 def on_ground(image: Image.Image) -> Image.Image:
-    """RGBA laid on white or, if it was drawn for a dark page, on black.
+    """Composites an RGBA image onto white, or onto black if it was drawn for a dark background.
 
-    The colour stored under a transparent pixel is arbitrary, and nobody has seen it.
+    Simply dropping the alpha channel would expose the arbitrary colours stored under transparent pixels.
     """
     ground = Image.new("RGB", image.size, "black" if _lost_on_white(image) else "white")
     ground.paste(image, mask=image)
@@ -19,17 +19,20 @@ def on_ground(image: Image.Image) -> Image.Image:
 
 
 def _lost_on_white(image: Image.Image) -> bool:
-    """Whether most ink is pale, also where it meets the ground. A white shape in a dark outline shows."""
-    glance = np.asarray(image.resize((24, 24), Image.Resampling.NEAREST)).reshape(-1, 4)
-    if np.count_nonzero(glance[:, 3] * ~_pale(glance)) > max(np.count_nonzero(glance[:, 3]) / 2, 8):
-        return False  # Which spares most pictures a look at every pixel.
+    """Returns whether most visible pixels are pale, both overall and where they border transparent ones.
+
+    The border is tested because a white shape with a dark outline does show on white.
+    """
+    thumbnail = np.asarray(image.resize((24, 24), Image.Resampling.NEAREST)).reshape(-1, 4)
+    if np.count_nonzero(thumbnail[:, 3] * ~_pale(thumbnail)) > max(np.count_nonzero(thumbnail[:, 3]) / 2, 8):
+        return False  # The thumbnail settles most images without a pass over every pixel.
     if not any(image.getchannel("A").histogram()[:128]):
         return False
     pixels = np.asarray(image)
     alpha, pale = pixels[..., 3], _pale(pixels)
     clear = np.pad(alpha < 128, 1)
     edge = clear[1:-1, 1:-1] | clear[2:, 1:-1] | clear[:-2, 1:-1] | clear[1:-1, 2:] | clear[1:-1, :-2]
-    return all((ink * pale).sum() > _MOST * ink.sum() for ink in (alpha, alpha * edge))
+    return all((weights * pale).sum() > _PALE_SHARE * weights.sum() for weights in (alpha, alpha * edge))
 
 
 def _pale(pixels: UInt8[np.ndarray, "*batch 4"]) -> Bool[np.ndarray, "*batch"]:

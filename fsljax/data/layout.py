@@ -1,4 +1,4 @@
-"""What a user can say about where a data set keeps its classes."""
+"""The options with which a user says where a data set keeps its labels."""
 
 import dataclasses
 import re
@@ -6,7 +6,7 @@ from typing import Any
 
 from fsljax.core.errors import UserError
 
-NONE = "none"  # For `labels` or a column: do without one.
+NONE = "none"  # As the value of `labels`, `label_column` or `split_column`, it means "do not use one".
 # Each is a flag of every command that takes data, and a field of `DataConfig`.
 SETTINGS = (
     *("labels", "image_column", "label_column", "split_column"),
@@ -16,17 +16,22 @@ SETTINGS = (
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """What is left empty is worked out from the files, or asked for if they do not settle it."""
+    """Says how to read a data set's classes and splits.
 
-    labels: str = ""  # The file that holds them, or several with commas between.
-    image_column: str = ""  # A column is given by its title, or by its place from 1.
-    label_column: str = ""  # Several, with commas between, are one-hot.
+    A field that is left empty is inferred from the files. If they are ambiguous, an error asks for the field.
+    """
+
+    labels: str = ""  # The file that holds the labels, or several files separated by commas.
+    image_column: str = ""  # A column is given by its title, or by its position, counted from 1.
+    label_column: str = ""  # Several columns, separated by commas, are read as one-hot labels.
     split_column: str = ""
     class_pattern: str = ""  # A regular expression, whose first group is the class in a file's name.
-    class_level: str = ""  # The folders that name the class, counted below any split's: "1", "2" or "1,2".
-    pool_splits: bool = False
-    top_folders: bool = False  # Nested folders belong to the top one, unless `class_level` says otherwise.
-    settled: bool = False  # Asks nothing, since a stored fingerprint will tell whether the reading is right.
+    class_level: str = ""  # The folder levels that name the class, below any split folder: "1", "2" or "1,2".
+    pool_splits: bool = False  # Merges all splits into one unsplit set.
+    top_folders: bool = False  # The outermost of nested folders is the class, unless `class_level` is given.
+    # Ambiguities raise no error. A resumed run sets this, because its stored fingerprint will show whether
+    # the files were read as before.
+    settled: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"([1-9]([,/][1-9])*)?", str(self.class_level)):
@@ -42,18 +47,22 @@ class Layout:
 
     @classmethod
     def of(cls, holder: Any) -> "Layout":
-        """From parsed flags, or from a `DataConfig`."""
+        """Builds a layout from parsed command-line flags or from a `DataConfig`."""
         return cls(**{name: getattr(holder, name) for name in SETTINGS})
 
     def settings(self) -> dict[str, Any]:
-        """Those that were given, as keywords of `DataConfig`."""
+        """Returns the settings that are not empty, as keyword arguments for `DataConfig`."""
         return {name: value for name in SETTINGS if (value := getattr(self, name))}
 
     def ask(self, question: str) -> None:
-        """Stops where the files can be read in several ways. If settled, the caller takes the plainest."""
+        """Raises `question` as a `UserError`, to report that the files can be read in several ways.
+
+        If `settled` is true, nothing is raised, and the caller goes on with the simplest interpretation.
+        """
         if not self.settled:
             raise UserError(question)
 
     @property
     def levels(self) -> list[int]:
+        """The numbers in `class_level`."""
         return [int(level) for level in re.findall(r"\d", str(self.class_level))]

@@ -1,4 +1,4 @@
-"""Reads users' pickles without running what is in them."""
+"""Reads users' pickles without running any code that they name, apart from a short list of safe functions."""
 
 import collections
 import pickle
@@ -13,7 +13,10 @@ from fsljax.core.storage import locate
 
 
 def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
-    """How protocols 0 to 2 spell bytes. The real `codecs.encode` would import any codec named."""
+    """Replaces `codecs.encode` and `bytes`, with which protocols 0 to 2 store bytes.
+
+    The real `codecs.encode` would import whatever codec the pickle names.
+    """
     return text.encode("latin1")
 
 
@@ -25,12 +28,12 @@ def _plain_dtype(*arguments: Any) -> np.dtype:
 
 
 def _array_type(*arguments: Any) -> None:
-    """Stands for `np.ndarray`, which a pickle could call to read raw bytes as object pointers."""
+    """Replaces `np.ndarray`, which a pickle could call to read raw bytes as object pointers."""
     raise _Refused("a call of numpy.ndarray")
 
 
 def _empty_array(*arguments: Any) -> np.ndarray:
-    """Stands for NumPy's `_reconstruct`. The state that follows gives shape, type and values."""
+    """Replaces NumPy's `_reconstruct`. The pickled state that follows sets the shape, dtype and values."""
     return np.empty(0, np.int8)
 
 
@@ -68,7 +71,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_pickle(path: epath.PathLike) -> Any:
-    """NumPy arrays and plain containers, written by Python 2 or 3. Anything else is refused."""
+    """Loads a Python 2 or 3 pickle of NumPy arrays and plain containers, and refuses anything else."""
     try:
         with locate(path).open("rb") as file:
             return _Unpickler(file, encoding="latin1").load()

@@ -1,7 +1,7 @@
-"""From frames of more than 8 bits, or of signed or fractional values, to 8-bit pixels.
+"""Converts frames, which are images with signed, floating-point or more than 8-bit values, to 8 bits.
 
-A file rarely says which of its values is white: a 12-bit camera writes 16-bit PNGs. So that is found from
-the values, once for a whole set, which keeps a dim frame dimmer than a bright one.
+A file rarely says which value is white: a 12-bit camera writes 16-bit PNGs. The range is therefore inferred
+from the values. That is done once for a whole data set, so that a dim frame stays dimmer than a bright one.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from jaxtyping import Num, UInt8
 
-Frame = Num[np.ndarray, "height width channel"]  # Grey or RGB, then perhaps alpha.
-# For each kind of frame, the values shown as black and as white. It can be stored as JSON.
+Frame = Num[np.ndarray, "height width channel"]  # Grey or RGB channels, optionally followed by alpha.
+# A scale maps each kind of frame to the values that become black and white. It can be stored as JSON.
 Scale = Mapping[str, Sequence[float]]
 Extent = tuple[str, float, float]  # A frame's kind, and its least and greatest value.
 
 _TYPES = {"u": "unsigned", "i": "signed", "f": "float"}
-# What format-1 files, which store no scale, were made with.
+# Files of stored format 1 record no scale. They were all made with this one.
 FULL_RANGE: Scale = {
     f"{number} {colours}": [0, 1 if number == "float" else 65535]
     for number in _TYPES.values()
@@ -24,17 +24,24 @@ FULL_RANGE: Scale = {
 
 
 def kind(frame: Frame) -> str:
-    """Frames of different kinds come from different instruments, so each kind has its own scale."""
+    """Returns a frame's kind, such as "unsigned grey".
+
+    Each kind has its own scale, because frames of different kinds come from different instruments.
+    """
     return f"{_TYPES[frame.dtype.kind]} {'grey' if frame.shape[2] < 3 else 'colour'}"
 
 
 def extent(frame: Frame) -> Extent:
-    """Leaves out NaN, infinities, and lone hot or dead pixels far beyond all the rest."""
+    """Returns a frame's kind, minimum and maximum.
+
+    NaN, infinities, and isolated hot or dead pixels far outside the range of the rest are ignored.
+    """
     values = _colours(frame)
     if frame.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
         values = np.where(finite, values, values[finite].min() if finite.any() else 0)
     least, most = float(values.min()), float(values.max())
     if min(values.shape[:2]) > 1:
+        # `low` and `high` are the extremes that two adjacent pixels both reach, which no single pixel sets.
         neighbours = (values[1:], values[:-1]), (values[:, 1:], values[:, :-1])
         low, high = sorted(
             [
@@ -43,11 +50,15 @@ def extent(frame: Frame) -> Extent:
             ]
         )
         far = 3 * (high - low)
-        least, most = low if least < low - far else least, high if most > high + far else most
+        if least < low - far:
+            least = low
+        if most > high + far:
+            most = high
     return kind(frame), least, most
 
 
 def scale_of(extents: Iterable[Extent]) -> Scale:
+    """Chooses the scale of a set of frames from their extents."""
     joined: dict[str, tuple[float, float]] = {}
     for name, low, high in extents:
         least, most = joined.get(name, (low, high))
@@ -56,17 +67,21 @@ def scale_of(extents: Iterable[Extent]) -> Scale:
 
 
 def to_bytes(frame: Frame, scale: Scale | None) -> UInt8[np.ndarray, "height width channel"]:
-    """A frame of a kind that `scale` lacks is scaled as a set of its own. NaN is black."""
+    """Maps a frame linearly to 8 bits, with NaN as black.
+
+    If `scale` has no entry for the frame's kind, the range is chosen from this frame alone.
+    """
     name = kind(frame)
-    pixels = _levels(_colours(frame), *(scale[name] if scale and name in scale else _window(*extent(frame))))
-    if frame.shape[2] % 2:
+    black, white = scale[name] if scale and name in scale else _window(*extent(frame))
+    pixels = _quantise(_colours(frame), black, white)
+    if frame.shape[2] % 2:  # One or three channels have no alpha.
         return pixels
     alpha = frame[..., -1:]
-    return np.concatenate([pixels, _levels(alpha, *_window(name, 0, float(alpha.max())))], -1)
+    return np.concatenate([pixels, _quantise(alpha, *_window(name, 0, float(alpha.max())))], -1)
 
 
 def suits(scale: Scale, name: str, low: float, high: float) -> bool:
-    """Whether a frame of this extent is neither much clipped nor nearly black."""
+    """Returns whether `scale` leaves a frame of this extent neither heavily clipped nor nearly black."""
     if name not in scale:
         return True
     black, white = scale[name]
@@ -75,25 +90,30 @@ def suits(scale: Scale, name: str, low: float, high: float) -> bool:
 
 
 def _window(name: str, low: float, high: float) -> list[float]:
-    """A customary range where the values fit one, since other frames from the same source will fit it too."""
-    whole = not name.startswith("float")
+    """Returns the black and white values for frames of kind `name` whose values span `low` to `high`.
+
+    A customary range is preferred if the values fit one, because other frames from the same source will fit
+    it too.
+    """
+    integer = not name.startswith("float")
     if low < 0:
         return [low, high if high > low else 0]
-    if not whole and (high == 0 or 1 / 16 < high <= 1):
+    if not integer and (high == 0 or 1 / 16 < high <= 1):
         return [0, 1]
-    if high <= 255 and (whole or high > 63):
+    if high <= 255 and (integer or high > 63):
         return [0, 255]
-    if 2 / 3 * high < low < high:  # As temperatures in kelvin: from zero up, they would all be one grey.
+    if 2 / 3 * high < low < high:  # Scaled from zero, values such as kelvins would all be the same grey.
         return [low, high]
-    return [0, 4 ** ((int(high).bit_length() + 1) // 2) - 1 if whole else high]  # 10, 12, 14, 16 bits.
+    # Integers get the smallest even bit depth that holds them: 10, 12, 14, 16 and so on.
+    return [0, 4 ** ((int(high).bit_length() + 1) // 2) - 1 if integer else high]
 
 
-def _levels(values: Frame, black: float, white: float) -> UInt8[np.ndarray, "height width channel"]:
+def _quantise(values: Frame, black: float, white: float) -> UInt8[np.ndarray, "height width channel"]:
     with np.errstate(over="ignore"):
         above = values.astype(np.promote_types(values.dtype, np.float32)) - black
         if values.dtype.kind == "f":
             levels = np.rint(np.nan_to_num(above / (white - black)) * 255)
-        else:  # For a range of whole bits, this keeps the top eight.
+        else:  # If the range is a full bit depth, this keeps the top eight bits.
             levels = above * (256 / (white - black + 1))
     return levels.clip(0, 255).astype(np.uint8)
 

@@ -1,4 +1,4 @@
-"""Splits by class: a seeded one for sets that come without, and the check that others are."""
+"""Splits a data set by class, and checks that existing splits share no class."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,11 @@ from fsljax.data.sources.naming import some
 def split_classes(
     classes: Sequence[str], val_share: float, test_share: float, way: int, seed: int, what: str
 ) -> dict[str, list[str]]:
-    """Validation, unless its share is 0, and test each get at least the `way` classes of an episode."""
+    """Divides classes at random into train, val and test. `what` names the data in the error message.
+
+    Test and validation each get at least `way` classes, enough for an episode. If `val_share` is 0, there is
+    no validation split.
+    """
     test = max(round(test_share * len(classes)), way)
     val = max(round(val_share * len(classes)), way) if val_share else 0
     if len(classes) - val - test < 2:
@@ -28,7 +32,7 @@ def split_classes(
 
 
 def shared_classes(dataset: Dataset) -> Iterator[str]:
-    """A message for each two splits that have a class in common."""
+    """Yields a message for each pair of splits that have a class in common."""
     for (first, ours), (second, theirs) in itertools.combinations(dataset.splits.items(), 2):
         if classes := sorted(set(ours.classes) & set(theirs.classes)):
             yield (

@@ -1,4 +1,4 @@
-"""One pass over a set's images before any work starts: bad files, sizes, a scale and a fingerprint."""
+"""Reads all images once before work starts, to find bad files and to record sizes, digests and the scale."""
 
 import contextlib
 import dataclasses
@@ -20,9 +20,9 @@ from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
-MEMORY = 512 * 2**20  # Bytes that a set may take up in memory.
-_SHOWN = 10  # Bad files named in a message.
-_PROBES = 32  # Images looked at, to see if a set with an index needs a scale.
+MEMORY = 512 * 2**20  # The number of bytes that a set may take up in memory.
+_SHOWN = 10  # A message names at most this many files.
+_PROBES = 32  # This many images are decoded to see whether a set with an index needs a scale.
 
 
 def survey(
@@ -33,10 +33,12 @@ def survey(
     scale: Scale | None = None,
     among: Iterable[ImageSet] = (),
 ) -> ImageSet:
-    """Reads every image once and fills `sizes`, `digests`, `scale` and `blank`.
+    """Reads every image once, and returns the set with `sizes`, `digests`, `scale` and `blank` filled.
 
-    With `keep`, a set that fits in MEMORY stays there: decoded if possible, or else as its files' bytes.
-    `scale` and `among` are as in `read_all`.
+    A set that already has sizes and digests is not read again, unless that is needed to find its scale.
+    Unreadable images raise an error, or are left out with `skip_unreadable`. With `keep`, a set that fits in
+    `MEMORY` is cached: decoded if possible, and otherwise as its files' bytes. `read_all` explains `scale`
+    and `among`.
     """
     if images.sizes is not None and images.digests is not None:
         if images.scale is None:
@@ -45,8 +47,9 @@ def survey(
     readable, faults = read_all(images, memory=MEMORY if keep else 0, scale=scale, among=among)
     if not faults:
         return readable
-    more = [f"And {len(faults) - _SHOWN} more: `fsljax data check` lists them."] * (len(faults) > _SHOWN)
-    listing = "\n".join(faults[:_SHOWN] + more)
+    listing = "\n".join(faults[:_SHOWN])
+    if len(faults) > _SHOWN:
+        listing += f"\nAnd {len(faults) - _SHOWN} more: `fsljax data check` lists them."
     if not len(readable):
         raise UnreadableImage(f"{listing}\nNo readable image is left.")
     if not skip_unreadable:
@@ -65,10 +68,14 @@ def read_all(
     among: Iterable[ImageSet] = (),
     apart: bool = False,
 ) -> tuple[ImageSet, list[str]]:
-    """The readable images, surveyed, and a message for each of the others. Warns of doubtful ones.
+    """Reads every image. Returns the readable ones as a surveyed set, and a message for each bad one.
 
-    Frames keep to `scale` where it has their kind. Other kinds get one from all these images and those of
-    `among`, the other splits, which are read only then. With `apart`, no image has a bearing on another.
+    It warns of images that are blank, only partly used, or badly suited to `scale`. The images are cached if
+    they fit in `memory` bytes.
+
+    A frame (an image that is not 8-bit) uses `scale` if that has an entry for its kind. Any other kind gets a
+    range chosen from all these images and from the other splits, `among`, which are read only in that case.
+    With `apart`, such a frame is scaled by its own values instead, so that no image affects another.
     """
     sizes = np.zeros((len(images), 2), np.int32)
     digests = np.zeros(len(images), np.uint64)
@@ -76,16 +83,17 @@ def read_all(
     decoded, encoded = _Cache(memory), _Cache(memory)
     faults: dict[int, str] = {}
     extents: dict[int, Extent] = {}
-    glances: dict[int, np.ndarray] = {}  # A few values of each frame, until the scale is known.
+    thumbnails: dict[int, np.ndarray] = {}  # Tested for blankness once the scale is known.
 
     def visit(index: int) -> None:
-        name, reduce = images.names[index], 8 if decoded.overflowed else 1
+        name = images.names[index]
+        reduce = 8 if decoded.overflowed else 1  # Pixels that will not be cached need not be full size.
         try:
             content = read(images.records[index], name)
             pixels, sizes[index], partial[index] = load(content, name, reduce)
             if isinstance(pixels, np.ndarray):
                 extents[index] = extent(pixels)
-                glances[index] = pixels[:: len(pixels) // 6 + 1, :: pixels.shape[1] // 6 + 1].copy()
+                thumbnails[index] = pixels[:: len(pixels) // 6 + 1, :: pixels.shape[1] // 6 + 1].copy()
             elif is_blank(pixels):
                 blank[index] = reduce == 1 or is_blank(shown(load(content, name).pixels, None))
         except UnreadableImage as error:
@@ -103,8 +111,8 @@ def read_all(
         others = _extents(*(other for other in among if other is not images))
         scale = {**scale_of([*extents.values(), *others]), **scale}
     readable = dataclasses.replace(images, sizes=sizes, digests=digests, scale=scale, blank=blank)
-    for index, glance in glances.items():
-        if is_blank(shown(glance, {**scale_of([extents[index]]), **scale})):
+    for index, thumbnail in thumbnails.items():
+        if is_blank(shown(thumbnail, {**scale_of([extents[index]]), **scale})):
             blank[index] = is_blank(readable.open(index))
 
     unsuited = [i for i in sorted(extents) if not blank[i] and not suits(given, *extents[i])]
@@ -121,26 +129,30 @@ def read_all(
 
 
 def digest(content: bytes | np.ndarray) -> int:
+    """Returns a 64-bit hash of an image's stored content."""
     stored = content if isinstance(content, bytes) else repr(content.shape).encode() + content.tobytes()
     return int.from_bytes(hashlib.sha256(stored).digest()[:8], "little")
 
 
 def fingerprint(images: ImageSet) -> str:
-    """Changes with any image's name, class, content or scale, but not with where the set lies."""
+    """Returns a hash of the images' names, classes, content and scale. Moving the set does not change it."""
     images = survey(images)
     digests = np.asarray(images.digests, "<u8")
     names = [path_key(name) for name in (*images.names, *images.classes)]
     content = json.dumps([names, images.labels.tolist()]).encode() + digests.tobytes()
-    # Left out where the pixels are those of format 1, whose stored fingerprints then still match.
+    # A range that equals format 1's is left out, so that fingerprints stored in that format still match.
     if changed := {k: list(v) for k, v in (images.scale or {}).items() if list(v) != FULL_RANGE[k]}:
         content += json.dumps(changed, sort_keys=True).encode()
     return hashlib.sha256(content).hexdigest()[:16]
 
 
 def warn_if_shrunk(images: ImageSet, image_size: int) -> None:
-    """Training, COS and SOC crop down to 8% of an image's area, which needs the original's detail."""
+    """Warns if the images are stored at little more than the input size.
+
+    Training, COS and SOC crop down to 8% of an image's area, which needs the detail of the original.
+    """
     side = int(np.median(np.asarray(survey(images).sizes).min(axis=1)))
-    if side <= 1.15 * image_size:  # The centre view's own margin: 92 px for 84, 256 for 224.
+    if side <= 1.15 * image_size:  # The margin of the usual centre crop: 84 px of 92, or 224 of 256.
         logger.warning(
             "The images are stored at about %d px. At an input size of %d px, training, COS and SOC will "
             "enlarge small crops that have little detail left. Shrunk copies are the suspected cause of "
@@ -151,20 +163,27 @@ def warn_if_shrunk(images: ImageSet, image_size: int) -> None:
 
 
 def _missing_scale(images: ImageSet, among: Iterable[ImageSet]) -> Scale:
-    """A format-1 pack has none. Few need one, so the whole is read only if a sample does."""
+    """Finds the scale of a set whose index has none, such as a pack of format 1.
+
+    Few sets need a scale, so all images are read only if a sample of them contains a frame.
+    """
     if not _extents(images.take(np.unique(np.linspace(0, len(images) - 1, _PROBES).astype(int)))):
         return {}
     return scale_of(_extents(images, *(other for other in among if other is not images)))
 
 
 def _extents(*sets: ImageSet) -> list[Extent]:
-    """Of the frames that need a scale. Bad files are left for the survey of their own split to name."""
+    """Returns the extent of every frame in these sets.
+
+    Unreadable files are skipped, because the survey of their own split reports them.
+    """
     found = []
 
     def visit(images: ImageSet, index: int) -> None:
         with contextlib.suppress(UnreadableImage):
             name = images.names[index]
-            if isinstance(pixels := load(read(images.records[index], name), name, 8).pixels, np.ndarray):
+            pixels = load(read(images.records[index], name), name, reduce=8).pixels
+            if isinstance(pixels, np.ndarray):
                 found.append(extent(pixels))
 
     for images in sets:
@@ -174,12 +193,12 @@ def _extents(*sets: ImageSet) -> list[Extent]:
 
 def _warn(images: ImageSet, indices: Sequence[int] | np.ndarray, finding: str) -> None:
     if len(indices):
-        more = f" and {len(indices) - _SHOWN:,} more" * (len(indices) > _SHOWN)
+        more = f" and {len(indices) - _SHOWN:,} more" if len(indices) > _SHOWN else ""
         logger.warning("%s: %s%s.", finding, ", ".join(images.names[i] for i in indices[:_SHOWN]), more)
 
 
 class _Cache:
-    """Holds everything that it is given, or nothing once that exceeds the budget."""
+    """Keeps every item that is added until they fill `budget` bytes, and then drops them all for good."""
 
     def __init__(self, budget: int) -> None:
         self.items: dict[int, Any] = {}
@@ -198,7 +217,7 @@ class _Cache:
                 self.items.clear()
 
     def records(self) -> Records:
-        """One array if all images have one shape and type, and otherwise a list."""
+        """Returns the items in order: as one array if they share a shape and dtype, or else as a list."""
         items = [self.items[index] for index in sorted(self.items)]
         forms = {None if isinstance(item, bytes) else (item.shape, item.dtype) for item in items}
         return np.stack(items) if len(forms) == 1 and None not in forms else items

@@ -1,4 +1,4 @@
-"""Text files as people and spreadsheets save them."""
+"""Reads delimited text files, tolerating the variations that people and spreadsheets produce."""
 
 import csv
 import dataclasses
@@ -18,27 +18,31 @@ Row = tuple[int, list[str]]  # The line's number, and its cells.
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Cells as text, from whatever kind of file."""
+    """A table of text cells from any kind of file. A column's `place` is its index, counted from 0."""
 
     path: str
     titles: list[str]  # Empty strings where the file has no header.
     rows: list[Row]
-    unit: str = "line"  # What a row's number counts.
+    unit: str = "line"  # What messages call a row: "line" or "entry".
 
     def column(self, place: int) -> list[str]:
         return [cells[place] if place < len(cells) else "" for _, cells in self.rows]
 
     def titled(self, titles: Sequence[str]) -> list[int]:
-        """The places of the columns with these titles, in the order given."""
+        """Returns the indices of the columns with these titles, which must be in `title_key`'s form.
+
+        The indices are in the order of `titles`.
+        """
         keys = [title_key(title) for title in self.titles]
         return [place for title in titles for place, key in enumerate(keys) if key == title]
 
     def name(self, place: int) -> str:
-        """What a user can call the column."""
+        """Returns a column's name for the user: its title if that is unique, or else its position from 1."""
         title = self.titles[place]
         return title if title and self.titles.count(title) == 1 else str(place + 1)
 
     def place(self, name: str) -> int:
+        """Returns the index of the column that a user named by its title or by its position from 1."""
         if name in self.titles:
             return self.titles.index(name)
         if title_key(name) and (places := self.titled([title_key(name)])):
@@ -48,10 +52,13 @@ class Table:
         raise UserError(f"{self.path} has no column {name!r}. {self.about_columns()}")
 
     def about_columns(self) -> str:
+        """Returns a sentence that lists the columns, for use in messages."""
         names = [self.name(place) for place in range(len(self.titles))]
-        return f"Its columns are {', '.join(names[:30])}{' and more' * (len(names) > 30)}."
+        more = " and more" if len(names) > 30 else ""
+        return f"Its columns are {', '.join(names[:30])}{more}."
 
     def where(self, index: int) -> str:
+        """Returns the file and number of a row, for use in messages."""
         return f"{self.path}, {self.unit} {self.rows[index][0]}"
 
 
@@ -63,8 +70,9 @@ def read_text(path: epath.PathLike) -> str:
 
 
 def split_rows(text: str, separator: str, path: epath.PathLike, quoted: bool = True) -> list[Row]:
-    """Cells are trimmed. Empty rows and comments are left out."""
-    lines, quote = io.StringIO(text, newline=None), '"' if quoted else None
+    """Parses delimited text into numbered rows of stripped cells, leaving out empty rows and comments."""
+    lines = io.StringIO(text, newline=None)
+    quote = '"' if quoted else None
     reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
@@ -74,32 +82,35 @@ def split_rows(text: str, separator: str, path: epath.PathLike, quoted: bool = T
 
 
 def read_table(path: epath.PathLike, columns: Mapping[str, Collection[str]]) -> list[Row] | None:
-    """The rows below the header, cut to `columns`, each of which lists its other titles.
+    """Returns the rows below a file's header, with only the cells of `columns`.
 
-    The header tells the separator and where the table starts. None if no row is such a header.
+    `columns` maps each required title to its accepted alternatives. The header is the row that has them all,
+    and finding it determines the separator and where the table starts. Returns None if there is no such row.
     """
     text = read_text(path)
     top = "\n".join(text.lstrip()[:20_000].splitlines()[:30])
     for separator in SEPARATORS:
         for _, header in split_rows(top, separator, path):
-            if places := _places(header, columns):
+            if places := _column_indices(header, columns):
                 rows = split_rows(text, separator, path)
                 start = [cells for _, cells in rows].index(header)
-                return [_cut(row, header, places, path) for row in rows[start:] if row[1] != header]
+                return [_select_cells(row, header, places, path) for row in rows[start:] if row[1] != header]
     return None
 
 
 def path_key(name: str) -> str:
-    """One spelling for a path, whether Windows, macOS or Linux wrote it."""
-    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")  # In any locale.
+    """Normalises a path, so that it compares equal whether Windows, macOS or Linux wrote it."""
+    # Bytes that the locale could not decode are read as UTF-8, so that the key is the same in any locale.
+    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
     return unicodedata.normalize("NFC", name).replace("\xa0", " ").replace("\\", "/").removeprefix("./")
 
 
 def title_key(title: str) -> str:
+    """Normalises a column's title to its letters and digits, in lower case."""
     return re.sub(r"[\W_]", "", path_key(title).casefold())
 
 
-def _places(header: Sequence[str], columns: Mapping[str, Collection[str]]) -> list[int] | None:
+def _column_indices(header: Sequence[str], columns: Mapping[str, Collection[str]]) -> list[int] | None:
     titles = [title_key(cell) for cell in header]
     found = [
         [titles.index(title) for title in (name, *others) if title in titles]
@@ -108,7 +119,7 @@ def _places(header: Sequence[str], columns: Mapping[str, Collection[str]]) -> li
     return [places[0] for places in found] if all(found) else None
 
 
-def _cut(row: Row, header: Sequence[str], places: Sequence[int], path: epath.PathLike) -> Row:
+def _select_cells(row: Row, header: Sequence[str], places: Sequence[int], path: epath.PathLike) -> Row:
     line, cells = row
     if any(cells[len(header) :]):
         raise UserError(f"{path}, line {line}: more cells than the header has. Quote cells with separators.")

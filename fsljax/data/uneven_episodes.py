@@ -1,4 +1,4 @@
-"""Episodes whose classes differ in size. Episode n depends on the seed and n alone."""
+"""Samples episodes whose classes differ in size. Episode n does not depend on how many are drawn."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,13 +12,16 @@ from fsljax.data.episodes import FlatEpisodes, Sampler
 logger = logging.getLogger(__name__)
 
 Counts = Int[np.ndarray, " way"]
-# From the size of every class: an episode's classes, and the shots and queries of each.
+# A plan takes the size of every class. It returns one episode's classes, and the shots and queries of each.
 Plan = Callable[[np.random.Generator, Int[np.ndarray, " class"]], tuple[Counts, Counts, Counts]]
 
-_STREAM = 2  # Sets these random numbers apart from those of the crops and of balanced episodes.
-# Meta-Dataset's bounds.
-_MIN_WAY, _MAX_WAY, _MAX_QUERIES, _MAX_SUPPORT, _MAX_CONTRIBUTION = 5, 50, 10, 500, 100
-MOST_IMAGES = _MAX_SUPPORT + _MAX_WAY * _MAX_QUERIES  # Of one such episode.
+_STREAM = 2  # Separates these random numbers from those of the crops and of balanced episodes.
+# These bounds are Meta-Dataset's.
+_MIN_WAY, _MAX_WAY = 5, 50
+_MAX_QUERIES = 10  # Per class.
+_MAX_SUPPORT = 500  # Per episode.
+_MAX_CONTRIBUTION = 100  # The most images of one class that count towards the size of the support set.
+MOST_IMAGES = _MAX_SUPPORT + _MAX_WAY * _MAX_QUERIES  # The size of the largest possible episode.
 
 
 def sample_imbalanced(
@@ -35,9 +38,10 @@ def sample_imbalanced(
     what: str = "the data",
     digests: np.ndarray | None = None,
 ) -> FlatEpisodes:
-    """A balanced support, and `way * queries` queries in Dirichlet shares (Veilleux et al. 2021).
+    """Samples episodes with a balanced support set and imbalanced queries (Veilleux et al. 2021).
 
-    A class may get none. Unlike in the authors' code, no query is in the support.
+    The `way * queries` queries are divided among the classes in proportions drawn from a Dirichlet
+    distribution, so a class may get none. Unlike in the authors' code, no query is also in the support set.
     """
     if not 0 < concentration < np.inf:
         raise UserError(f"The Dirichlet concentration must be a number above 0, not {concentration}.")
@@ -54,7 +58,11 @@ def sample_imbalanced(
         logger.warning(
             "In %d of %d episodes, a class of %s is too small for its share of the %d queries. Those keep "
             "their shares and have fewer queries, which leaves %.1f on average.",
-            *(short, count, what, way * queries, totals.mean()),
+            short,
+            count,
+            what,
+            way * queries,
+            totals.mean(),
         )
     return episodes
 
@@ -69,9 +77,9 @@ def sample_variable(
     what: str = "the data",
     digests: np.ndarray | None = None,
 ) -> FlatEpisodes:
-    """Meta-Dataset's ways and shots (Triantafillou et al. 2020, section 3.2).
+    """Samples episodes with Meta-Dataset's variable ways and shots (Triantafillou et al. 2020, section 3.2).
 
-    Classes are drawn uniformly, as it does for every source but ImageNet and Omniglot.
+    Classes are drawn uniformly, as Meta-Dataset does for every source except ImageNet and Omniglot.
     """
 
     def plan(rng: np.random.Generator, sizes: Int[np.ndarray, " class"]) -> tuple[Counts, Counts, Counts]:
@@ -79,11 +87,15 @@ def sample_variable(
         chosen = rng.choice(len(sizes), way, replace=False)
         return chosen, *variable_counts(sizes[chosen], rng.random(), 2 ** rng.uniform(-1, 1, way))
 
-    return _sample(Sampler(labels, classes, _MIN_WAY, 2, what, digests), plan, count, seed, repeat, None)
+    sampler = Sampler(labels, classes, way=_MIN_WAY, images=2, what=what, digests=digests)
+    return _sample(sampler, plan, count, seed, repeat, shot=None)
 
 
 def share_out(shares: Float[np.ndarray, " way"], total: int, limits: Counts) -> Counts:
-    """Whole numbers in these shares, by largest remainder. The total shrinks to fit the limits."""
+    """Divides `total` into integers proportional to `shares`, by the largest remainder method.
+
+    The total is lowered first if a part would otherwise exceed its limit.
+    """
     total = min(total, int((limits / np.maximum(shares, 1e-12)).min()))
     remainders, counts = np.modf(shares * total)
     counts[np.argsort(-remainders, kind="stable")[: total - int(counts.sum())]] += 1
@@ -91,7 +103,11 @@ def share_out(shares: Float[np.ndarray, " way"], total: int, limits: Counts) -> 
 
 
 def variable_counts(sizes: Counts, beta: float, weights: Float[np.ndarray, " way"]) -> tuple[Counts, Counts]:
-    """The shots and queries of classes with these numbers of images."""
+    """Returns Meta-Dataset's numbers of shots and of queries for classes with `sizes` images.
+
+    `beta`, between 0 and 1, scales the size of the support set. Each class's share of that set is
+    proportional to its size times its weight.
+    """
     queries = min(_MAX_QUERIES, sizes.min() // 2)
     left = sizes - queries
     support = min(_MAX_SUPPORT, (beta * np.minimum(left, _MAX_CONTRIBUTION) + 1).astype(int).sum())
@@ -112,11 +128,13 @@ def _sample(
         ]
         support.append(_rows([images[:k] for images, k in zip(drawn, shots, strict=True)]))
         query.append(_rows([images[k:] for images, k in zip(drawn, shots, strict=True)]))
-    return FlatEpisodes(*_padded(support), *_padded(query), shot)
+    support_indices, support_labels = _padded(support)
+    query_indices, query_labels = _padded(query)
+    return FlatEpisodes(support_indices, support_labels, query_indices, query_labels, shot)
 
 
 def _rows(by_class: Sequence[Int[np.ndarray, " image"]]) -> Int[np.ndarray, "2 row"]:
-    """Each image's index, above its label."""
+    """Returns an array whose first row holds the images' indices and whose second holds their labels."""
     labels = np.arange(len(by_class)).repeat([len(images) for images in by_class])
     return np.array([np.concatenate(by_class), labels], np.int32)
 

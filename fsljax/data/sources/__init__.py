@@ -1,4 +1,4 @@
-"""One reader for each form in which data sets are stored, and the order in which they are tried."""
+"""Opens a data set by trying the reader of each storage format in turn."""
 
 import dataclasses
 import inspect
@@ -18,13 +18,17 @@ from fsljax.data.sources.naming import are_containers, split_named
 
 logger = logging.getLogger(__name__)
 
-# Each takes the root, and `layout` if it names that parameter. It returns None for a folder that is not in
-# its form. The first to answer wins, and what none of them claims is read by `_read_any`.
+# A reader takes the root folder, and also `layout` if it has such a parameter. It returns None if the folder
+# is not in its format. The first result is used, and a folder that no reader accepts goes to `_read_any`.
 READERS: Sequence[Callable[..., Dataset | None]] = (packed.read, tfds.read, arrays.read, lists.read, cub.read)
 
 
 def open_dataset(data: str, layout: Layout | None = None) -> Dataset:
-    """Lists a data set's images, without decoding them."""
+    """Lists a data set's images and classes, without decoding the images.
+
+    `data` is a folder, a Parquet file, `tfds:NAME` or `scenes`. `layout` says where the labels are, if that
+    cannot be inferred from the files.
+    """
     layout = layout or Layout()
     dataset = doubts.in_one_spelling(_read(data, layout))
     if layout.pool_splits and WHOLE not in dataset.splits:
@@ -44,10 +48,10 @@ def _read(data: str, layout: Layout) -> Dataset:
     if not data or not storage.exists(given := storage.locate(data)):
         raise UserError(f"There is no folder {data!r}. Give a data set's folder, tfds:NAME or scenes.")
     if not storage.is_dir(given):
-        if given.suffix.lower() == ".parquet" and (
-            dataset := parquet.read(given.parent, [given.name], layout)
-        ):
-            return dataset
+        if given.suffix.lower() == ".parquet":
+            dataset = parquet.read(given.parent, [given.name], layout)
+            if dataset:
+                return dataset
         raise UserError(f"{data} is a file. Give the data set's folder. {unused.advice(given)}".strip())
     if layout.class_pattern:
         return filenames.read(folders.scan(given), layout.class_pattern)
@@ -55,15 +59,15 @@ def _read(data: str, layout: Layout) -> Dataset:
         return lists.read_named(folders.scan(given), layout)
     for root in _unwrap(given):
         for reader in READERS if layout.labels != NONE else ():
-            told = {"layout": layout} if "layout" in inspect.signature(reader).parameters else {}
-            if dataset := reader(root, **told):
+            options = {"layout": layout} if "layout" in inspect.signature(reader).parameters else {}
+            if dataset := reader(root, **options):
                 return dataset
     return _read_any(folders.scan(given), root, layout)
 
 
 def _read_any(tree: folders.Tree, root: epath.Path, layout: Layout) -> Dataset:
-    """Class folders under `root` if there are any, and otherwise whatever table holds the labels."""
-    reasons: dict[str, str] = {}
+    """Reads the class folders under `root` if there are any, and otherwise any table that holds labels."""
+    reasons: dict[str, str] = {}  # Why each table that was opened is not used.
     if layout.labels != NONE:
         if not tree.names_classes() and (dataset := parquet.read_among(tree, layout)):
             return dataset
@@ -84,7 +88,10 @@ def _read_any(tree: folders.Tree, root: epath.Path, layout: Layout) -> Dataset:
 
 
 def _ask_for_classes(tree: folders.Tree, layout: Layout, unread: str) -> None:
-    """Images in one folder pass for a single class only if nothing says otherwise."""
+    """Asks where the labels are, for images whose folders do not name classes.
+
+    Images in a single folder are accepted as one class only if nothing suggests another labelling.
+    """
     patterns = "".join(f"\n{advice}" for advice in filenames.suggestions(tree))
     first, *others = (parts for parts, files in tree.items() if files)
     one_class = not others and not are_containers(first[-1:])
@@ -98,7 +105,7 @@ def _ask_for_classes(tree: folders.Tree, layout: Layout, unread: str) -> None:
 
 
 def _unwrap(root: epath.Path) -> Iterator[epath.Path]:
-    """The folder, and the lone folders that unpacking an archive leaves inside it."""
+    """Yields `root`, then each of the single nested folders that unpacking an archive leaves inside it."""
     for _ in range(4):
         yield root
         inside, files = folders.entries(root)

@@ -1,4 +1,4 @@
-"""Pickles and npz files of pixels, as miniImageNet, tieredImageNet and CIFAR-FS are passed around."""
+"""Reads pickles and npz files of pixels, the usual form of miniImageNet, tieredImageNet and CIFAR-FS."""
 
 import dataclasses
 import logging
@@ -28,6 +28,10 @@ _LOADING = threading.Lock()
 
 
 def read(root: epath.Path) -> Dataset | None:
+    """Reads the array files in `root` that are named after splits.
+
+    Returns None if there are no such files, or if they are unusable and `root` also has folders of images.
+    """
     files = entries(root)[1]
     matches = {
         file: match
@@ -47,7 +51,7 @@ def read(root: epath.Path) -> Dataset | None:
         if has_folders:
             next(iter(splits.values())).open(0)
     except UserError:
-        if has_folders:  # Features or the like, which someone left beside the images.
+        if has_folders:  # The arrays are probably features that someone left beside the image folders.
             return None
         raise
     layout = f"arrays in {', '.join(found.values())}"
@@ -59,8 +63,8 @@ def read(root: epath.Path) -> Dataset | None:
 
 
 def _read_split(path: epath.Path, stem: str, split: str) -> ImageSet:
-    apart = path.stem != stem  # tieredImageNet keeps its labels in a second file.
-    label_path = path.with_name(f"{stem}_labels.pkl") if apart else path
+    separate_labels = path.stem != stem  # tieredImageNet keeps its labels in a second file.
+    label_path = path.with_name(f"{stem}_labels.pkl") if separate_labels else path
     if label_path.suffix == ".npz":
         content = _load_npz(path, _LABELS)
         _pick(content, _IMAGES, path)
@@ -81,13 +85,14 @@ def _read_split(path: epath.Path, stem: str, split: str) -> ImageSet:
     elif path.stem.endswith("_png"):
         records = _OpenCvPngs(load_pickle(path), path.name)
     else:
-        holder = _as_dict(load_pickle(path), path) if apart else content
+        holder = _as_dict(load_pickle(path), path) if separate_labels else content
         records = _pixels(_pick(holder, _IMAGES, path), path)
     _check_count(len(records), len(classes), path)
     return ImageSet.build([f"{split}/{index:06d}" for index in range(len(classes))], classes, records)
 
 
 def _class_names(content: dict[str, Any], split: str, path: epath.Path) -> list[str]:
+    """Returns each image's class name, from whichever of the known entries `content` has."""
     if "class_dict" in content:
         owners = {int(i): _text(name) for name, indices in content["class_dict"].items() for i in indices}
         return [owners[index] for index in range(len(owners))]
@@ -99,13 +104,16 @@ def _class_names(content: dict[str, Any], split: str, path: epath.Path) -> list[
     names = dict(enumerate(content.get("label_specific_str", ())))
     names |= {label: name for name, label in content.get("catname2label", {}).items()}
     names = kept_apart({label: _text(name) for label, name in names.items()})
-    # Bare numbers often start again from 0 in each split, so they say nothing about shared classes.
+    # Numbers often restart from 0 in each split, so an unnamed class gets its split's name as a prefix.
     return [names.get(label) or f"{split}-{label:03d}" for label in labels.ravel().astype(int).tolist()]
 
 
 @dataclasses.dataclass
 class _NpzImages:
-    """Loaded at first use: tieredImageNet's base split is 9.5 GB, and evaluation may not need it."""
+    """The images of an npz file, loaded on first use.
+
+    Loading waits because tieredImageNet's base split is 9.5 GB, and evaluation may not need that split.
+    """
 
     path: epath.Path
     count: int
@@ -128,7 +136,7 @@ class _NpzImages:
 
 @dataclasses.dataclass(frozen=True)
 class _OpenCvPngs:
-    """Decoded in OpenCV's channel order, the reverse of Pillow's, to give the pixels of the npz form."""
+    """PNGs that are decoded in OpenCV's channel order, the reverse of Pillow's, to match the npz form."""
 
     pngs: Sequence[np.ndarray]
     file: str
@@ -141,7 +149,7 @@ class _OpenCvPngs:
 
 
 def _load_npz(path: epath.Path, keys: Collection[str]) -> dict[str, Any]:
-    """Entries that are not among `keys` are listed, but not loaded."""
+    """Loads the entries named in `keys`. The file's other entries are listed with the value None."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
             return {key: stored[key] if key in keys else None for key in stored.files}
@@ -156,6 +164,7 @@ def _as_dict(content: Any, path: epath.Path) -> dict[str, Any]:
 
 
 def _pick(content: dict[str, Any], keys: Sequence[str], path: epath.Path) -> Any:
+    """Returns the value of the first of `keys` that `content` has."""
     for key in keys:
         if key in content:
             return content[key]
@@ -163,6 +172,7 @@ def _pick(content: dict[str, Any], keys: Sequence[str], path: epath.Path) -> Any
 
 
 def _pixels(stored: Any, path: epath.Path) -> np.ndarray:
+    """Checks that `stored` is an array of images, and returns it with any channel axis last."""
     try:
         pixels = np.asarray(stored)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Which columns of a table hold the image, its class and its split."""
+"""Works out which columns of a table hold the image, its class and its split."""
 
 import functools
 import re
@@ -11,12 +11,12 @@ from fsljax.data.sources.finder import Finder, is_image
 from fsljax.data.sources.naming import are_containers, grouping, some, split_in
 from fsljax.data.tables import Table, title_key
 
-# Titles as `title_key` gives them, the likeliest first.
+# The usual column titles, normalised by `title_key`, with the likeliest first.
 IMAGE = ("filename", "imagename", "path", "filepath", "imagepath", "file", "image", "imageid", "img", "id")
 CLASS = ("classname", "label", "class", "wnid", "category", "synset", "species", "classes", "labels")
 LIKE_CLASS = ("labelname", "target", "breed", "diagnosis", "dx", "classid", "labelid", "categoryid")
-_MARKS = {"true": 1, "yes": 1, "x": 1, "false": 0, "no": 0, "": 0}
-_SAMPLE = 200  # Rows that tell what a column holds.
+_FLAG_WORDS = {"true": 1, "yes": 1, "x": 1, "false": 0, "no": 0, "": 0}  # Words in one-hot columns.
+_SAMPLE = 200  # This many rows are examined to find the column of images.
 
 
 def is_number(cell: str) -> bool:
@@ -24,7 +24,11 @@ def is_number(cell: str) -> bool:
 
 
 def image_place(table: Table, finder: Finder, layout: Layout) -> int | None:
-    """The column whose cells name the most images."""
+    """Returns the index of the column of images, or None if no cell names an image.
+
+    Unless the user chose one, it is among the columns that name the most images, and a usual title is
+    preferred.
+    """
     if layout.image_column:
         return table.place(layout.image_column)
     samples = [set(table.column(place)[:_SAMPLE]) for place in range(len(table.titles))]
@@ -42,7 +46,10 @@ def image_place(table: Table, finder: Finder, layout: Layout) -> int | None:
 
 
 def split_place(table: Table, image: int, layout: Layout) -> int | None:
-    """A column of train, val and test, whatever its title."""
+    """Returns the index of the column of splits, or None if there is none.
+
+    Such a column is recognised by the title `split`, or by cells that all name train, val or test.
+    """
     if layout.split_column:
         return None if layout.split_column == NONE else table.place(layout.split_column)
     titled = [place for place in table.titled(["split"]) if any(table.column(place))]
@@ -57,6 +64,7 @@ def split_place(table: Table, image: int, layout: Layout) -> int | None:
 
 
 def splits(table: Table, place: int) -> list[str]:
+    """Returns each row's split as "train", "val" or "test", read from the column at `place`."""
     cells = [cell.casefold() for cell in table.column(place)]
     meant: dict[str, str] = {}
     for index, cell in enumerate(cells):
@@ -77,7 +85,11 @@ def splits(table: Table, place: int) -> list[str]:
 def classes(
     table: Table, taken: Sequence[int | None], folders: list[str], layout: Layout, notes: list[str]
 ) -> list[str] | None:
-    """Each row's class, or None if only `folders`, those in the listed paths, can give it."""
+    """Returns each row's class, or None if the classes must come from the folders in the listed paths.
+
+    `taken` holds the indices of the columns that are already used, with the column of images first if there
+    is one. `folders` has each row's folder name. Warnings are appended to `notes`.
+    """
     if layout.label_column:
         if layout.label_column == NONE:
             return None
@@ -95,8 +107,8 @@ def classes(
     if not choices:
         return None
     name, labels = next(iter(choices.items()))
-    named = all(folders) and not are_containers(set(folders))
-    if named and any(table.titles) and not set(table.titled(CLASS)) & set(others):
+    folders_name_classes = all(folders) and not are_containers(set(folders))
+    if folders_name_classes and any(table.titles) and not set(table.titled(CLASS)) & set(others):
         if grouping(folders) in map(grouping, choices.values()):
             return None
         if not known and len(set(folders)) > 1:
@@ -114,10 +126,13 @@ def classes(
 
 
 def _choices(table: Table, others: list[int], known: list[int]) -> dict[str, list[str]]:
-    """The different labellings that the columns could give, the likeliest first."""
+    """Returns the distinct labellings that the columns could give, by column name, with the likeliest first.
+
+    `others` are the candidate columns, and `known` are those among them that have a usual title for classes.
+    """
     columns = {place: table.column(place) for place in others}
     choices: dict[str, list[str]] = {}
-    binary = [place for place in others if set(map(_mark, set(columns[place]))) <= {0, 1}]
+    binary = [place for place in others if set(map(_flag_value, set(columns[place]))) <= {0, 1}]
     if not known and len(binary) > 1:
         try:
             choices[",".join(map(table.name, binary))] = _one_hot(table, binary)
@@ -126,34 +141,40 @@ def _choices(table: Table, others: list[int], known: list[int]) -> dict[str, lis
             if binary == others and any(table.titles):
                 raise
     repeating = [place for place in others if 1 < len(set(columns[place])) < len(table.rows)]
-    if any(table.titles):  # Names before numbers.
+    if any(table.titles):  # Columns of names are preferred to columns of numbers.
         repeating.sort(key=lambda place: is_number(columns[place][0]))
-        lone = len(others) == 1 and not (choices or _names_rows(columns[others[0]]))
+        lone = len(others) == 1 and not (choices or _identifies_rows(columns[others[0]]))
     else:
         lone = not choices
     seen = set(map(grouping, choices.values()))
-    for place in [*known, *others[:lone], *repeating]:
+    fallback = others[:1] if lone else []
+    for place in [*known, *fallback, *repeating]:
         if (groups := grouping(columns[place])) not in seen:
             seen.add(groups)
             choices[table.name(place)] = columns[place]
     return choices
 
 
-def _names_rows(cells: list[str]) -> bool:
-    """An index or captions. A few different words may be classes of one photo each."""
+def _identifies_rows(cells: list[str]) -> bool:
+    """Returns whether a column looks like row numbers or captions, because all its cells differ.
+
+    Up to ten different words do not count, since they may be classes with one image each.
+    """
     return len(set(cells)) == len(cells) and (len(cells) > 10 or all(map(is_number, cells)))
 
 
 @functools.lru_cache
-def _mark(cell: str) -> float | None:
-    return float(cell.replace(",", ".")) if is_number(cell) else _MARKS.get(cell.casefold())
+def _flag_value(cell: str) -> float | None:
+    """Returns the number that a cell of a one-hot column stands for, or None for any other text."""
+    return float(cell.replace(",", ".")) if is_number(cell) else _FLAG_WORDS.get(cell.casefold())
 
 
 def _one_hot(table: Table, places: list[int]) -> list[str]:
+    """Returns each row's class, which is the name of the only column in `places` that holds a 1."""
     labels, names = [], [table.name(place) for place in places]
     for index, cells in enumerate(zip(*map(table.column, places), strict=True)):
-        marked = [name for name, cell in zip(names, cells, strict=True) if _mark(cell) != 0]
-        if len(marked) != 1 or 1 not in map(_mark, cells):
+        marked = [name for name, cell in zip(names, cells, strict=True) if _flag_value(cell) != 0]
+        if len(marked) != 1 or 1 not in map(_flag_value, cells):
             found = f"several labels ({some(marked)})" if len(marked) > 1 else "no label"
             raise UserError(
                 f"{table.where(index)}: the image seems to have {found}. Each must have a 1 in one of the "

@@ -1,4 +1,4 @@
-"""The CUB-200-2011 download, uncropped, with the 100/50/50 split of Chen et al. (2019)."""
+"""Reads the CUB-200-2011 download, uncropped, with the 100/50/50 split of Chen et al. (2019)."""
 
 import re
 
@@ -9,12 +9,13 @@ from fsljax.data.dataset import SPLITS, Dataset
 from fsljax.data.layout import Layout
 from fsljax.data.sources import folders, unused
 
-_CYCLE = ("train", "val", "train", "test")  # The splits of species 1, 2, 3 and 4, and so on round.
+_CYCLE = ("train", "val", "train", "test")  # The splits of species 1 to 4. The pattern then repeats.
 
 
 def read(root: epath.Path) -> Dataset | None:
-    marked = root.name == "CUB_200_2011" or storage.exists(root / "image_class_labels.txt")
-    if not marked or not storage.is_dir(root / "images"):
+    """Reads the unpacked download in `root`. Returns None if `root` holds something else."""
+    looks_like_cub = root.name == "CUB_200_2011" or storage.exists(root / "image_class_labels.txt")
+    if not looks_like_cub or not storage.is_dir(root / "images"):
         return None
     species = folders.entries(root / "images")[0]
     if not species or not all(re.match(r"\d{3}\.", name) for name in species):
@@ -22,7 +23,7 @@ def read(root: epath.Path) -> Dataset | None:
     tree = folders.scan(root, ("images",))
     unused.warn(tree)
     images = folders.classes_under(tree, ("images",), Layout())
-    # By the species' own number, so that a missing folder moves no other to another split.
+    # The split follows the number in the folder's name, so that a missing folder shifts no other species.
     chosen = {
         split: {name for name in images.classes if _CYCLE[(int(name[:3]) - 1) % 4] == split}
         for split in SPLITS

@@ -1,4 +1,4 @@
-"""A list in CSV or plain text, whose separator and header are told from the images that it names."""
+"""Reads a CSV or plain-text list, inferring its separator and header from the images that it names."""
 
 import itertools
 import re
@@ -12,10 +12,12 @@ from fsljax.data.sources.finder import Finder, is_image
 from fsljax.data.sources.naming import grouping, split_named
 from fsljax.data.tables import SEPARATORS, Row, Table, read_text, split_rows, title_key
 
-_SAMPLE = 200  # Lines that tell the separator.
+_SAMPLE = 200  # This many lines are examined to choose the separator.
 
 
 def read(path: epath.Path, finder: Finder, layout: Layout) -> Table:
+    """Reads a file as a table, using the separator that turns the most lines into known images or classes."""
+
     def split(text: str, separator: str) -> list[Row]:
         if separator != " ":
             return split_rows(text, separator, path)
@@ -23,19 +25,19 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> Table:
         rows = [(line, _words(content, finder)) for line, content in lines]
         return [row for row in rows if not row[1][0].startswith("#") or finder.has_image(row[1][0])]
 
-    def sense(separator: str) -> tuple[float, int, int]:
+    def score(separator: str) -> tuple[float, int, int]:
         rows = [cells[:50] for _, cells in split(top, separator)]
         found = sum(any(map(finder.has_image, cells)) + finder.has_class(cells[0]) / 2 for cells in rows)
         named = sum(any(map(is_image, cells)) for cells in rows)
-        # Spaces also cut at tabs and inside cells, so they win only by a clear margin.
+        # Splitting at whitespace also splits at tabs and inside cells, so it must win by a clear margin.
         return (0.7 * found, named, 0) if separator == " " else (found, named, sum(map(len, rows)))
 
     text = read_text(path)
     top = "\n".join(text.lstrip()[:100_000].splitlines()[:_SAMPLE])
-    separator = max(SEPARATORS, key=sense)
+    separator = max(SEPARATORS, key=score)
     titles, rows = _header(split(text, separator), finder, layout)
     if separator == " " and len(titles) <= 2 and not any(is_image(c) for _, row in rows for c in row[1:]):
-        rows = _joined(rows)
+        rows = _join_label_words(rows)
     widths = Counter(len(_trimmed(cells)) for _, cells in rows)
     if titles and rows and set(widths) == {len(titles) + 1} and _has_row_names(titles, rows):
         titles = ["", *titles]
@@ -44,15 +46,19 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> Table:
 
 
 def _header(rows: list[Row], finder: Finder, layout: Layout) -> tuple[list[str], list[Row]]:
-    """The titles, if there are any, and the rows below them. What stands above them is a caption."""
+    """Returns the column titles, which are empty if there is no header, and the rows of data.
+
+    Any rows above the header are a caption, and are dropped.
+    """
 
     def names_image(cells: list[str]) -> bool:
         return any(is_image(cell) or finder.has_image(cell) for cell in cells)
 
-    def is_data(cells: list[str]) -> bool:  # The row of an image that is missing.
+    def is_data(cells: list[str]) -> bool:
+        # A row whose image is missing looks like a header, but one of its values recurs further down.
         below = [cells for _, cells in rows[first : first + 100 * _SAMPLE]]
         recurs = any(cell and [cell] == row[at : at + 1] for at, cell in enumerate(cells) for row in below)
-        return recurs and cells != [str(place) for place in range(len(cells))]  # Not pandas' own titles.
+        return recurs and cells != [str(place) for place in range(len(cells))]  # pandas' titles are 0, 1, ...
 
     top = [cells for _, cells in rows[:30]]
     known = {*IMAGE, *CLASS, *LIKE_CLASS, title_key(layout.image_column), title_key(layout.label_column)}
@@ -71,20 +77,25 @@ def _header(rows: list[Row], finder: Finder, layout: Layout) -> tuple[list[str],
 
 
 def _words(line: str, finder: Finder) -> list[str]:
-    """Cuts a line at its spaces, but not at those in the name of an image or of a class folder."""
+    """Splits a line at whitespace, except inside quotes or the name of an image or of a class folder."""
     words = list(re.finditer(r'"[^"]*"|\S+', line))
     cells = [word[0].strip('"') for word in words]
     starts = [] if line.startswith('"') else [line[: word.end()] for word in words[:20]]
     for is_name in finder.has_image, finder.has_class, is_image:
-        if count := next((count for count in range(len(starts), 0, -1) if is_name(starts[count - 1])), 0):
+        # Find the longest run of leading words that forms a name.
+        count = next((count for count in range(len(starts), 0, -1) if is_name(starts[count - 1])), 0)
+        if count:
             return [starts[count - 1], *cells[count:]]
         if starts and any(is_image(cell) and finder.has_image(cell) for cell in cells):
             return [" ".join(cells[:-1]), cells[-1]] if is_image(cells[-1]) else cells
     return cells
 
 
-def _joined(rows: list[Row]) -> list[Row]:
-    """What follows the name is one label, such as `blue jay`, apart from a split or numbers on every line."""
+def _join_label_words(rows: list[Row]) -> list[Row]:
+    """Joins the words after each image's name into one label, such as `blue jay`.
+
+    Trailing words stay separate columns if they are a number or the name of a split on every line.
+    """
     tails = [cells[1:] for _, cells in rows]
 
     def is_column(count: int) -> bool:
@@ -94,7 +105,9 @@ def _joined(rows: list[Row]) -> list[Row]:
         return [" ".join(tail[: len(tail) - kept]) for tail in tails]
 
     kept = len(list(itertools.takewhile(is_column, range(1, len(tails[0]))))) if tails else 0
-    if kept == 1 and is_number(tails[0][-1]) and not is_number(tails[0][0]):  # `Boeing 707`, or `wren 3`?
+    if kept == 1 and is_number(tails[0][-1]) and not is_number(tails[0][0]):
+        # The number may be part of the label (`Boeing 707`) or a class index (`wren 3`). It is an index if
+        # the words alone give the same classes, and more than one.
         kept = grouping(labels(0)) == grouping(labels(1)) and len(set(labels(1))) > 1
     return [
         (line, [cells[0], label, *cells[len(cells) - kept :]] if label else cells)
@@ -103,10 +116,11 @@ def _joined(rows: list[Row]) -> list[Row]:
 
 
 def _has_row_names(titles: list[str], rows: list[Row]) -> bool:
-    """R writes a first column that has no title."""
+    """Returns whether the rows start with an extra column that has no title, as R writes them."""
     cells = rows[0][1]
     return any(title_key(title) in IMAGE and is_image(cells[at + 1]) for at, title in enumerate(titles))
 
 
 def _trimmed(cells: list[str]) -> list[str]:
+    """Returns the cells without the empty ones at the end."""
     return cells[: max((place + 1 for place, cell in enumerate(cells) if cell), default=0)]

@@ -1,4 +1,4 @@
-"""Signs that the classes which were read are not the ones that were meant."""
+"""Checks for signs that the classes that were read are not the ones that the user meant."""
 
 import dataclasses
 import logging
@@ -17,14 +17,18 @@ from fsljax.data.tables import path_key
 logger = logging.getLogger(__name__)
 
 _PLACEHOLDER = r"nan|#?n/?a|null|inf(inity)?|\?|-1?|#[a-z/0]+[!?]"
-_SAMPLE = 20_000  # Names of a split that are searched for masks and thumbnails.
+_SAMPLE = 20_000  # This many file names of each split are searched for masks and thumbnails.
 _DERIVED = re.compile(
     r"(?<![a-z])(masks?|seg|segmentations?|gt|trimaps?|thumbs?|thumbnails?|previews?)(?![a-z])|-\d+x\d+\.\w+$"
 )
 
 
 def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
-    """Stops at what people mistype in a table. `labels` gives the place where each first stands."""
+    """Raises an error for labels that look mistyped, unless the user has named the label column.
+
+    It looks for placeholders such as `NaN`, a mistyped number, several labels in one cell, and two spellings
+    of one label. `labels` maps each label to the location of its first occurrence, for the message.
+    """
     if layout.label_column:
         return
     keep = "If these are the classes that you mean, name their column with --label-column."
@@ -36,12 +40,12 @@ def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
     worded = [label for label in labels if not is_number(label)]
     if len(worded) == 1 and len(labels) > 3 and re.search(r"\d", worded[0]):
         layout.ask(f"{labels[worded[0]]}: {worded[0]!r} is not a number, as the other labels are. {keep}")
-    if several := _several(labels):
+    if several := _multi_labels(labels):
         layout.ask(
             f"{labels[several[0]]}: some images seem to have several labels, such as {several[0]!r}. "
             f"Each image must have one. {keep}"
         )
-    if alike := _alike(labels):
+    if alike := _similar_labels(labels):
         first, second = alike[0][:2]
         layout.ask(
             f"{labels[second]}: the labels {first!r} and {second!r} differ only in letter case, spacing, "
@@ -50,7 +54,7 @@ def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
 
 
 def in_one_spelling(dataset: Dataset) -> Dataset:
-    """Makes one class of those that differ only in how Unicode spells them, as macOS and Linux do."""
+    """Merges classes whose names differ only in Unicode normalisation, as between macOS and Linux."""
     spellings = Counter(map(path_key, _classes(dataset)))
 
     def merged(images: ImageSet) -> ImageSet:
@@ -64,10 +68,11 @@ def in_one_spelling(dataset: Dataset) -> Dataset:
 
 
 def warn(dataset: Dataset) -> None:
-    if alike := [" and ".join(map(repr, group)) for group in _alike(_classes(dataset))]:
+    """Warns of classes with nearly the same name, and of images that seem to be masks or thumbnails."""
+    if alike := [" and ".join(map(repr, group)) for group in _similar_labels(_classes(dataset))]:
         message = "Some classes in %s differ only in letter case, spacing, a full stop or zeros: %s."
         logger.warning(message, dataset.path, some(alike, 3))
-    if derived := [name for images in dataset.splits.values() for name in _derived(images)]:
+    if derived := [name for images in dataset.splits.values() for name in _masks_and_thumbnails(images)]:
         message = (
             "Some images in %s seem to be masks or thumbnails, yet count as examples: %s. Move them out."
         )
@@ -78,7 +83,8 @@ def _classes(dataset: Dataset) -> list[str]:
     return sorted({name for images in dataset.splits.values() for name in images.classes})
 
 
-def _alike(labels: Collection[str]) -> list[list[str]]:
+def _similar_labels(labels: Collection[str]) -> list[list[str]]:
+    """Returns the groups of labels that differ only in letter case, spacing, a full stop or zeros."""
     groups: dict[float | str, list[str]] = defaultdict(list)
     for label in labels:
         plain = unicodedata.normalize("NFKC", label)
@@ -89,28 +95,36 @@ def _alike(labels: Collection[str]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _several(labels: Collection[str]) -> list[str]:
-    """A space, comma or slash makes a list only between other labels: `blue jay` is one."""
+def _multi_labels(labels: Collection[str]) -> list[str]:
+    """Returns the labels that look like lists of several labels.
+
+    A space, comma or slash makes a list only if every part is a label too, so `blue jay` is normally one
+    label.
+    """
 
     def is_list(label: str) -> bool:
         cuts = [{part.strip() for part in re.split(gap, label)} for gap in (r"[,/+&]| and ", " ")]
-        return bool(re.search(r"[;|].|^[\[(].*,", label)) or any(len(c) > 1 and c <= alone for c in cuts)
+        return bool(re.search(r"[;|].|^[\[(].*,", label)) or any(len(c) > 1 and c <= known for c in cuts)
 
-    alone = set(labels)
+    known = set(labels)
     return list(filter(is_list, labels))
 
 
-def _derived(images: ImageSet) -> list[str]:
-    """Those that say so in their names, or that are many and each named after another image."""
+def _masks_and_thumbnails(images: ImageSet) -> list[str]:
+    """Returns the names of images that seem to be derived from other images.
+
+    These are the images with a word such as `mask` in their path. Failing that, they are the images named
+    after another image, if those are more than a tenth of the set.
+    """
     names = images.names[:_SAMPLE]
     about_masks = {n for n, name in enumerate(images.classes) if _DERIVED.search(name.lower().split("/")[0])}
-    said = [
+    by_keyword = [
         name
         for name, label in zip(names, images.labels.tolist(), strict=False)
         if _DERIVED.search(name.lower()) and label not in about_masks
     ]
-    if 0 < len(said) < len(names):
-        return said
+    if 0 < len(by_keyword) < len(names):
+        return by_keyword
     stems = Counter(os.path.splitext(name)[0] for name in names)
 
     def is_twin(stem: str) -> bool:

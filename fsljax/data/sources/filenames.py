@@ -1,4 +1,4 @@
-"""The class in each file's name, as in Oxford Pets' `Maine_Coon_12.jpg`."""
+"""Reads each image's class from its file name, as in Oxford Pets' `Maine_Coon_12.jpg`."""
 
 import logging
 import re
@@ -13,11 +13,17 @@ from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
-# Before a last number, with or without a gap; the first word; after a first number; the last word.
-_USUAL = (r"^(.+?)[-_ .(]+\d+\)?$", r"^(\D+)\d+$", r"^([^-_ .]+)[-_ .]", r"^\d+[-_ .]+(.+)$", r"([^-_ .]+)$")
+_USUAL_PATTERNS = (
+    r"^(.+?)[-_ .(]+\d+\)?$",  # The text before a separator and a final number.
+    r"^(\D+)\d+$",  # The text directly before a final number.
+    r"^([^-_ .]+)[-_ .]",  # The first word.
+    r"^\d+[-_ .]+(.+)$",  # The text after a leading number.
+    r"([^-_ .]+)$",  # The last word.
+)
 
 
 def read(tree: Tree, pattern: str) -> Dataset:
+    """Labels each image with the first group of `pattern`. Folders named after splits give the splits."""
     classes = _classes(tree.images(), pattern)
     if not classes:
         example = "".join(f", such as {_subject(name, pattern)!r}" for name in tree.images()[:1])
@@ -38,10 +44,14 @@ def read(tree: Tree, pattern: str) -> Dataset:
 
 
 def suggestions(tree: Tree) -> list[str]:
-    """The usual patterns that would sort most of these images into classes of several."""
+    """Returns a sentence of advice for each usual pattern that gives plausible classes.
+
+    A pattern is plausible if it matches at least half the images and gives at least two classes, with two or
+    more images a class on average.
+    """
     names = tree.images()
     found: dict[str, list[str]] = {}
-    for pattern in _USUAL:
+    for pattern in _USUAL_PATTERNS:
         classes = _classes(names, pattern)
         labels = [classes.get(name, "") for name in names]
         sensible = len(classes) >= len(names) / 2 and 2 <= len(set(classes.values())) <= len(classes) / 2
@@ -62,7 +72,10 @@ def _classes(names: list[str], pattern: str) -> dict[str, str]:
 
 
 def _subject(name: str, pattern: str) -> str:
-    """The file's name less its suffix, or its path from the root if the pattern has a slash."""
+    """Returns the text that the pattern is matched against, which never includes the suffix.
+
+    It is the file's name, or the path from the root if the pattern contains a slash.
+    """
     path = path_key(name).rpartition(".")[0]
     return path if "/" in pattern else path.rpartition("/")[2]
 

@@ -15,17 +15,20 @@ from fsljax.data.tables import path_key
 
 
 class Entry(NamedTuple):
-    """One line of a list."""
+    """One row of a list of images or of class folders."""
 
     target: str  # The path of an image or of a class's folder, as written.
     label: str
     where: str  # File and line, for messages.
     split: str | None = None
-    folder: Parts = ()  # Where the list lies.
+    folder: Parts = ()  # The folder that holds the list.
 
 
 class Finder:
-    """Lists hold other machines' paths, or bare names, so only the end of a path is trusted."""
+    """Matches the paths in a list to the files under a root.
+
+    Lists often hold paths from another machine, or bare file names, so only the end of a path has to match.
+    """
 
     def __init__(self, tree: Tree) -> None:
         self.root, self.tree = tree.root, tree
@@ -38,9 +41,11 @@ class Finder:
             self._named[path_key(folder[-1])].append(folder)
 
     def has_class(self, target: str) -> bool:
+        """Returns whether a folder with images below it is named like the last part of `target`."""
         return _parts(target)[-1] in self._named
 
     def has_image(self, target: str) -> bool:
+        """Returns whether an image matches the file name of `target`, and its last folder if it has one."""
         return "/".join(_parts(target)[-2:]) in self._endings
 
     @functools.cached_property
@@ -55,13 +60,17 @@ class Finder:
         }
 
     def class_images(self, entry: Entry) -> list[str]:
+        """Returns the paths from the root of all images under the class folder that `entry` names."""
         parts = _parts(entry.target)
         folder = _best(self._named.get(parts[-1], []), parts, entry)
         inside = [] if folder is None else self._inside[folder]
         return ["/".join((*below, file)) for below in inside for file in self.tree[below]]
 
     def images(self, entries: Sequence[Entry]) -> list[str | None]:
-        """Each image's path from the root, or its absolute path if it lies elsewhere."""
+        """Returns the path from the root of each entry's image, or None for an image that is not found.
+
+        An image that exists only outside the root is returned by its absolute path.
+        """
         wanted = [_parts(entry.target) for entry in entries]
         names, labels = {parts[-1] for parts in wanted}, {path_key(entry.label) for entry in entries}
         index: dict[Parts, list[Parts]] = defaultdict(list)  # By folder and name, and by name alone.
@@ -76,7 +85,8 @@ class Finder:
         found: list[str | None] = []
         for entry, parts in zip(entries, wanted, strict=True):
             in_class = index.get((path_key(entry.label), *parts)) if len(parts) == 1 else None
-            if best := _best(_nearest(in_class or index.get(parts[-2:], []), parts, entry), parts, entry):
+            candidates = _nearest(in_class or index.get(parts[-2:], []), parts, entry)
+            if best := _best(candidates, parts, entry):
                 found.append("/".join(best))
             else:
                 elsewhere = os.path.isabs(entry.target) and os.path.isfile(entry.target)
@@ -84,7 +94,10 @@ class Finder:
         return found if any(found) else self._by_rank(entries)
 
     def about_lookalike(self, target: str) -> str:
-        """Names an image that differs only in folder, suffix, case or the zeros that spreadsheets drop."""
+        """Returns a sentence about an image that nearly matches `target`, or an empty string.
+
+        A near match differs only in folder, suffix, letter case or the leading zeros that spreadsheets drop.
+        """
 
         def key(path: str) -> str:
             name = _parts(path)[-1]
@@ -96,7 +109,11 @@ class Finder:
         return f" There is {near}, but {rule}." if near else ""
 
     def _by_rank(self, entries: Sequence[Entry]) -> list[str | None]:
-        """Ravi and Larochelle's names end in a 1-based rank among the class's ILSVRC files, not an id."""
+        """Resolves the file names in Ravi and Larochelle's miniImageNet lists against an ImageNet tree.
+
+        Such a name ends in the image's rank among its class's ILSVRC files, counted from 1, and not in its
+        id.
+        """
         ranked: dict[str, dict[int, str]] = {}
         found: list[str | None] = []
         for entry in entries:
@@ -112,16 +129,20 @@ class Finder:
 
 
 def is_image(name: str) -> bool:
+    """Returns whether a name has an image suffix."""
     return name.lower().endswith(SUFFIXES)
 
 
 def _spellings(file: str) -> tuple[str, str]:
-    """A list may leave the suffix out."""
+    """Returns a file's name with and without its suffix, since a list may leave the suffix out."""
     return (name := path_key(file)), name.rpartition(".")[0]
 
 
 def _nearest(candidates: Sequence[Parts], wanted: Parts, entry: Entry) -> Sequence[Parts]:
-    """Each split may have its own 1.jpg: take the one beside the list, or else that of the list's split."""
+    """Narrows down files of the same name, since each split may have its own 1.jpg.
+
+    Files beside the list are preferred, and then files in a folder of the entry's split.
+    """
     if len(candidates) < 2:
         return candidates
     beside = [parts for parts in candidates if parts[:-1] == (*entry.folder, *wanted[:-1])]
@@ -135,7 +156,11 @@ def _parts(target: str) -> Parts:
 
 
 def _best(candidates: Sequence[Parts], wanted: Parts, entry: Entry) -> Parts | None:
-    """The longest match. Benchmarks come from ImageNet's `train`, and CUB's masks mirror its `images`."""
+    """Returns the candidate whose path has the longest ending in common with `wanted`.
+
+    Ties go to a path under `train`, because benchmarks are drawn from ImageNet's training set. They then go
+    to a path under `images`, because CUB's masks mirror that folder. A remaining tie is an error.
+    """
     if len(candidates) < 2:
         return candidates[0] if candidates else None
 

@@ -1,4 +1,4 @@
-"""A folder for each class, with or without `train/val/test` above."""
+"""Scans folders, and reads data sets with a folder for each class, optionally under `train/val/test`."""
 
 import itertools
 import logging
@@ -18,33 +18,41 @@ from fsljax.data.sources.naming import are_containers, by_split, is_litter, some
 
 logger = logging.getLogger(__name__)
 
-Parts = tuple[str, ...]  # A path from the root.
-NOTES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".xmp", ".aae")  # Expected beside images.
+Parts = tuple[str, ...]  # The components of a path from the root.
+# Files of these types are common beside images, so they are not reported as having an unknown suffix.
+NOTES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".xmp", ".aae")
 
 
 class Tree(dict[Parts, list[str]]):
-    """Every folder under a root, with the names of the images directly in it."""
+    """Maps every folder under a root to the names of the images directly in that folder."""
 
     def __init__(self, root: epath.Path) -> None:
         self.root = root
-        self.others: list[str] = []  # The path of each file that is no image.
+        self.others: list[str] = []  # The paths from the root of the files that are not images.
 
     def images(self) -> list[str]:
+        """Returns the path from the root of every image."""
         return ["/".join((*parts, file)) for parts in sorted(self) for file in self[parts]]
 
     def below(self, root: epath.Path) -> "Tree":
+        """Returns the subtree of images under `root`. Its `others` is empty."""
         top, tree = root.parts[len(self.root.parts) :], Tree(root)
         tree.update({parts[len(top) :]: files for parts, files in self.items() if parts[: len(top)] == top})
         return tree
 
     def names_classes(self) -> bool:
-        """Whether the images lie in several folders, with names that say more than `images` or `train`."""
+        """Returns whether the images lie in several folders whose names could be classes.
+
+        Generic names such as `images` or `train` do not count.
+        """
         filled = [parts for parts, files in self.items() if files]
-        varying = [names for level in itertools.zip_longest(*filled) if len(names := set(level)) > 1]
+        names_by_level = [set(level) for level in itertools.zip_longest(*filled)]
+        varying = [names for names in names_by_level if len(names) > 1]
         return not are_containers(set().union(*varying) - {None})
 
 
 def scan(root: epath.Path, start: Parts = ()) -> Tree:
+    """Lists all files under `root`, or only those under its subfolder `start`."""
     tree = Tree(root)
     for parts, files in _walk(root.joinpath(*start), start, ()):
         tree[parts] = [file for file in files if file.lower().endswith(SUFFIXES)]
@@ -53,7 +61,7 @@ def scan(root: epath.Path, start: Parts = ()) -> Tree:
 
 
 def list_images(folder: epath.PathLike) -> list[str]:
-    """The paths of all images under a folder, sorted. Each begins with `folder` as it was given."""
+    """Returns the sorted paths of all images under a folder. Each begins with `folder` as it was given."""
     if not storage.is_dir(folder):
         raise UserError(f"There is no folder {folder}.")
     tree = scan(storage.locate(folder))
@@ -63,9 +71,10 @@ def list_images(folder: epath.PathLike) -> list[str]:
 
 
 def read(tree: Tree, layout: Layout) -> Dataset:
+    """Reads class folders, with their splits if they lie in folders that are named after splits."""
     top: Parts = ()
     while not (splits := _split_folders(tree, top)):
-        # A lone folder around the classes, such as `images`, is no part of their names.
+        # A single folder around all the classes, such as `images`, is not part of their names.
         if not (inner := _lone_folder(tree, top)):
             return Dataset(str(tree.root), "class folders", {WHOLE: classes_under(tree, top, layout)})
         top = inner
@@ -74,7 +83,11 @@ def read(tree: Tree, layout: Layout) -> Dataset:
 
 
 def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
-    """A class is named by its path from `top`. Its subfolders belong to it."""
+    """Returns the images under the folder `top`, labelled by their class folders.
+
+    A class is named by its path from `top`, or by the levels of that path that `layout` selects. Images in
+    subfolders of a class folder belong to that class.
+    """
     root, depth = tree.root, _class_depth(tree, top)
     if depth is None:
         raise UserError(f"{root.joinpath(*top)} has images but no class folders. Give each class a folder.")
@@ -82,27 +95,29 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
     paths = [parts[len(top) : depth] for parts, files in below.items() if files and len(parts) >= depth]
     levels = layout.levels or _levels(sorted(set(paths)), root.joinpath(*top), layout)
     depth = len(top) + max(levels)
+    # `filled` holds the folders with images anywhere below them, and `parents` holds their parent folders.
     filled = {parts[:end] for parts, files in below.items() if files for end in range(len(parts) + 1)}
-    groups = {top} | {parts[:-1] for parts in filled}
+    parents = {top} | {parts[:-1] for parts in filled}
     classes = {  # A folder that has no subfolders is named by as many of the levels as it reaches.
         parts: "/".join(parts[len(top) + level - 1] for level in levels if len(top) + level <= len(parts))
         for parts, files in below.items()
-        if files and (len(parts) >= depth or (parts not in groups and 1 in levels))
+        if files and (len(parts) >= depth or (parts not in parents and 1 in levels))
     }
     if not classes:
         raise UserError(
             f"{root.joinpath(*top)} has no images {max(levels)} folders deep. Lower --class-level."
         )
     inner = Counter(parts[:-1] for parts in filled if len(parts) == depth + 1 and not below[parts[:-1]])
-    if not (layout.levels or layout.top_folders) and (merged := [p for p in sorted(inner) if inner[p] > 1]):
-        doubt = (
+    merged = [parts for parts in sorted(inner) if inner[parts] > 1]
+    if merged and not (layout.levels or layout.top_folders):
+        message = (
             f"In {root}, {some(['/'.join(parts) for parts in merged])} would be one class each, yet hold "
             f"only folders. If those are the classes, give --class-level {max(levels) + 1}, and if not, "
             f"--class-level {','.join(map(str, levels))}."
         )
         if any(are_containers(parts[-1:]) for parts in merged):
-            layout.ask(doubt)
-        logger.warning("%s", doubt)
+            layout.ask(message)
+        logger.warning("%s", message)
     if empty := ["/".join(p) for p in below if len(p) <= depth and p not in filled and p[:-1] in filled]:
         logger.warning("Ignoring class folders in %s that hold no images: %s.", root, some(empty))
     if loose := ["/".join((*parts, f)) for parts in below if parts not in classes for f in below[parts]]:
@@ -112,7 +127,7 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
 
 
 def entries(folder: epath.Path) -> tuple[list[str], list[str]]:
-    """The names of a folder's subfolders and of its files, sorted and without litter."""
+    """Returns the sorted names of a folder's subfolders and of its files, without hidden or system ones."""
     if storage.in_bucket(folder):
         folders, files = storage.entries(folder)
     else:
@@ -121,12 +136,16 @@ def entries(folder: epath.Path) -> tuple[list[str], list[str]]:
 
 
 def of_files(root: epath.Path, names: list[str], class_names: list[str]) -> ImageSet:
+    """Builds an `ImageSet` from the files at the paths `names` under `root`."""
     prefix = str(root)
     return ImageSet.build(names, class_names, [os.path.join(prefix, name) for name in names])
 
 
 def _class_depth(tree: Tree, top: Parts) -> int | None:
-    """The depth at which most of `top`'s subfolders first hold images: one more for Omniglot's alphabets."""
+    """Returns the depth from the root at which most subfolders of `top` first hold images.
+
+    That is usually one below `top`, but two for Omniglot's alphabets. It is None if no subfolder has images.
+    """
     first: dict[str, int] = {}
     for parts in sorted(tree, key=len):
         if tree[parts] and len(parts) > len(top) and parts[: len(top)] == top:
@@ -135,7 +154,10 @@ def _class_depth(tree: Tree, top: Parts) -> int | None:
 
 
 def _levels(paths: Sequence[Parts], folder: epath.Path, layout: Layout) -> list[int]:
-    """Which nested folders name the class: `wren/visit_2`, `studio/wren` and `Greek/alpha` all occur."""
+    """Returns the levels of nested folders that name the class, counted from 1.
+
+    The class may be the outer folder (`wren/visit_2`), the inner one (`studio/wren`) or both (`Greek/alpha`).
+    """
     depth, inner = len(paths[0]), [path[-1] for path in paths]
     if depth > 1 and set(inner) == {"images"}:  # Tiny ImageNet's CLASS/images/.
         return _levels([path[:-1] for path in paths], folder, layout)
@@ -161,16 +183,21 @@ def _levels(paths: Sequence[Parts], folder: epath.Path, layout: Layout) -> list[
 
 
 def _numbered(names: Sequence[str]) -> bool:
+    """Returns whether the names differ only in their digits."""
     return len({re.sub(r"\d+", "", name) for name in names}) == 1
 
 
 def _lone_folder(tree: Tree, top: Parts) -> Parts | None:
+    """Returns the only subfolder of `top`, if it has no images of its own but has some further down."""
     inside = [parts for parts in tree if parts and parts[:-1] == top]
     return inside[0] if len(inside) == 1 and not tree[inside[0]] and _class_depth(tree, inside[0]) else None
 
 
 def _split_folders(tree: Tree, top: Parts) -> dict[str, Parts]:
-    def holds_classes(name: str) -> bool:  # CIFAR-100 has a class called "train".
+    """Returns the folder of each split directly under `top`. The result is empty if there are no splits."""
+
+    def holds_classes(name: str) -> bool:
+        # The name alone does not make a folder a split: CIFAR-100 has a class called "train".
         folder = (*top, name)
         inside = sum(len(files) for parts, files in tree.items() if parts[: len(folder)] == folder)
         return inside > 2 * len(tree[folder])
@@ -195,7 +222,7 @@ def _split_folders(tree: Tree, top: Parts) -> dict[str, Parts]:
 
 
 def _walk(folder: epath.Path, parts: Parts, entered: Collection[str]) -> Iterator[tuple[Parts, list[str]]]:
-    """Follows symbolic links, except those that lead back to a folder above."""
+    """Yields each folder with its files. Symbolic links are followed, unless they lead to a folder above."""
     real = os.path.join(os.path.realpath(folder), "")
     if any(above.startswith(real) for above in entered):
         return

@@ -1,4 +1,4 @@
-"""The JSON forms of a list, each as a table."""
+"""Converts the known JSON forms of an image list into tables."""
 
 import json
 import re
@@ -17,22 +17,21 @@ _PAIRS = ["filename", "label"]
 
 
 def read(path: epath.Path, finder: Finder) -> Table:
-    """The table has no columns if the file is in none of these forms."""
+    """Reads a JSON or JSON Lines file as a table, which has no columns if the form is not recognised."""
     content = _load(path)
     if isinstance(content, dict):
         if "class_roots" in content:
             roots, names = _columns(content, *CLASS_ROOTS, path=path)
-            apart = kept_apart(dict(zip(roots, names, strict=True)))
-            return table(path, CLASS_ROOTS, list(apart.items()))
+            unique_names = kept_apart(dict(zip(roots, names, strict=True)))
+            return table(path, CLASS_ROOTS, list(unique_names.items()))
         if "image_names" in content:  # CloserLookFewShot and S2M2.
             names, labels = _columns(content, "image_names", "image_labels", path=path)
             labels = _label_names(labels, content.get("label_names") or [], path)
             return table(path, _PAIRS, list(zip(names, labels, strict=True)))
         if {"images", "annotations", "categories"} <= content.keys():
             return table(path, _PAIRS, _coco(content, path))
-        if any(is_image(key) or finder.has_image(key) for key in content) and not _has_images(
-            content, finder
-        ):
+        keyed_by_image = any(is_image(key) or finder.has_image(key) for key in content)
+        if keyed_by_image and not _has_images(content, finder):
             if not all(isinstance(value, dict) for value in content.values()):
                 return table(path, _PAIRS, list(content.items()))
             content = [{"filename": name} | record for name, record in content.items()]
@@ -52,6 +51,7 @@ def read(path: epath.Path, finder: Finder) -> Table:
 
 
 def table(path: epath.Path, titles: list[str], rows: Sequence[Sequence[Any]]) -> Table:
+    """Builds a `Table` from rows of any values, converting them to text and numbering the rows from 1."""
     numbered = [(number, [_text(cell) for cell in row]) for number, row in enumerate(rows, start=1)]
     return Table(str(path), titles, numbered, "entry")
 
@@ -71,7 +71,7 @@ def _load(path: epath.Path) -> Any:
 
 
 def _has_images(content: dict[str, Any], finder: Finder) -> bool:
-    """Whether a value is a list of images."""
+    """Returns whether any value of `content` is a list that starts with the name of an image."""
     firsts = [value[0] for value in content.values() if isinstance(value, list) and value]
     return any(isinstance(first, str) and (is_image(first) or finder.has_image(first)) for first in firsts)
 
@@ -90,19 +90,22 @@ def _columns(content: dict[str, Any], *keys: str, path: epath.Path) -> list[list
 
 
 def _label_names(labels: list[str], names: Sequence[str], path: epath.Path) -> list[str]:
-    """`names` covers either the whole data set, or only this split, whose labels need not start at 0."""
+    """Replaces numeric labels by their names, if `names` has one for each.
+
+    `names` covers either the whole data set or only this split, whose labels need not start at 0.
+    """
     if not any(label.isdecimal() for label in labels):
         return labels
-    if strange := [f"entry {n}: {label!r}" for n, label in enumerate(labels, 1) if not label.isdecimal()]:
-        raise UserError(f"{path}, {strange[0]} is not a whole number, as the other labels are.")
+    if invalid := [f"entry {n}: {label!r}" for n, label in enumerate(labels, 1) if not label.isdecimal()]:
+        raise UserError(f"{path}, {invalid[0]} is not a whole number, as the other labels are.")
     if not isinstance(names, list):
         raise UserError(f"In {path}, label_names must be a list.")
     numbers = sorted({int(label) for label in labels})
     by_number = dict(zip(numbers, names, strict=True) if len(numbers) == len(names) else enumerate(names))
     if not by_number.keys() >= set(numbers):
         return labels
-    apart = kept_apart({number: str(by_number[number]).strip() for number in numbers})
-    return [apart[int(label)] for label in labels]
+    unique_names = kept_apart({number: str(by_number[number]).strip() for number in numbers})
+    return [unique_names[int(label)] for label in labels]
 
 
 def _coco(content: dict[str, Any], path: epath.Path) -> list[tuple[str, str]]:

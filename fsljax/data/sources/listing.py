@@ -1,4 +1,4 @@
-"""What one list says: each image's or folder's class, and its split."""
+"""Parses one list file into entries, each with an image or a class folder, its class and its split."""
 
 import os
 from collections import Counter
@@ -15,23 +15,28 @@ from fsljax.data.tables import Table, path_key
 
 
 class Listing(NamedTuple):
+    """The parsed content of one list file."""
+
     path: epath.Path
-    of: str  # "images" or "classes".
+    of: str  # What the entries name: "images" or "classes".
     entries: list[Entry]
-    notes: list[str]  # Warnings, for when the list is used.
+    notes: list[str]  # Warnings to log if the list is used.
     titled: bool = False  # Whether a column's title says that it holds classes.
 
 
 class NoListing(UserError):
-    """The file gives no labels, and others may do so in its place."""
+    """Raised when a file gives no labels. The caller may still find them in another file."""
 
 
 class Unlabelled(NoListing):
-    """It names images and no more, as a competition's test.csv does."""
+    """Raised when a file names images but gives no labels, as a competition's test.csv does."""
 
 
 def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -> Listing:
-    """`split` is the one that the file's name or folder gives."""
+    """Parses a delimited, JSON or Parquet list.
+
+    `split` is the split that the file's name or folder implies. A column of splits overrides it.
+    """
     suffix = path.suffix.lower()
     if suffix in (".json", ".jsonl"):
         table = jsonlists.read(path, finder)
@@ -43,12 +48,13 @@ def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -
     if (place := _class_place(table, image, finder)) is not None:
         targets = table.column(place)
         names = table.column(1) if table.titles == jsonlists.CLASS_ROOTS else targets
-        pairs = enumerate(zip(targets, names, strict=True))
-        return Listing(
-            path, "classes", [Entry(*pair, table.where(index), split) for index, pair in pairs], []
-        )
+        entries = [
+            Entry(target, name, table.where(index), split)
+            for index, (target, name) in enumerate(zip(targets, names, strict=True))
+        ]
+        return Listing(path, of="classes", entries=entries, notes=[])
     if image is None:
-        about = f" {table.about_columns()}" * any(table.titles)
+        about = f" {table.about_columns()}" if any(table.titles) else ""
         raise NoListing(f"{path} lists neither images nor class folders of {finder.root}.{about}")
 
     notes = _extra_cells(table)
@@ -56,33 +62,38 @@ def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -
     folders = [_folder(target, layout) for target in targets]
     labels = columns.classes(table, (image, split_place), folders, layout, notes)
     splits = [split] * len(targets) if split_place is None else columns.splits(table, split_place)
-    beside = tuple(os.path.relpath(path, finder.root).split(os.sep)[:-1])
+    list_folder = tuple(os.path.relpath(path, finder.root).split(os.sep)[:-1])
     entries = [
-        Entry(target, label, table.where(index), own, beside)
+        Entry(target, label, table.where(index), own, list_folder)
         for index, (target, label, own) in enumerate(zip(targets, labels or folders, splits, strict=True))
     ]
     titled = bool(table.titled(columns.CLASS + columns.LIKE_CLASS))
-    return Listing(
-        path, "images", entries if labels else _by_folder(entries, table, finder, layout), notes, titled
-    )
+    if not labels:
+        entries = _by_folder(entries, table, finder, layout)
+    return Listing(path, of="images", entries=entries, notes=notes, titled=titled)
 
 
 def _class_place(table: Table, image: int | None, finder: Finder) -> int | None:
-    """The column of class folders, if the table is a list of those."""
+    """Returns the index of the column of class folders, or None if the table is not a list of classes."""
     if not table.rows or table.titles == jsonlists.CLASS_ROOTS:
         return 0 if table.rows else None
     titled = table.titled(columns.CLASS)
-    cells = table.column(place := titled[0] if titled else 0)
+    place = titled[0] if titled else 0
+    cells = table.column(place)
     if image is None:
         images_meant = table.titled(columns.IMAGE) and len(set(cells)) < len(cells)
         return place if not images_meant and (titled or any(map(finder.has_class, cells))) else None
-    # Class folders and images may both be numbered.
+    # Class folders and images may both be numbered, so a cell can match an image and yet mean a class.
     plain = not table.titled(columns.IMAGE) and not any(map(is_image, table.column(image)))
     return place if plain and len(set(cells)) == len(cells) and all(map(finder.has_class, cells)) else None
 
 
 def _extra_cells(table: Table) -> list[str]:
-    """Cells beyond the header can be left out if every row has them, and no label may have been cut."""
+    """Returns a warning if rows have cells beyond the header, or raises if those cannot be ignored.
+
+    They can be ignored if every row has equally many, and none can be the rest of a label that was split at a
+    separator.
+    """
     extras = [[cell for cell in cells[len(table.titles) :] if cell] for _, cells in table.rows]
     if not any(extras):
         return []
@@ -98,6 +109,7 @@ def _extra_cells(table: Table) -> list[str]:
 
 
 def _folder(target: str, layout: Layout) -> str:
+    """Returns the class that a listed path implies: its last folder, or the levels that `layout` selects."""
     folders = path_key(target).strip("/").split("/")[:-1]
     if layout.levels and max(layout.levels) <= len(folders):
         return "/".join(folders[level - 1] for level in layout.levels)
@@ -105,7 +117,7 @@ def _folder(target: str, layout: Layout) -> str:
 
 
 def _by_folder(entries: list[Entry], table: Table, finder: Finder, layout: Layout) -> list[Entry]:
-    """With no column of labels, each image's class is the folder that it lies in."""
+    """Labels each image with the name of its folder, for a list that has no column of labels."""
     if not all(entry.label for entry in entries):
         found = zip(entries, finder.images(entries), strict=True)
         entries = [entry._replace(label=entry.label or _folder(file or "", layout)) for entry, file in found]

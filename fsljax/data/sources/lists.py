@@ -1,4 +1,4 @@
-"""Labels in lists that lie with the images: which lists to take, and the data set that they give."""
+"""Chooses which list files beside the images hold the labels, and builds a data set from them."""
 
 import logging
 import os
@@ -20,30 +20,35 @@ from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
-_OPENED = 20  # Tables that are opened to see whether they hold labels.
-_LARGE = 64 * 2**20  # Bytes from which a table beside class folders is only named.
+_MAX_TABLES = 20  # At most this many tables are opened to see whether they hold labels.
+_MAX_TABLE_BYTES = 64 * 2**20  # Beside class folders, a table of more bytes is reported but not opened.
 
 
 def read(root: epath.Path, layout: Layout | None = None) -> Dataset | None:
-    """Lists that are named after their splits."""
+    """Reads lists that are named after their splits, such as `train.csv`.
+
+    Returns None if there are no such lists, or if they give no labels and another reader may find some.
+    """
     if not (paths := _split_files(root)):
         return None
-    layout, tree = layout or Layout(), scan(root)
+    layout = layout or Layout()
+    tree = scan(root)
     finder, listings, faults = Finder(tree), [], {}
     for split, path in paths.items():
         try:
             listings.append(parse(path, split, finder, layout))
         except NoListing as error:
             faults[_name(path, tree)] = error
-    strange = [error for error in faults.values() if not isinstance(error, Unlabelled)]
-    if strange and (listings or (len(paths) > 1 and not any(map(split_named, entries(root)[0])))):
+    unusable = [error for error in faults.values() if not isinstance(error, Unlabelled)]
+    if unusable and (listings or (len(paths) > 1 and not any(map(split_named, entries(root)[0])))):
         remedy = "Put or link the images there, or correct or remove the list."
-        raise UserError(f"{strange[0]} {remedy}{unused.about_archives(tree)}")
+        raise UserError(f"{unusable[0]} {remedy}{unused.about_archives(tree)}")
     if not listings:
         return None
     if len(listings) > 1 and not layout.split_column:
         named = {path: split for split, path in paths.items()}
-        if odd := [e for each in listings for e in each.entries if e.split != named[each.path]]:
+        odd = [entry for each in listings for entry in each.entries if entry.split != named[each.path]]
+        if odd:
             layout.ask(
                 f"{odd[0].where}: a column says {odd[0].split}, and the file's name another split. Follow "
                 "the column with --split-column NAME, or the names with --split-column none."
@@ -56,7 +61,7 @@ def read(root: epath.Path, layout: Layout | None = None) -> Dataset | None:
 
 
 def read_named(tree: Tree, layout: Layout) -> Dataset:
-    """The lists that the user named."""
+    """Reads the lists that the user named with `--labels`."""
 
     def found(name: str) -> epath.Path | None:
         return next((path for path in (tree.root / name, storage.locate(name)) if storage.exists(path)), None)
@@ -72,12 +77,15 @@ def read_named(tree: Tree, layout: Layout) -> Dataset:
 
 
 def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | None:
-    """Lists under any name, unless class folders settle the matter. Fills in why each was not used."""
+    """Reads lists of any name. Returns None if class folders give the labels, or if no list does.
+
+    For a table that is opened but not used, the reason is added to `reasons` under the table's name.
+    """
     finder, listings = Finder(tree), {}
-    told = layout.image_column or layout.split_column or layout.label_column
-    has_classes = tree.names_classes() and not told
-    for name in unused.tables(tree)[:_OPENED]:
-        if has_classes and (storage.files.look_up(tree.root / name) or (0, 0))[1] > _LARGE:
+    column_named = layout.image_column or layout.split_column or layout.label_column
+    has_classes = tree.names_classes() and not column_named
+    for name in unused.tables(tree)[:_MAX_TABLES]:
+        if has_classes and (storage.files.look_up(tree.root / name) or (0, 0))[1] > _MAX_TABLE_BYTES:
             continue
         try:
             listing = parse(tree.root / name, _split_of(name), finder, layout)
@@ -86,8 +94,8 @@ def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | N
         except UserError as error:
             if not (has_classes or isinstance(error, NoListing)) and unused.sounds_like_labels(name):
                 raise
-            note = has_classes and type(error) is NoListing and name.lower().endswith(".txt")
-            if not note or unused.sounds_like_labels(name):
+            is_prose = has_classes and type(error) is NoListing and name.lower().endswith(".txt")
+            if not is_prose or unused.sounds_like_labels(name):
                 reasons[name] = str(error).replace(str(tree.root / name), "It", 1).replace("It, ", "In ", 1)
             continue
         known = sum(finder.has_image(entry.target) for entry in listing.entries)
@@ -101,7 +109,7 @@ def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | N
         return None
     splits = {_split_of(name) for name in listings} - {None}
     one_a_folder = len({os.path.basename(name) for name in listings}) == 1
-    if len(splits) < len(listings) and not (one_a_folder and len(unused.tables(tree)) <= _OPENED):
+    if len(splits) < len(listings) and not (one_a_folder and len(unused.tables(tree)) <= _MAX_TABLES):
         choices = some([f"--labels {name}" for name in listings], 10)
         raise UserError(
             f"Several tables in {tree.root} label its images. Say which to use: {choices}. "
@@ -111,7 +119,10 @@ def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | N
 
 
 def _against_folders(name: str, listing: Listing, finder: Finder, layout: Layout) -> str:
-    """Why class folders are followed, and not this list. Stops if the two give different classes."""
+    """Returns the reason why the class folders are used instead of this list.
+
+    If the list seems to hold labels and they disagree with the folders, the user is asked to choose.
+    """
     try:
         found = zip(
             listing.entries, finder.images([e._replace(label="") for e in listing.entries]), strict=True
@@ -133,8 +144,9 @@ def _against_folders(name: str, listing: Listing, finder: Finder, layout: Layout
 def _dataset(
     listings: Sequence[Listing], tree: Tree, finder: Finder, layout: Layout, reasons: dict[str, str]
 ) -> Dataset:
+    """Finds the listed images and builds the splits, warning of files that no list names."""
     found: dict[str, dict[str, str]] = defaultdict(dict)  # Each split's images, with their classes.
-    places: dict[str, str] = {}
+    places: dict[str, str] = {}  # The file and line where each label first occurs.
     for listing in listings:
         for entry, file in _find(listing, finder):
             label, classes = path_key(entry.label).strip("/"), found[entry.split or WHOLE]
@@ -157,7 +169,8 @@ def _dataset(
 
     # Images outside the root are named from their own common folder, so that they can be moved.
     outside = [os.path.dirname(file) for file in listed if os.path.isabs(file)]
-    base, root = os.path.join(os.path.commonpath(outside), "") if outside else "", str(tree.root)
+    base = os.path.join(os.path.commonpath(outside), "") if outside else ""
+    root = str(tree.root)
     splits = {
         split: ImageSet.build(
             [file.removeprefix(base) for file in files],
@@ -172,6 +185,7 @@ def _dataset(
 
 
 def _find(listing: Listing, finder: Finder) -> Iterator[tuple[Entry, str]]:
+    """Pairs each entry with the path of each image that it names. An entry that names none is an error."""
     listed = listing.entries
     if unlabelled := [entry for entry in listed if not (entry.label and entry.target)]:
         raise UserError(f"{unlabelled[0].where}: a path or a class is missing. Fix or remove the entry.")
@@ -191,7 +205,7 @@ def _find(listing: Listing, finder: Finder) -> Iterator[tuple[Entry, str]]:
 
 
 def _unsplit_if_one(listings: list[Listing]) -> list[Listing]:
-    """One split is no split, and neither are splits that leave some images out."""
+    """Removes the entries' splits, unless there are at least two splits and every entry has one."""
     splits = {entry.split for listing in listings for entry in listing.entries}
     if len(splits) > 1 and None not in splits:
         return listings
@@ -208,12 +222,13 @@ def _name(path: epath.Path, tree: Tree) -> str:
 
 
 def _split_of(name: str) -> str | None:
-    """From the file's name, or else from a folder between it and the root."""
+    """Returns the split implied by a file's name, or else by a folder between the file and the root."""
     parts = [os.path.basename(name)] if os.path.isabs(name) else name.split("/")
     return next(filter(None, map(split_in, reversed(parts))), None)
 
 
 def _split_files(root: epath.Path) -> dict[str, epath.Path]:
+    """Returns the list file of each split. Lists in `root` take precedence over those in subfolders."""
     found = {}
     for folder in _list_folders(root):
         files = [os.path.splitext(file) for file in entries(folder)[1]]
@@ -230,6 +245,7 @@ def _split_files(root: epath.Path) -> dict[str, epath.Path]:
 
 
 def _list_folders(root: epath.Path) -> Iterator[epath.Path]:
+    """Yields the folders in which lists of splits are usually kept."""
     yield root
     for name in entries(root)[0]:
         if name.lower() in ("split", "splits", "filelists"):

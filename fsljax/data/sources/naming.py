@@ -1,4 +1,4 @@
-"""What people call their splits, and what operating systems leave lying about."""
+"""Recognises the usual names of splits, of generic folders, and of files that operating systems create."""
 
 import re
 from collections import Counter
@@ -27,11 +27,12 @@ _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lo
 
 
 def split_named(name: str) -> str | None:
+    """Returns the split that a whole name stands for, such as "test" for `novel`, or None."""
     return _SPLIT_NAMES.get(re.sub(r"^meta[-_ ]?", "", name.strip().lower()))
 
 
 def split_in(name: str) -> str | None:
-    """The one split that a longer name mentions, such as `training_set` or `segTest`."""
+    """Returns the split that a name such as `training_set` or `segTest` mentions, if it mentions just one."""
     found = {
         _SPLIT_WORDS.get(re.sub(r"(set|data|list|labels|classes)$", "", word)) for word in _words(name)
     } - {None}
@@ -39,7 +40,7 @@ def split_in(name: str) -> str | None:
 
 
 def are_containers(names: Collection[str]) -> bool:
-    """Whether these folders' names, like `images` or `test_data`, say nothing of a class."""
+    """Returns whether all these folder names are generic, like `images` or `test_data`, and not classes."""
     numbered = [split for name in set(names) if re.search(r"\d", name) and (split := split_in(name))]
     if len(set(numbered)) < len(numbered):  # `novel_1` and `novel_2` are classes, `train2017` is not.
         return False
@@ -48,19 +49,22 @@ def are_containers(names: Collection[str]) -> bool:
 
 
 def kept_apart(names: Mapping[Id, str]) -> dict[Id, str]:
-    """Labels that share a name, as ImageNet's two cranes do, get their own id after it."""
+    """Makes class names unique, by appending the id to any name that is shared, as ImageNet's `crane` is."""
     uses = Counter(names.values())
     return {label: f"{name} ({label})" if uses[name] > 1 else name for label, name in names.items()}
 
 
 def grouping(labels: Iterable[Hashable]) -> tuple[int, ...]:
-    """Equal for labellings that differ only in what they call the classes."""
+    """Numbers labels by first occurrence, so that labellings that differ only in class names are equal."""
     numbers: dict[Hashable, int] = {}
     return tuple(numbers.setdefault(label, len(numbers)) for label in labels)
 
 
 def by_split(stems: Mapping[str, str], root: epath.Path) -> dict[str, str]:
-    """Given the part of each entry's name that may be a split's, the entry for each split."""
+    """Returns the file or folder of each split. Two for the same split are an error.
+
+    `stems` maps each file or folder to the part of its name that may name a split.
+    """
     found: dict[str, str] = {}
     for entry, stem in sorted(stems.items()):
         if (split := split_named(stem)) and found.setdefault(split, entry) != entry:
@@ -69,11 +73,12 @@ def by_split(stems: Mapping[str, str], root: epath.Path) -> dict[str, str]:
 
 
 def is_litter(name: str) -> bool:
+    """Returns whether a file or folder is hidden or is one that an operating system creates."""
     return name.startswith(".") or name.lower() in _LITTER
 
 
 def some(names: Sequence[str], shown: int = 5) -> str:
-    """A list short enough for a message."""
+    """Joins the first `shown` names for a message, and says how many more there are."""
     return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 

@@ -1,4 +1,4 @@
-"""Our own form: a few large ArrayRecord shards of encoded images, and one index."""
+"""Reads and writes fsljax's packed format: a few large ArrayRecord shards of images, and one index."""
 
 import bisect
 import contextlib
@@ -38,6 +38,7 @@ _COLUMNS = ("labels", "sizes", "digests", "boxes")
 
 
 def read(root: epath.Path) -> Dataset | None:
+    """Opens a pack from its index, without reading any image. Returns None if `root` is not a pack."""
     files = storage.entries(root)[1]
     if INDEX not in files:
         if any(file.endswith(f"-00000{_SUFFIX}") for file in files):
@@ -63,7 +64,11 @@ def read(root: epath.Path) -> Dataset | None:
 def pack(
     dataset: Dataset, out: epath.PathLike, *, max_side: int | None = None, skip_unreadable: bool = False
 ) -> None:
-    """Files are stored byte for byte, except those that `max_side` shrinks."""
+    """Writes a data set as a pack in the new or empty folder `out`.
+
+    Image files are copied byte for byte, and arrays become PNGs. An image with a side longer than `max_side`
+    is shrunk and stored as JPEG.
+    """
     out = storage.locate(out)
     if max_side is not None and max_side < 1:
         raise UserError(f"--max-side must be at least 1 pixel, not {max_side}.")
@@ -85,14 +90,20 @@ def pack(
         arrays[f"{split}/checksums"] = checksums
         arrays |= {f"{split}/{c}": getattr(images, c) for c in _COLUMNS if getattr(images, c) is not None}
     header = {"splits": about, "synthetic": dataset.synthetic, "max_side": max_side}
-    storage.write_arrays(out / INDEX, _KIND, header, **arrays)  # Last: it marks the pack as whole.
+    # The index is written last, because it marks the pack as complete.
+    storage.write_arrays(out / INDEX, _KIND, header, **arrays)
 
 
 class _Shards:
-    """Opens a shard at its first use, also after pickling. One in a bucket is first fetched whole."""
+    """The records of one packed split.
+
+    Each shard is opened on first use, and again after unpickling. A shard in a bucket is downloaded first.
+    """
 
     def __init__(self, root: epath.Path, counts: dict[str, int], checksums: np.ndarray | None, version: str):
-        self._paths, self._checksums, self._version = [root / name for name in counts], checksums, version
+        self._paths = [root / name for name in counts]
+        self._checksums = checksums
+        self._version = version
         self._starts = [0, *itertools.accumulate(counts.values())]
         self._open: dict[int, tuple[os.PathLike, Any]] = {}
 
@@ -103,7 +114,7 @@ class _Shards:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> bytes:
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # Checks the bounds and resolves a negative index.
         shard = bisect.bisect_right(self._starts, index) - 1
         file, reader = self._open.get(shard) or self._open.setdefault(shard, self._opened(shard))
         try:
@@ -111,20 +122,21 @@ class _Shards:
         except (RuntimeError, IndexError) as error:
             raise self._fault(shard, file) from error
         if self._checksums is not None and zlib.crc32(content) != self._checksums[index]:
-            raise self._fault(shard, file)  # ArrayRecord's own hashes pass a sound shard of another pack.
+            raise self._fault(shard, file)  # ArrayRecord's own hashes accept an intact shard of another pack.
         return content
 
     def _opened(self, shard: int) -> tuple[os.PathLike, Any]:
         from array_record.python.array_record_module import ArrayRecordReader
 
         file = storage.local_copy(self._paths[shard], self._version)
-        storage.read_bytes(file, 1)  # So that a file that we may not read is not called damaged.
+        storage.read_bytes(file, 1)  # Reports a permission error as such, and not as a damaged shard.
         reader = ArrayRecordReader(str(file), "readahead_buffer_size:0", file_reader_buffer_size=2**15)
         if not reader.ok() or reader.num_records() != self._starts[shard + 1] - self._starts[shard]:
             raise self._fault(shard, file)
         return file, reader
 
     def _fault(self, shard: int, file: os.PathLike) -> DamagedFile:
+        """Returns the error for a damaged shard. A downloaded copy is removed, so that a retry fetches it."""
         path = self._paths[shard]
         self._open.pop(shard, None)
         if not storage.in_bucket(path):
@@ -149,7 +161,11 @@ def _with_any_boxes(images: ImageSet, dataset: Dataset) -> ImageSet:
 def _write_split(
     images: ImageSet, out: epath.Path, split: str, max_side: int | None
 ) -> tuple[ImageSet, dict[str, int], np.ndarray]:
-    """The images as they were stored, how many went into each shard, and each record's CRC-32."""
+    """Writes the shards of one split.
+
+    Returns the set with its sizes and digests as stored, the number of images in each shard, and each
+    record's CRC-32.
+    """
     sizes, digests = np.array(images.sizes), np.array(images.digests)
     checksums: list[int] = []
 
@@ -181,7 +197,11 @@ def _write_split(
 
 
 def _write_shard(contents: Iterator[bytes], path: epath.Path) -> int:
-    """Takes images until the shard is full. The writer needs a local file, and `path` may be in a bucket."""
+    """Writes images from `contents` until the shard is full, and returns how many it wrote.
+
+    The shard goes through a temporary file, because the writer needs a local one and `path` may be in a
+    bucket.
+    """
     from array_record.python.array_record_module import ArrayRecordWriter
 
     count = size = 0
@@ -190,7 +210,8 @@ def _write_shard(contents: Iterator[bytes], path: epath.Path) -> int:
         with contextlib.closing(ArrayRecordWriter(local, "group_size:1,uncompressed")) as writer:
             for content in contents:
                 writer.write(content)
-                count, size = count + 1, size + len(content)
+                count += 1
+                size += len(content)
                 if size >= SHARD_BYTES:
                     break
         with open(local, "rb") as source, storage.writing(path) as target:

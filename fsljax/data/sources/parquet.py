@@ -1,4 +1,4 @@
-"""Parquet files that hold the images themselves, as the Hugging Face hub stores data sets."""
+"""Reads Parquet files that hold the images themselves, as data sets on the Hugging Face Hub do."""
 
 import contextlib
 import dataclasses
@@ -28,6 +28,7 @@ _LOADING = threading.Lock()
 
 
 def read_among(tree: Tree, layout: Layout) -> Dataset | None:
+    """Reads all Parquet files in a scanned folder. Returns None if none of them holds images."""
     files = [file for file in tree.others if file.lower().endswith(".parquet")]
     if dataset := read(tree.root, files, layout):
         unused.warn(tree, used=files)
@@ -35,25 +36,25 @@ def read_among(tree: Tree, layout: Layout) -> Dataset | None:
 
 
 def read(root: epath.Path, files: Sequence[str], layout: Layout) -> Dataset | None:
-    """None if the files hold no images."""
-    keys = {file: key for file in files if (key := _image_column(root / file, layout))}
-    if not keys:
+    """Reads the given Parquet files under `root`. Returns None if none of them holds images."""
+    image_columns = {file: key for file in files if (key := _image_column(root / file, layout))}
+    if not image_columns:
         return None
-    every = sorted(set(map(_series, keys)))
-    if len(every) > 1 and 0 < len(set(map(_split, every)) - {None}) < len(every):
+    all_series = sorted(set(map(_series, image_columns)))
+    if len(all_series) > 1 and 0 < len(set(map(_split, all_series)) - {None}) < len(all_series):
         raise UserError(
-            f"The Parquet files in {root} are more than one train, val and test split: {some(every)}. "
+            f"The Parquet files in {root} are more than one train, val and test split: {some(all_series)}. "
             "Give a folder that holds only those you want, or one file."
         )
     parts: dict[str, list[ImageSet]] = defaultdict(list)
-    for series in every:
-        shards = {file: key for file, key in keys.items() if _series(file) == series}
+    for series in all_series:
+        shards = {file: key for file, key in image_columns.items() if _series(file) == series}
         for split, images in _read_series(root, shards, _split(series), layout).items():
             parts[split].append(images)
     if not parts:
+        first = root / next(iter(image_columns))
         raise UserError(
-            f"{root / next(iter(keys))} has no labels. {table(root / next(iter(keys))).about_columns()} "
-            "Name their column with --label-column."
+            f"{first} has no labels. {table(first).about_columns()} Name their column with --label-column."
         )
     if len(parts) == 1 or WHOLE in parts:
         parts = {WHOLE: [images for each in parts.values() for images in each]}
@@ -62,7 +63,7 @@ def read(root: epath.Path, files: Sequence[str], layout: Layout) -> Dataset | No
 
 
 def table(path: epath.Path) -> Table:
-    """All columns but those of images. Numbered classes get the names that the hub stores with them."""
+    """Reads every column except those of images. Class numbers become the names in the Hub's metadata."""
     with _opened(path) as file:
         schema = file.schema_arrow
         cells = file.read([field.name for field in schema if not _holds_images(field)]).to_pydict()
@@ -77,7 +78,11 @@ def table(path: epath.Path) -> Table:
 def _read_series(
     root: epath.Path, shards: dict[str, str], split: str | None, layout: Layout
 ) -> dict[str, ImageSet]:
-    """The shards are one table, since a single one may hold too few classes to tell its columns by."""
+    """Reads one series of shards, and returns its labelled images by split.
+
+    `shards` maps each file to its column of images. The files are treated as one table, because a single
+    shard may hold too few classes to show which column has the labels.
+    """
     tables = [table(root / file) for file in shards]
     if any(each.titles != tables[0].titles for each in tables):
         raise UserError(f"In {root}, the files {some(list(shards))} differ in their columns.")
@@ -104,7 +109,10 @@ def _read_series(
 
 
 def _series(file: str) -> str:
-    """What the shards of one split share: `data/train-00000-of-00002.parquet` or `train/0000.parquet`."""
+    """Returns a shard's path without its number and suffix, which is the same for all shards of a split.
+
+    The paths look like `data/train-00000-of-00002.parquet` or `train/0000.parquet`.
+    """
     return re.sub(r"[-_/]?\d+(-of-\d+.*)?$", "", os.path.splitext(file)[0])
 
 
@@ -128,7 +136,7 @@ def _holds_images(field: Any) -> bool:
 
 @dataclasses.dataclass
 class _Images:
-    """A file's images, loaded at first use: Parquet cannot give one row without its neighbours."""
+    """The images of one file, all loaded on first use, because Parquet cannot read a single row."""
 
     path: epath.Path
     key: str

@@ -1,8 +1,9 @@
-"""`scenes`: a synthetic set with a background shortcut, drawn from a seed.
+"""Generates `scenes`, a seeded synthetic data set in which the background is a shortcut.
 
-A class is an outline, a pattern and two colours. Each image shows one such object, at any angle and a varied
-size, among small pieces of clutter on a textured ground. Every base class keeps to three grounds of its own,
-so the ground alone tells base classes apart. Novel classes appear on any ground, so there it tells nothing.
+A class is an outline, a pattern and two colours. Each image shows one such object, at a random angle and
+size, among small pieces of clutter on a textured background. Every base class has three backgrounds of its
+own, so the background alone tells base classes apart. Novel classes appear on random backgrounds, so for them
+the background carries no information.
 """
 
 import dataclasses
@@ -14,9 +15,9 @@ from fsljax.core.errors import UserError
 from fsljax.data.dataset import Dataset, ImageSet
 
 SIZE = 64
-SHAPES = {"train": (32, 75), "val": (12, 40), "test": (20, 40)}  # Classes, and images of each.
+SHAPES = {"train": (32, 75), "val": (12, 40), "test": (20, 40)}  # Classes, and images per class.
 GROUNDS_PER_CLASS = 3
-CLUTTER = 4
+CLUTTER = 4  # The number of small distracting objects in each image.
 
 _Y, _X = (np.mgrid[:SIZE, :SIZE].astype(np.float32) + 0.5) / SIZE
 _PALETTE = np.array(
@@ -32,8 +33,10 @@ _PATTERNS = (
 
 @dataclasses.dataclass(frozen=True)
 class _Object:
+    """The appearance of an object. `draw` samples one at random, and `paint` renders it."""
+
     lobes: int
-    depth: float  # Of the notches between lobes.
+    depth: float  # How deep the notches between the lobes are.
     stretch: float
     pattern: int
     frequency: float
@@ -41,15 +44,20 @@ class _Object:
 
     @classmethod
     def draw(cls, rng: np.random.Generator) -> "_Object":
-        outline = int(rng.integers(2, 7)), rng.uniform(0.05, 0.22), rng.uniform(1, 1.35)
+        lobes = int(rng.integers(2, 7))
+        depth = rng.uniform(0.05, 0.22)
+        stretch = rng.uniform(1, 1.35)
         colours = _PALETTE[rng.choice(len(_PALETTE), 2, replace=False)]
-        return cls(*outline, int(rng.integers(len(_PATTERNS))), rng.uniform(6, 10), colours)
+        pattern = int(rng.integers(len(_PATTERNS)))
+        frequency = rng.uniform(6, 10)
+        return cls(lobes, depth, stretch, pattern, frequency, colours)
 
     def paint(
         self, canvas: Float[np.ndarray, "size size 3"], radius: float, rng: np.random.Generator
     ) -> Bool[np.ndarray, "size size"]:
         """Paints the object somewhere in full view, and returns its silhouette."""
-        (x, y), angle = rng.uniform(radius, 1 - radius, 2).tolist(), rng.uniform(0, 2 * np.pi)
+        x, y = rng.uniform(radius, 1 - radius, 2).tolist()
+        angle = rng.uniform(0, 2 * np.pi)
         window = tuple(slice(int((c - radius) * SIZE), int((c + radius) * SIZE) + 1) for c in (y, x))
         point = (_X[window] - x + 1j * (_Y[window] - y)) * complex(np.exp(1j * angle) / radius)
         u, v = point.real, point.imag * self.stretch
@@ -64,13 +72,15 @@ class _Object:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ground:
+class _Background:
+    """A base colour overlaid with three tinted sine waves."""
+
     colour: Float[np.ndarray, "3"]
     tints: Float[np.ndarray, "wave 3"]
     waves: Float[np.ndarray, "wave 2"]
 
     @classmethod
-    def draw(cls, rng: np.random.Generator) -> "_Ground":
+    def draw(cls, rng: np.random.Generator) -> "_Background":
         return cls(rng.uniform(0.3, 0.7, 3), rng.normal(0, 0.05, (3, 3)), rng.normal(0, 22, (3, 2)))
 
     def paint(self, rng: np.random.Generator) -> Float[np.ndarray, "size size 3"]:
@@ -82,14 +92,16 @@ class _Ground:
 def draw_split(
     split: str, seed: int = 0
 ) -> tuple[UInt8[np.ndarray, "image size size 3"], Bool[np.ndarray, "image size size"]]:
-    """The images of a split, class by class, and the silhouettes of their objects."""
+    """Returns the images of a split, class by class, and the silhouettes of their objects."""
     classes, count = SHAPES[split]
     rng = np.random.default_rng([seed, list(SHAPES).index(split)])
     images, silhouettes = [], []
     for _ in range(classes):
-        kind, own = _Object.draw(rng), [_Ground.draw(rng) for _ in range(GROUNDS_PER_CLASS)]
+        kind = _Object.draw(rng)
+        backgrounds = [_Background.draw(rng) for _ in range(GROUNDS_PER_CLASS)]
         for index in range(count):
-            canvas = (own[index % len(own)] if split == "train" else _Ground.draw(rng)).paint(rng)
+            background = backgrounds[index % len(backgrounds)] if split == "train" else _Background.draw(rng)
+            canvas = background.paint(rng)
             for _ in range(CLUTTER):
                 _Object.draw(rng).paint(canvas, rng.uniform(0.04, 0.1), rng)
             silhouettes.append(kind.paint(canvas, rng.uniform(0.18, 0.36), rng))
@@ -98,11 +110,12 @@ def draw_split(
 
 
 def read(data: str) -> Dataset:
-    """`scenes`, or `scenes:SEED` for another draw."""
+    """Generates the data set that `data` names: `scenes` for seed 0, or `scenes:SEED`."""
     seed = data.partition(":")[2] or "0"
     if not seed.isdecimal():
         raise UserError(f"Cannot read {data!r}: write scenes, or scenes:SEED with a whole number.")
-    return Dataset(data, "synthetic scenes", {name: _split(name, int(seed)) for name in SHAPES}, True)
+    splits = {name: _split(name, int(seed)) for name in SHAPES}
+    return Dataset(data, "synthetic scenes", splits, synthetic=True)
 
 
 def _split(split: str, seed: int) -> ImageSet:

@@ -1,4 +1,4 @@
-"""TensorFlow Datasets that are already prepared as ArrayRecord. Needs no TensorFlow, downloads nothing."""
+"""Reads TensorFlow Datasets that are prepared as ArrayRecord, without TensorFlow and without downloads."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from fsljax.data.sources.naming import by_split, kept_apart
 
 
 def read_named(name: str) -> Dataset:
-    """Looks under TFDS_DATA_DIR, or else ~/tensorflow_datasets."""
+    """Reads a prepared data set by its path, or by its name under TFDS_DATA_DIR or ~/tensorflow_datasets."""
     if name.startswith(("/", ".", "~")) or "://" in name:
         if dataset := read(locate(name)):
             return dataset
@@ -34,6 +34,7 @@ def read_named(name: str) -> Dataset:
 
 
 def read(root: epath.Path) -> Dataset | None:
+    """Reads the prepared data set in `root`. Returns None if the folder does not hold one."""
     if not (exists(root / "dataset_info.json") and exists(root / "features.json")):
         return None
     return _read_builder(_import_tfds().builder_from_directory(root), str(root))
@@ -43,10 +44,9 @@ def _read_builder(builder: Any, path: str) -> Dataset:
     info, kinds = builder.info, _import_tfds().features
     if "array_record" not in [form.value for form in info.available_file_formats()]:
         raise UserError(f"{path} is not stored as ArrayRecord. Prepare it again: {_prepare(info.name)}")
-    image, label = (
-        _feature(info, *wanted) for wanted in (("image", kinds.Image), ("label", kinds.ClassLabel))
-    )
-    # Omniglot's other splits only repeat images.
+    image = _feature(info, "image", kinds.Image)
+    label = _feature(info, "label", kinds.ClassLabel)
+    # Splits with the usual names are preferred, because Omniglot's other splits only repeat their images.
     stored = by_split({name: name for name in info.splits}, builder.data_path) or {n: n for n in info.splits}
     records = _Images(str(builder.data_path), "+".join(stored.values()), image)
 
@@ -65,7 +65,7 @@ def _read_builder(builder: Any, path: str) -> Dataset:
 
     parts = np.split(labelled, np.searchsorted(labelled, np.cumsum(counts)[:-1]))
     splits = {split: take(part) for split, part in zip(stored, parts, strict=True) if len(part)}
-    # TFDS mostly splits by image. Few-shot splits must differ in their classes.
+    # TFDS mostly splits by image, but few-shot splits must not share classes. Such splits are merged.
     pairs = itertools.combinations([set(images.classes) for images in splits.values()], 2)
     if len(splits) == 1 or not splits.keys() <= set(SPLITS) or any(a & b for a, b in pairs):
         splits = {WHOLE: take(labelled)}
@@ -74,6 +74,8 @@ def _read_builder(builder: Any, path: str) -> Dataset:
 
 @dataclasses.dataclass
 class _Images:
+    """The encoded images of a prepared data set, which is opened on first use."""
+
     folder: str
     split: str
     key: str
@@ -104,6 +106,7 @@ class _Images:
 
 
 def _feature(info: Any, usual: str, kind: type) -> str:
+    """Returns the key of the feature of type `kind`: the one called `usual`, or else the only one."""
     keys = [key for key, feature in info.features.items() if isinstance(feature, kind)]
     if usual not in keys and len(keys) != 1:
         raise UserError(f"The TFDS data set {info.name} needs one {usual} feature, but has {keys or 'none'}.")

@@ -1,4 +1,4 @@
-"""Says which of the files that lie with the images were not used, and why."""
+"""Reports which files beside the images were not used, and why."""
 
 import logging
 import os
@@ -33,64 +33,74 @@ _ADVICE = {
 
 
 def warn(tree: Tree, reasons: Mapping[str, str] | None = None, used: Collection[str] = ()) -> None:
+    """Logs each of the `notes` as a warning."""
     for note in notes(tree, reasons or {}, used):
         logger.warning("%s", note)
 
 
 def notes(tree: Tree, reasons: Mapping[str, str], used: Collection[str] = ()) -> list[str]:
-    """A sentence for each kind of file. `reasons` are those of the files that were opened and turned down."""
-    kinds, beside, strange = defaultdict(list), sidecars(tree), []
+    """Returns a message for each group of files that went unused for the same reason.
+
+    `reasons` explains the files that were opened and rejected. The files in `used` are not reported.
+    """
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    sidecar_files = sidecars(tree)
+    unknown = []
     for file in tree.others:
         if file in used or file == BOXES_FILE:
             continue
-        if why := reasons.get(file) or (_ANNOTATIONS if file in beside else _advice(file)):
-            kinds[why].append(file)
+        if why := reasons.get(file) or (_ANNOTATIONS if file in sidecar_files else _advice(file)):
+            by_reason[why].append(file)
         elif "/" in file and not file.lower().endswith(NOTES):
-            strange.append(file)
+            unknown.append(file)
     found = [
         f"Not using {some([*(file + _entries(tree.root / file) for file in files[:3]), *files[3:]], 3)} "
         f"in {tree.root}. {why}"
-        for why, files in kinds.items()
+        for why, files in by_reason.items()
     ]
-    return found + [f"Ignoring files in {tree.root} that have no image suffix: {some(strange)}."] * bool(
-        strange
-    )
+    if unknown:
+        found.append(f"Ignoring files in {tree.root} that have no image suffix: {some(unknown)}.")
+    return found
 
 
 def advice(file: epath.Path) -> str:
+    """Returns advice on how to make a file of this type usable, or an empty string for an unknown type."""
     return _ADVICE.get(file.suffix.lower(), "")
 
 
 def about_archives(tree: Tree) -> str:
-    """To follow a message that images are missing."""
+    """Returns text to append to a message about missing images, if archives might hold those images."""
     archives = [file for file in tree.others if _advice(file) == _ARCHIVE]
     return f" Are they in {some(archives)}? {_ARCHIVE}" if archives else ""
 
 
 def may_hold_labels(tree: Tree) -> bool:
+    """Returns whether the tree has a table, a spreadsheet or annotations that might label the images."""
     return bool(sidecars(tree)) or any(_advice(f) in (_SHEET, _ANNOTATIONS, _TABLE) for f in _others(tree))
 
 
 def tables(tree: Tree) -> list[str]:
-    """The files that may be lists of images, nearest the root first."""
-    beside = sidecars(tree)
-    found = [file for file in _others(tree) if file.lower().endswith(TABLES) and file not in beside]
+    """Returns the files that may be lists of images, with those nearest the root first."""
+    sidecar_files = sidecars(tree)
+    found = [file for file in _others(tree) if file.lower().endswith(TABLES) and file not in sidecar_files]
     return sorted(found, key=lambda file: file.count("/"))
 
 
 def sidecars(tree: Tree) -> set[str]:
-    """Files that describe the one image that they are named after, as in Pascal VOC and YOLO."""
+    """Returns the annotation files that are each named after one image, as in Pascal VOC and YOLO."""
     files = [file for file in tree.others if file.lower().endswith((".xml", ".json", ".txt", ".cls"))]
     names = {name for each in tree.values() for file in each for name in (file, _stem(file))} if files else ()
     return {file for file in files if _stem(file) in names and not split_named(_stem(file))}
 
 
 def sounds_like_labels(file: str) -> bool:
+    """Returns whether a file's name suggests labels or a split."""
     name = _stem(file)
     return bool(re.search("label|annot|class|truth|meta", name.lower()) or split_in(name))
 
 
 def _others(tree: Tree) -> list[str]:
+    """Returns the files that are not images, apart from boxes, READMEs, licences and sample submissions."""
     prose = re.compile("readme|licen[cs]e|sample.?submission", re.IGNORECASE)
     return [file for file in tree.others if file != BOXES_FILE and not prose.match(_stem(file))]
 
@@ -105,6 +115,7 @@ def _stem(file: str) -> str:
 
 
 def _entries(path: epath.Path) -> str:
+    """Describes the entries of an npz file for a message. Any other file gets an empty string."""
     if path.suffix.lower() != ".npz":
         return ""
     try:

@@ -1,4 +1,4 @@
-"""Backbones to and from files: Hugging Face models, published PyTorch checkpoints and our own exports."""
+"""Loads backbones from Hugging Face models, published PyTorch checkpoints and exports, and saves exports."""
 
 import os
 
@@ -20,11 +20,12 @@ def load_weights(
     publisher: str | None = None,
     revision: str | None = None,
 ) -> Backbone:
-    """A trained backbone with its own preprocessing.
+    """Loads a trained backbone, together with the preprocessing that it was trained with.
 
     `source` is a Hugging Face name, a folder with such a model's files, a file from `save_weights`, or a
-    published few-shot checkpoint. Those do not record what they were trained on, so `dataset` says it, and
-    `publisher` whose code wrote them, where two write alike. `revision` is a Hugging Face model's commit.
+    published few-shot checkpoint. A published checkpoint does not record its training data, so `dataset`
+    names that. `publisher` names the code base that wrote the checkpoint, where two use the same layout.
+    `revision` is the commit of a Hugging Face model.
     """
     check_choice("dataset", dataset, published.DATASETS)
     name = os.fspath(source)

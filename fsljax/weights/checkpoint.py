@@ -1,7 +1,9 @@
-"""A stage's Orbax checkpoints: one folder for each step, of which the best and the last two are kept.
+"""Saves and restores the Orbax checkpoints of a training stage.
+
+Each checkpoint is a folder named after its step. The best and the last two are kept.
 
 A checkpoint has three items. `backbone` and `training` are flat dicts of arrays by dotted name, so the
-backbone can be restored without the objective that trained it. `progress` is JSON, with every checksum.
+backbone can be restored without the objective that trained it. `progress` is JSON, and holds all checksums.
 """
 
 import dataclasses
@@ -28,16 +30,20 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _COMMITTED = "commit_success.txt"
-_RETRY_SECONDS = (1, 5)  # After a failed save to a bucket. Its clients have retried each request already.
+# The pauses before retrying a failed save to a bucket. The client has already retried each request.
+_RETRY_SECONDS = (1, 5)
+_READ_OK, _READ_DAMAGED, _READ_FAILED = 0, 1, 2  # What each host tells the others about a read.
 
 
 @dataclasses.dataclass
 class Progress:
-    backbone: dict[str, Any]  # Its `BackboneConfig`.
-    made_from: dict[str, Any]
-    steps: int
+    """Records how far a stage has trained. It is stored with each checkpoint."""
+
+    backbone: dict[str, Any]  # The `BackboneConfig`, as a dict.
+    made_from: dict[str, Any]  # Fingerprints of the stage's inputs.
+    steps: int  # The total number of steps in the stage.
     step: int = 0
-    kept_step: int = 0  # The checkpoint that stands for the stage: the best so far, or else the latest.
+    kept_step: int = 0  # The step that serves as the stage's result: the best so far, or else the latest.
     best_accuracy: float | None = None
 
     @property
@@ -46,9 +52,10 @@ class Progress:
 
 
 class Checkpoints:
-    """Every host makes the same calls, and gets the same answer or the same kind of error.
+    """Manages the checkpoints in one stage's folder.
 
-    Leaving it as a context waits for a save that is under way.
+    Every host must make the same calls, and gets the same answer or the same kind of error. Used as a context
+    manager, it waits on exit for any save that is under way.
     """
 
     def __init__(self, folder: epath.Path):
@@ -63,10 +70,15 @@ class Checkpoints:
         if kind is None:
             self.wait()
         elif self._saving and issubclass(kind, Exception):
-            self._saving.exception()  # The other hosts may not be here to agree with.
+            # Wait without synchronising, because the other hosts may not have reached this point.
+            self._saving.exception()
 
     def steps(self) -> list[int]:
-        """Newest first. Orbax names a local folder once it is complete; in a bucket it adds a marker."""
+        """Returns the steps of the complete checkpoints, newest first.
+
+        Orbax gives a local folder its final name once it is complete. In a bucket it adds a marker file
+        instead.
+        """
         steps = []
         with sharding.refusing_together():
             if sharding.is_leader():
@@ -76,13 +88,15 @@ class Checkpoints:
         return sharding.agree(sorted(steps, reverse=True))
 
     def save(self, state: Any, progress: Progress) -> None:
+        """Writes a checkpoint and waits until it is complete."""
         self.start_saving(jax.tree.map(np.asarray, state), progress, progress)
         self.wait()
 
     def start_saving(self, state: Any, progress: Progress, before: Progress) -> None:
-        """Writes NumPy arrays in the background, once the previous save has ended.
+        """Waits for the previous save, then starts writing a state of NumPy arrays in the background.
 
-        The checkpoint `before` stays as a fallback, with the one that was best when it was written.
+        Older checkpoints are then removed, except the best one and two fallbacks: the checkpoint that
+        `before` describes, and the one that was best at that time.
         """
         self.wait()
         if sharding.is_leader():  # Every host holds the whole state.
@@ -98,6 +112,7 @@ class Checkpoints:
                 self._saving.result()
 
     def wait(self) -> None:
+        """Waits for the last save to end, and raises if it failed."""
         if self._saving:
             self._saving.exception()
         self.check()
@@ -107,19 +122,29 @@ class Checkpoints:
             stored = self._progress(step)
             return Progress(**{field.name: stored[field.name] for field in dataclasses.fields(Progress)})
 
-        return self._together(step, read)
+        return self._read_on_all_hosts(step, read)
 
     def latest(self) -> Progress | None:
-        """For those who use a stage's result. With an earlier checkpoint they would get another answer."""
+        """Returns the progress of the newest checkpoint, or None if there is no checkpoint.
+
+        Unlike `newest`, this never skips a damaged checkpoint. Its callers use a stage's result, and an
+        earlier checkpoint would give them a different answer.
+        """
         return self.progress(steps[0]) if (steps := self.steps()) else None
 
     def restore(self, step: int, like: T) -> T:
-        """On this process's devices, however many wrote it."""
-        loaded = self._together(step, lambda: self._arrays(step, _items(like)))
-        return sharding.replicate(jax.tree.map_with_path(lambda path, _: loaded[_place(path)], like))
+        """Returns the state at `step`, with the structure of `like`.
+
+        The arrays are replicated on the current devices, however many devices the saving run had.
+        """
+        loaded = self._read_on_all_hosts(step, lambda: self._arrays(step, _items(like)))
+        return sharding.replicate(jax.tree.map_with_path(lambda path, _: loaded[_item_and_name(path)], like))
 
     def newest(self, read: Callable[[int], T]) -> T | None:
-        """`read(step)` for the newest checkpoint that is not damaged. Any other error is raised."""
+        """Returns `read(step)` for the newest undamaged checkpoint, or None if there is no checkpoint.
+
+        It raises if every checkpoint is damaged, and passes on any error that is not about damage.
+        """
         steps = self.steps()
         for step in steps:
             try:
@@ -134,6 +159,7 @@ class Checkpoints:
         return None
 
     def load_backbone(self, step: int) -> Backbone:
+        """Builds the backbone from the checkpoint at `step`, without the rest of the training state."""
         config = settings.from_dict(BackboneConfig, self.progress(step).backbone, "backbone.")
         graph, state = nnx.split(build_backbone(config, abstract=True))
         return nnx.merge(graph, self.restore(step, backbone_only(state))["params"]["backbone"])
@@ -148,7 +174,10 @@ class Checkpoints:
         return stored
 
     def _arrays(self, step: int, like: dict[str, dict[str, Any]]) -> dict[tuple[str, str], np.ndarray]:
-        folder, stored, arrays = self._path(step), self._progress(step), {}
+        """Reads the arrays that `like` names, checks their checksums and shapes, and casts their dtypes."""
+        folder = self._path(step)
+        stored = self._progress(step)
+        arrays = {}
         for item, wanted in like.items():
             for name, array in checkpoint_items.read_arrays(folder / item, wanted).items():
                 if stored["format"] > 1 and storage.checksum(array) != stored["checksums"][item][name]:
@@ -161,19 +190,23 @@ class Checkpoints:
                 arrays[item, name] = array.astype(wanted[name].dtype, copy=False)
         return arrays
 
-    def _together(self, step: int, read: Callable[[], T]) -> T:
-        """What one host cannot read and another can is not damaged, and none may go on alone."""
+    def _read_on_all_hosts(self, step: int, read: Callable[[], T]) -> T:
+        """Calls `read` on every host, and raises on all of them if any fails, so that none goes on alone.
+
+        A checkpoint counts as damaged only if every host finds it damaged.
+        """
         if jax.process_count() == 1:
             return read()
-        failure, verdict = None, 0
+        failure, verdict = None, _READ_OK
         try:
             result = read()
         except UserError as error:
-            failure, verdict = error, 1 if isinstance(error, DamagedFile) else 2
+            failure = error
+            verdict = _READ_DAMAGED if isinstance(error, DamagedFile) else _READ_FAILED
         verdicts = multihost_utils.process_allgather(np.int32(verdict))
         if not verdicts.any():
             return result
-        if failure and (verdict == 2 or (verdicts == 1).all()):
+        if failure and (verdict == _READ_FAILED or (verdicts == _READ_DAMAGED).all()):
             raise failure
         raise StorageError(
             f"Host {verdicts.argmax()} cannot read the checkpoint {self._path(step)}. Try again."
@@ -181,7 +214,8 @@ class Checkpoints:
 
     def _save(self, arrays: dict[str, dict[str, Any]], progress: dict[str, Any], wanted: set[int]) -> None:
         sealed = json.loads(storage.sealed(progress | {"checksums": jax.tree.map(storage.checksum, arrays)}))
-        for pause in (*_RETRY_SECONDS, None) if storage.in_bucket(self.folder) else (None,):
+        pauses = _RETRY_SECONDS if storage.in_bucket(self.folder) else ()
+        for pause in (*pauses, None):  # None marks the last attempt.
             try:
                 checkpoint_items.write(self._path(progress["step"]), arrays, sealed)
                 break
@@ -198,23 +232,27 @@ class Checkpoints:
             logger.warning("%s Old checkpoints stay until the next save.", error)
 
     def _prune(self, newest: int, spared: set[int]) -> None:
-        """Only what this save has outdated: a later step is the work of a run that got further."""
+        """Removes Orbax's temporary folders, and the checkpoints before `newest` that are not in `spared`.
+
+        Later steps stay, because they are the work of a run that got further.
+        """
         for name in storage.entries(self.folder)[0]:
             if not (match := re.fullmatch(r"(\d+)(\.orbax.*)?", name)):
                 continue
             if match[2] or (int(name) < newest and int(name) not in spared):
-                # The marker goes first, so that a half-removed folder in a bucket is not taken for whole.
+                # The marker goes first, so that a half-removed folder in a bucket does not look complete.
                 storage.remove(self.folder / name / _COMMITTED)
                 with storage.translated("remove", self.folder / name):
                     (self.folder / name).rmtree()
 
 
 def backbone_only(state: nnx.State) -> dict[str, Any]:
-    """A backbone's variables, placed as they are in a training state."""
+    """Nests a backbone's variables under the keys that they have in a training state."""
     return {"params": {"backbone": state}}
 
 
-def _place(path: tuple[Any, ...]) -> tuple[str, str]:
+def _item_and_name(path: tuple[Any, ...]) -> tuple[str, str]:
+    """Returns the checkpoint item that stores the leaf at `path`, and the leaf's dotted name there."""
     names = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value").split(".")
     if names[0] in ("params", "rest") and names[1] == "backbone":
         return "backbone", ".".join(names[2:])
@@ -222,8 +260,9 @@ def _place(path: tuple[Any, ...]) -> tuple[str, str]:
 
 
 def _items(state: Any) -> dict[str, dict[str, Any]]:
+    """Flattens a state into a dict of arrays by dotted name for each checkpoint item."""
     items: dict[str, dict[str, Any]] = {}
     for path, array in jax.tree.leaves_with_path(state):
-        item, name = _place(path)
+        item, name = _item_and_name(path)
         items.setdefault(item, {})[name] = array
     return items

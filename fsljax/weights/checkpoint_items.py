@@ -1,7 +1,8 @@
-"""One Orbax checkpoint's items, as NumPy arrays and JSON. Each host reads alone, and one host writes.
+"""Reads and writes the items of one Orbax checkpoint, as NumPy arrays and JSON.
 
-Arrays are read with TensorStore, in which Orbax stores them. Orbax's own loader takes a failed look-up for
-a missing file, so that a lost connection would pass for damage, and it prints a traceback for each array.
+One host writes, and each host reads independently. Arrays are read directly with TensorStore, in which Orbax
+stores them. Orbax's own loader treats a failed look-up as a missing file, so a lost connection would look
+like damage. That loader also prints a traceback for each array.
 """
 
 import json
@@ -20,7 +21,7 @@ from etils import epath
 from fsljax.core import storage
 from fsljax.core.errors import DamagedFile, StorageError
 
-# TensorStore raises ValueError for everything, and begins it with a status. These are about content.
+# TensorStore raises ValueError for every failure, starting with a status. These statuses mean bad content.
 _DAMAGE = re.compile("DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|INVALID_ARGUMENT|FAILED_PRECONDITION")
 # A refused request or a dropped mount can have those statuses too.
 _TRANSPORT = re.compile(r"http_response_code='(?!2|404|416)|os_error_code='(?!2')")
@@ -28,7 +29,10 @@ _JSON = "data.json"
 
 
 def write(folder: epath.Path, arrays: dict[str, dict[str, Any]], progress: dict[str, Any]) -> None:
-    """Through Orbax's older interface, since the newer needs every host, and so cannot run in a thread."""
+    """Writes a checkpoint from this host alone.
+
+    It uses Orbax's older interface, because the newer one needs every host and so cannot run in a thread.
+    """
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
@@ -49,6 +53,10 @@ def write(folder: epath.Path, arrays: dict[str, dict[str, Any]], progress: dict[
 
 
 def read_arrays(item: epath.Path, names: Collection[str]) -> dict[str, np.ndarray]:
+    """Reads the named arrays of one item.
+
+    Bad content raises `DamagedFile`, and a failure to reach the files raises `StorageError`.
+    """
     url = urllib.parse.quote(f"{item}/" if "://" in str(item) else f"file://{item}/", safe=":/")
     try:
         store = tensorstore.KvStore.open({"driver": "ocdbt", "base": url}).result()
@@ -64,10 +72,12 @@ def read_arrays(item: epath.Path, names: Collection[str]) -> dict[str, np.ndarra
 
 
 def read_progress(folder: epath.Path) -> dict[str, Any]:
+    """Reads a checkpoint's `progress` item, in either stored format."""
     item = folder / "progress"
     if storage.exists(item / _JSON):
         return storage.unsealed(storage.read_bytes(item / _JSON), item / _JSON)
-    # Format 1 holds it as a tree. In a local copy, whatever goes wrong is damage.
+    # Format 1 stores the progress as a PyTree. It is copied first, so that any failure to restore the local
+    # copy means damage and not a lost connection.
     with tempfile.TemporaryDirectory() as local:
         _copy(item, epath.Path(local))
         try:
@@ -84,6 +94,7 @@ def damaged(folder: epath.Path, reason: str) -> DamagedFile:
 
 
 def brief(error: BaseException) -> str:
+    """Returns the first line of an error's root cause, shortened for use in a message."""
     while error.__cause__:
         error = error.__cause__
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")

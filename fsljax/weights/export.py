@@ -1,4 +1,8 @@
-"""Our export: safetensors under our own names, with the config and checksums as JSON in the metadata."""
+"""Writes and reads fsljax's export format.
+
+An export is a safetensors file with fsljax's tensor names. Its metadata holds the config and checksums as
+JSON.
+"""
 
 import contextlib
 import dataclasses
@@ -21,7 +25,8 @@ def save_weights(
 ) -> None:
     """Writes one file from which `load_weights` restores the backbone and its preprocessing.
 
-    With its run's `splits`, evaluation can still tell which classes it was trained on.
+    If the `splits` of the backbone's run are given, evaluation can still tell which classes it was trained
+    on.
     """
     import safetensors.numpy
 
@@ -38,13 +43,14 @@ def save_weights(
 
 
 def read_header(path: epath.PathLike) -> dict[str, Any] | None:
-    """None if the file is not an export of ours."""
+    """Returns the metadata of an export, or None if the safetensors file is not an fsljax export."""
     with _opened(path) as file:
         text = (file.metadata() or {}).get("fsljax")
     return None if text is None else storage.unsealed(text, path)
 
 
 def read_export(path: epath.PathLike, header: dict[str, Any]) -> Weights:
+    """Reads and verifies the tensors and config of an export, given the result of `read_header`."""
     tensors = read_safetensors(path)
     if header["format"] > 1 and header["checksums"] != _checksums(tensors):
         raise storage.damaged(path, "the checksums of its tensors do not match")
@@ -58,7 +64,10 @@ def read_export(path: epath.PathLike, header: dict[str, Any]) -> Weights:
 
 
 def read_training_splits(source: epath.PathLike) -> dict[str, Any]:
-    """Of a source that `load_weights` accepts. Only our exports record any."""
+    """Returns the splits of the run that trained `source`, which is anything that `load_weights` accepts.
+
+    Only fsljax's exports record splits, so the result is empty for any other source.
+    """
     path = storage.locate(source)
     if path.suffix.lower() != SUFFIX or not storage.exists(path) or storage.is_dir(path):
         return {}
@@ -66,6 +75,7 @@ def read_training_splits(source: epath.PathLike) -> dict[str, Any]:
 
 
 def read_safetensors(path: epath.PathLike, skip: str | tuple[str, ...] = ()) -> Tensors:
+    """Reads all tensors of a file, except those whose names start with `skip`."""
     with _opened(path) as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names if not name.startswith(skip)}
@@ -83,5 +93,6 @@ def _opened(path: epath.PathLike) -> Iterator[Any]:
     try:
         with storage.translated("read", path), safetensors.safe_open(local, "np") as file:
             yield file
-    except (safetensors.SafetensorError, AttributeError, TypeError) as error:  # Those two: an odd dtype.
+    except (safetensors.SafetensorError, AttributeError, TypeError) as error:
+        # safetensors raises AttributeError or TypeError for a dtype that NumPy lacks.
         raise DamagedFile(f"Cannot read {path} as safetensors ({error}). Is it a whole copy?") from error

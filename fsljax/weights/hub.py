@@ -1,4 +1,4 @@
-"""Names on the Hugging Face Hub, and downloading what they stand for."""
+"""Recognises the names of models on the Hugging Face Hub, and downloads those models."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ from fsljax.weights.hub_models import CONFIG, PREPROCESSOR, TENSORS, read_settin
 
 TIMEOUT = 10  # Seconds to wait for the Hub's first answer.
 
-# The commits that were compared with PyTorch. Their owners can change the main branch, but not these.
+# The commits whose outputs were compared with PyTorch's. They are pinned because a main branch can change.
 REVISIONS = {
     "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
@@ -26,17 +26,24 @@ _SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors", ".tar")
 
 
 def is_name(source: str | os.PathLike[str]) -> bool:
-    """Those that we list always are. Another OWNER/MODEL is, unless it is a file or a folder here."""
+    """Returns whether `source` names a Hugging Face model and not a local path.
+
+    The names in `REVISIONS` always do. Any other OWNER/MODEL does unless it exists locally, ends like a
+    weights file, or starts with `runs/`.
+    """
     if source in REVISIONS:
         return True
     source = os.fspath(source)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) or source.lower().endswith(_SUFFIXES):
         return False
-    return not source.startswith("runs/") and not os.path.lexists(source)  # Where runs go by default.
+    return not source.startswith("runs/") and not os.path.lexists(source)  # Runs go there by default.
 
 
 def download(name: str, revision: str | None = None) -> Path:
-    """The model's folder in the cache, which is named after its commit. A cached model needs no network."""
+    """Downloads a model, and returns its folder in the cache, which is named after the commit.
+
+    A model that is already cached needs no network.
+    """
     import huggingface_hub as hf
     from huggingface_hub import errors
 
@@ -44,12 +51,13 @@ def download(name: str, revision: str | None = None) -> Path:
     config, preprocessor, tensors = (
         hf.try_to_load_from_cache(name, file, revision=revision) for file in (CONFIG, PREPROCESSOR, TENSORS)
     )
-    # timm's config holds its preprocessing. The cache also remembers that a model has no such file.
+    # A timm model, which has no "model_type", keeps its preprocessing in its config. For other models,
+    # `preprocessor` is also not None if the cache has recorded that the file does not exist.
     cached = isinstance(config, str) and isinstance(tensors, str)
     if cached and (preprocessor is not None or "model_type" not in read_settings(str(config), name)):
         return Path(str(tensors)).parent
     try:
-        # One request without retries. With no network, `hf_hub_download` would keep trying for long.
+        # This request has no retries, so it fails fast offline, where `hf_hub_download` would keep trying.
         hf.get_hf_file_metadata(hf.hf_hub_url(name, CONFIG, revision=revision), timeout=TIMEOUT)
         file = Path(hf.hf_hub_download(name, CONFIG, revision=revision))
         settings, commit = read_settings(file, name), file.parent.name

@@ -1,4 +1,4 @@
-"""The models of timm and transformers that we can compute, from a folder with their files."""
+"""Reads the supported timm and transformers models from a folder that holds their files."""
 
 import json
 import math
@@ -21,19 +21,23 @@ Settings = dict[str, Any]
 
 
 class Model(NamedTuple):
-    read: Callable[[Settings, Settings, Tensors], Weights]  # From the config, the preprocessor and tensors.
-    prefix: str = ""  # Where a model with a head, or with a text encoder, keeps the backbone.
-    fixed: tuple[tuple[str, Any], ...] = ()  # Settings that ours has no switch for.
+    """Describes how to read one type of model."""
+
+    read: Callable[[Settings, Settings, Tensors], Weights]  # Takes the config, preprocessor and tensors.
+    prefix: str = ""  # The prefix of the backbone's tensors in a model with a head or a text encoder.
+    fixed: tuple[tuple[str, Any], ...] = ()  # Settings for which fsljax supports only the given value.
 
 
 def read_folder(folder: epath.Path, source: str, file: str = TENSORS) -> Weights:
+    """Reads the config, preprocessing and tensors of a model. `source` names the model in messages."""
     for needed in CONFIG, file:
         if not storage.exists(folder / needed):
             raise UserError(
                 f"{source} has no {needed}. Give a run, or a model's folder with {CONFIG} and {TENSORS}."
             )
     settings = read_settings(folder / CONFIG, source)
-    model = MODELS[kind := _kind(settings)]
+    kind = _kind(settings)
+    model = MODELS[kind]
     tensors = read_safetensors(folder / file, skip="text_model.")
     tensors = {name.removeprefix(model.prefix): value for name, value in tensors.items()}
     preprocessor = _read_json(folder / PREPROCESSOR) if storage.exists(folder / PREPROCESSOR) else {}
@@ -46,7 +50,7 @@ def read_folder(folder: epath.Path, source: str, file: str = TENSORS) -> Weights
 
 
 def read_settings(path: epath.PathLike, source: str) -> Settings:
-    """A model's config, if we can compute that model."""
+    """Reads a model's config, and raises an error if fsljax does not support that model."""
     settings = _read_json(path)
     if (kind := _kind(settings)) not in MODELS:
         raise UserError(
@@ -83,7 +87,8 @@ def _resnet(settings: Settings, preprocessor: Settings, tensors: Tensors) -> Wei
     size = size if isinstance(size, int) else size["shortest_edge"]
     # ConvNeXt's preprocessor, which this model borrows, squashes the whole image from 384 px up.
     side = {"shortest_edge": int(size / preprocessor.get("crop_pct", 0.875))} if size < 384 else size
-    view = _view({"resample": 2} | preprocessor | {"size": side, "crop_size": size, "do_center_crop": True})
+    crop = {"size": side, "crop_size": size, "do_center_crop": True}
+    view = _preprocessing({"resample": 2} | preprocessor | crop)
     name = {"basic": "resnet18", "bottleneck": "resnet50"}[settings.get("layer_type", "bottleneck")]
     return Weights(BackboneConfig(name, tuple(settings["hidden_sizes"]), **view), tensors, names.RESNET)
 
@@ -104,12 +109,13 @@ def _vit(settings: Settings, preprocessor: Settings, tensors: Tensors) -> Weight
 
 
 def _siglip(settings: Settings, preprocessor: Settings, tensors: Tensors) -> Weights:
-    settings, positions = _BASE | settings, "embeddings.position_embedding.weight"
+    settings = _BASE | settings
+    positions = "embeddings.position_embedding.weight"
     tensors[positions] = tensors[positions][None]
+    # PyTorch stores the query, key and value projections of the pooling head as one tensor.
     for leaf in "weight", "bias":
-        for letter, part in zip(
-            "qkv", np.split(tensors.pop(f"head.attention.in_proj_{leaf}"), 3), strict=True
-        ):
+        fused = tensors.pop(f"head.attention.in_proj_{leaf}")
+        for letter, part in zip("qkv", np.split(fused, 3), strict=True):
             tensors[f"head.attention.{letter}_proj.{leaf}"] = part
     usual = _HALVES | {"size": settings["image_size"]}
     config = _transformer("siglip", settings, usual | preprocessor, tensors[positions])
@@ -127,11 +133,13 @@ def _transformer(
         heads=settings["num_attention_heads"],
         patch=settings["patch_size"],
         grid=math.isqrt(positions.shape[1]),  # Rounding down leaves out any class token.
-        **_view(preprocessor),
+        **_preprocessing(preprocessor),
     )
 
 
-def _view(preprocessor: Settings) -> Settings:
+def _preprocessing(preprocessor: Settings) -> Settings:
+    """Converts the preprocessor settings of transformers to fields of `BackboneConfig`."""
+
     def side(size: Any) -> int:
         return size if isinstance(size, int) else size.get("shortest_edge") or size["height"]
 
@@ -141,7 +149,8 @@ def _view(preprocessor: Settings) -> Settings:
         "image_size": size,
         "mean": tuple(preprocessor.get("image_mean", BackboneConfig.mean)) if normalizes else (0, 0, 0),
         "std": tuple(preprocessor.get("image_std", BackboneConfig.std)) if normalizes else (1, 1, 1),
-        "interpolation": "bilinear" if preprocessor.get("resample") == 2 else "bicubic",  # Pillow's numbers.
+        # `resample` holds the number of a Pillow filter.
+        "interpolation": "bilinear" if preprocessor.get("resample") == 2 else "bicubic",
         "crop_fraction": min(size / side(resize), 1.0),
         "squash": isinstance(resize, int) or not resize.get("shortest_edge"),
     }
@@ -155,7 +164,7 @@ def _read_json(path: epath.PathLike) -> Settings:
         raise UserError(f"Cannot read {path} as a model's settings: {error}.") from error
 
 
-# A config may leave out what equals the defaults of transformers.
+# These are the defaults of transformers, which a config may leave out.
 _BASE = {
     "hidden_size": 768,
     "intermediate_size": 3072,

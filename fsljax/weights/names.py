@@ -1,4 +1,7 @@
-"""What each PyTorch code base calls our tensors. Rules apply in order, each to the last one's result."""
+"""Translates fsljax's tensor names into those of each PyTorch code base.
+
+A rule is a regular expression and its replacement. Rules apply in order, each to the result of the last.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -69,6 +72,7 @@ DINOV2_SWIGLU: list[Rule] = [*DINOV2, ("fc1", "weights_in"), ("fc2", "weights_ou
 
 
 def torch_name(name: str, rules: Sequence[Rule]) -> str:
+    """Returns the PyTorch name of the tensor that fsljax calls `name`."""
     module, _, leaf = name.rpartition(".")
     name = f"{module}.{LEAVES.get(leaf, leaf)}"
     for pattern, replacement in rules:

@@ -1,4 +1,4 @@
-"""The checkpoints of published few-shot code, and the preprocessing that each was trained with."""
+"""Reads the checkpoints of published few-shot code, with the preprocessing that each was trained with."""
 
 import logging
 import shlex
@@ -20,6 +20,7 @@ def _statistics(mean: Sequence[float], std: Sequence[float], scale: float = 1) -
 
 
 def _view(resized: int, size: int) -> dict[str, Any]:
+    """Returns the config fields for resizing to `resized` pixels and taking a centre crop of `size`."""
     return {"image_size": size, "crop_fraction": size / resized}
 
 
@@ -36,14 +37,16 @@ LIGHTNING = {"mini": MINI, "tiered": TIERED, "cifar": CIFAR}
 
 
 class Layout(NamedTuple):
+    """Describes how one publisher's checkpoints store one architecture."""
+
     publisher: str
     entry: str  # The top-level key that holds the tensors.
-    name: str
+    name: str  # The architecture's name in fsljax.
     rules: Sequence[names.Rule]
     widths: Sequence[str]  # For each stage, a tensor whose length is its width.
-    # What differs from `BackboneConfig`'s defaults: ImageNet's statistics, 84 of 92.
+    # Overrides the defaults of `BackboneConfig`, which are ImageNet's statistics and a crop of 84 px from 92.
     settings: dict[str, Any]
-    by_dataset: dict[str, dict[str, Any]]
+    by_dataset: dict[str, dict[str, Any]]  # Further overrides for each training data set.
     sign: str = ""  # A module that only this publisher's files have, though not all of them.
 
 
@@ -93,6 +96,11 @@ LAYOUTS = [
 
 
 def read_checkpoint(path: Path, dataset: str, publisher: str | None = None) -> Weights:
+    """Reads a checkpoint, recognising its publisher and architecture from the names of its tensors.
+
+    `dataset` is the training data, which selects the preprocessing. `publisher` is needed only if the file
+    fits several layouts that preprocess differently.
+    """
     layouts = LAYOUTS
     if publisher:
         check_choice("publisher", publisher.lower(), {layout.publisher.lower(): 0 for layout in LAYOUTS})
@@ -126,9 +134,9 @@ def read_checkpoint(path: Path, dataset: str, publisher: str | None = None) -> W
 
 
 def _tensors(entries: dict[str, Tensors], layout: Layout) -> Tensors:
-    """The backbone's, or none if the file has another layout."""
+    """Returns the backbone's tensors without their prefix, or an empty dict if `layout` does not fit."""
     state, mark = entries.get(layout.entry, {}), layout.widths[0]
-    # Of `backbone.` and the key encoder's `backbone_m.`, the shorter is the one to take.
+    # A file may hold both `backbone.` and the momentum encoder `backbone_m.`. The shortest prefix is taken.
     prefixes = [name.removesuffix(mark) for name in state if f".{name}".endswith(f".{mark}")]
     prefix = min(prefixes, key=len, default="")
     tensors = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
@@ -136,6 +144,9 @@ def _tensors(entries: dict[str, Tensors], layout: Layout) -> Tensors:
 
 
 def _is_maml(tensors: Tensors) -> bool:
-    """CloserLook's MAML always normalises by the batch, so its running means never leave zero."""
+    """Returns whether the tensors are from CloserLook's MAML.
+
+    That network always normalises by the batch's statistics, so its running means stay zero.
+    """
     means = [x for name, x in tensors.items() if name.startswith("trunk.") and name.endswith("running_mean")]
     return bool(means) and not any(x.any() for x in means)

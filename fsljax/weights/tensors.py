@@ -1,4 +1,4 @@
-"""Between a backbone and its named tensors, under our names or PyTorch's."""
+"""Converts between a backbone and a dict of named tensors, with fsljax's names or PyTorch's."""
 
 import dataclasses
 import hashlib
@@ -18,21 +18,28 @@ from fsljax.weights.names import Rule, torch_name
 
 Tensors = dict[str, np.ndarray]
 
-# What PyTorch models keep inside a backbone, yet features do not depend on. The last is Conv-4's aliases.
+# PyTorch backbones store these tensors, but features do not depend on them. The last pattern matches the
+# aliases in Conv-4.
 UNUSED = re.compile(r"num_batches_tracked$|mask_token$|position_ids$|^trunk\.\d\.trunk\.")
 
 
 @dataclasses.dataclass
 class Weights:
+    """The config and tensors that were read from a file, before `assemble` makes a backbone of them."""
+
     config: BackboneConfig
     tensors: Tensors
-    rules: Sequence[Rule] | None = None  # From our names to PyTorch's. None: names and axes are ours.
-    trained_size: int = 0  # If it is not the config's.
-    flaw: str = ""  # Why they cannot serve, even if they fit.
+    rules: Sequence[Rule] | None = None  # Maps fsljax's names to PyTorch's. None for fsljax's names and axes.
+    trained_size: int = 0  # The input size in training. 0 means `config.image_size`.
+    flaw: str = ""  # A reason to refuse these weights, even if their names and shapes fit.
 
 
 def assemble(weights: Weights, source: str) -> Backbone:
-    """Fills an abstract backbone, so no initialiser is compiled or run."""
+    """Builds a backbone from `weights`, checking that every tensor is present, finite and of the right shape.
+
+    The backbone starts out abstract, so no initialiser is compiled or run. `source` names the file in
+    messages.
+    """
     config, rules = weights.config, weights.rules
     try:
         backbone = build_backbone(config, abstract=True)
@@ -59,7 +66,7 @@ def assemble(weights: Weights, source: str) -> Backbone:
         return jax.device_put(value.reshape(wanted.shape).astype(wanted.dtype, copy=False))
 
     nnx.update(backbone, jax.tree.map_with_path(fill, nnx.state(backbone)))
-    # Heads may be left over. More layers inside the backbone would mean silently wrong features.
+    # Unused heads are harmless, but an unused layer inside the backbone would mean silently wrong features.
     parts = {name.partition(".")[0] for name in used}
     for name in weights.tensors:
         if name not in used and name.partition(".")[0] in parts and not UNUSED.search(name):
@@ -70,15 +77,16 @@ def assemble(weights: Weights, source: str) -> Backbone:
 
 
 def named_tensors(backbone: Backbone) -> Tensors:
-    """A scalar becomes a vector of one."""
+    """Returns a backbone's variables as float32 arrays by dotted name. A scalar gets the shape (1,)."""
     leaves = jax.tree.leaves_with_path(nnx.state(backbone))
     return {_name(path): np.ascontiguousarray(value, np.float32) for path, value in leaves}
 
 
 def fingerprint(backbone: Backbone) -> str:
-    """Identifies the feature space: weights, architecture, pooling, pixel statistics and a user's code.
+    """Returns a hash that identifies a backbone's feature space.
 
-    Input size, crop rule, dropout and the dtype of the computation do not enter.
+    It covers the weights, architecture, pooling and pixel statistics, and the code of a user's backbone. It
+    does not cover the input size, the crop rule, dropout or the dtype of the computation.
     """
     config, tensors = backbone.config, named_tensors(backbone)
     shapes = {name: value.shape for name, value in tensors.items()}
@@ -88,11 +96,15 @@ def fingerprint(backbone: Backbone) -> str:
     for name in sorted(tensors):
         digest.update(tensors[name].data)
     code = code_fingerprint(backbone)
-    return digest.hexdigest()[:16] + (code and f"+{code}")
+    return digest.hexdigest()[:16] + (f"+{code}" if code else "")
 
 
 def same_fingerprint(stored: str, current: str) -> bool:
-    """Format 1 did not record the code of a user's backbone, so there the weights alone decide."""
+    """Returns whether a stored fingerprint matches the current one.
+
+    Format 1 did not record the code of a user's backbone, so a stored fingerprint without that part also
+    matches.
+    """
     return stored == current or stored == str(current).partition("+")[0]
 
 

@@ -1,6 +1,6 @@
 """Reads the tensors of a `torch.save` file, without PyTorch and without running anything that it names.
 
-`torch.load(weights_only=True)` refuses Lightning's checkpoints for the classes in their bookkeeping.
+`torch.load(weights_only=True)` refuses Lightning's checkpoints, because their metadata names other classes.
 Here every such class or function is replaced by one that does nothing.
 """
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from fsljax.core.errors import UserError
 
-MAGIC = 0x1950A86A20F9469CFC6C  # Opens the container from before PyTorch 1.6.
+MAGIC = 0x1950A86A20F9469CFC6C  # The first value in a file of the format before PyTorch 1.6.
 DTYPES: dict[str, Any] = {
     "BFloat16Storage": jnp.bfloat16,
     "BoolStorage": np.bool_,
@@ -32,7 +32,7 @@ DTYPES: dict[str, Any] = {
 
 
 class Inert(dict):
-    """Accepts whatever a pickle does to the object that it stands in for."""
+    """Stands in for any unknown class or function in a pickle, and ignores the calls that it receives."""
 
     def __init__(self, *args: Any, **kwargs: Any):
         pass
@@ -56,6 +56,8 @@ class View(NamedTuple):
 
 
 class Unpickler(pickle.Unpickler):
+    """Loads tensors as `View`s and unknown objects as `Inert`, and records the dtype of each storage."""
+
     def __init__(self, file: IO[bytes]):
         super().__init__(file, encoding="latin1")
         self.dtypes: dict[str, np.dtype] = {}
@@ -77,7 +79,7 @@ class Unpickler(pickle.Unpickler):
 
 
 def read_torch(path: Path) -> dict[str, dict[str, np.ndarray]]:
-    """The named tensors of each top-level entry. Those at the top level itself are under ""."""
+    """Returns the named tensors of each top-level entry. Tensors at the top level have the entry name ""."""
     try:
         with path.open("rb") as file:
             zipped = file.read(2) == b"PK"
@@ -106,7 +108,10 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, np.ndarray]]:
 
 
 def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, np.ndarray]]:
-    """Five pickles (magic number, version, platform, content, storage keys), then each storage."""
+    """Reads the format from before PyTorch 1.6.
+
+    It has five pickles (magic number, version, platform, content and storage keys), followed by each storage.
+    """
     if Unpickler(file).load() != MAGIC:
         raise ValueError("no magic number")
     for _ in range(2):

@@ -26,7 +26,7 @@ __all__ = [
 ]
 __version__ = "0.2.0"
 
-_HOMES = {
+_LAZY_MODULES = {
     "Classifier": "fsljax.classifier",
     "Layout": "fsljax.data.layout",
     "Learner": "fsljax.learners",
@@ -39,7 +39,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """These import JAX, which takes seconds, so they wait until they are used."""
-    if name not in _HOMES:
+    """Imports a public name when it is first used, because these names import JAX, which takes seconds."""
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'fsljax' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_LAZY_MODULES[name]), name)

@@ -15,14 +15,20 @@ from fsljax.core.user_code import mistakes_in
 
 
 def shipped() -> dict[str, Path]:
-    """A wheel holds the configs inside the package, and a checkout beside it."""
+    """Returns the shipped config files by name.
+
+    They lie inside the package in a wheel, and beside it in a checkout.
+    """
     package = Path(fsljax.__file__).parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
 
 
 def load_config(spec: str, overrides: dict[str, str] | None = None) -> Config:
-    """`spec` is a file or a shipped config's name, optionally with `:preset`. Overrides go by dotted name."""
+    """Loads a config, and applies `overrides`, which map dotted names to values as text.
+
+    `spec` is a file or the name of a shipped config, optionally followed by `:preset`.
+    """
     name, _, preset = spec.partition(":")
     if preset and not takes_preset(name):
         raise UserError(f"{name} has no presets: its get_config takes no argument.")
@@ -36,6 +42,7 @@ def load_config(spec: str, overrides: dict[str, str] | None = None) -> Config:
 
 
 def takes_preset(name: str) -> bool:
+    """Returns whether the config's `get_config` takes an argument."""
     return bool(inspect.signature(_get_config(name)).parameters)
 
 
@@ -54,11 +61,13 @@ def _get_config(name: str) -> Callable[..., object]:
 
 
 def with_overrides(config: Config, overrides: dict[str, str]) -> Config:
+    """Returns a checked copy of `config` with `overrides` applied."""
     config = settings.checked(config)
-    # Shorter paths go first, so that choosing an objective does not undo a setting of it.
+    # Shorter paths go first, so that choosing an objective does not reset that objective's overrides.
     for path, text in sorted(overrides.items(), key=lambda item: item[0].removesuffix(".name").count(".")):
         settings.override(config, path, text)
         stage, _, field = path.partition(".")
-        if field == "epochs" and f"{stage}.steps" not in overrides:  # Or a preset's steps would outrank it.
+        # `steps` takes precedence over `epochs`, so a preset's steps must be cleared.
+        if field == "epochs" and f"{stage}.steps" not in overrides:
             setattr(config, stage, dataclasses.replace(getattr(config, stage), steps=0))
     return config

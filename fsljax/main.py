@@ -1,4 +1,4 @@
-"""`python -m fsljax.main ...` is `fsljax run ...`."""
+"""Runs `fsljax run ...` as `python -m fsljax.main ...`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`Classifier` as a scikit-learn estimator. It needs scikit-learn, which nothing else here does."""
+"""Wraps `Classifier` as a scikit-learn estimator. No other module in the package needs scikit-learn."""
 
 from typing import Any, Self
 
@@ -16,7 +16,10 @@ from fsljax.models import Backbone
 
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
-    """`X` holds paths, PIL images, RGB arrays or the bytes of image files. Labels keep their type."""
+    """A few-shot image classifier with scikit-learn's interface, whose arguments are those of `Classifier`.
+
+    `X` holds paths, PIL images, RGB arrays or the bytes of image files. Labels keep their type.
+    """
 
     def __init__(
         self,
@@ -27,14 +30,18 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         base: epath.PathLike | None = None,
         transductive: bool = False,
     ):
-        self.backbone, self.method, self.image_size, self.base = backbone, method, image_size, base
+        self.backbone = backbone
+        self.method = method
+        self.image_size = image_size
+        self.base = base
         self.transductive = transductive
 
     def fit(self, X: Any, y: Any) -> Self:
-        assert_all_finite(y := column_or_1d(y), input_name="y")
+        y = column_or_1d(y)
+        assert_all_finite(y, input_name="y")
         self.classes_, labels = np.unique(y, return_inverse=True)
         classifier = Classifier(**self.get_params(deep=False))
-        # The classifier sorts its classes as text.
+        # `Classifier` sorts its classes as text, so zero padding keeps them in the order of `classes_`.
         self.classifier_ = classifier.fit(_images(X), [f"{label:09}" for label in labels])
         return self
 
@@ -48,7 +55,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
 
 def _images(X: Any) -> Any:
-    """To scikit-learn a matrix has a sample in each row, but `Classifier` would see one grey picture."""
+    """Returns `X`, but refuses a numeric matrix.
+
+    To scikit-learn a matrix has a sample in each row, but `Classifier` would read it as one greyscale image.
+    """
     if getattr(X, "ndim", 0) == 2 and np.issubdtype(np.asarray(X).dtype, np.number):
         raise UserError(
             f"X is a matrix of shape {X.shape}. Give images, not features or flattened pixels, and put a "

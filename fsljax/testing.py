@@ -1,4 +1,4 @@
-"""The contract's checks, for a learner or a transform of your own."""
+"""Checks that a learner or a transform of your own keeps the learner contract."""
 
 import jax
 import jax.numpy as jnp
@@ -8,25 +8,30 @@ from fsljax.learners import Chain, Given, Learner, Rows, Task, Transform
 from fsljax.learners.driver import Fitted, Shape, answer
 from fsljax.learners.prototypes import Prototypes
 
-_SHOTS = (3, 1, 2, 4, 3)  # Thirteen rows of five classes, which a driver pads to sixteen of six.
+_SHOTS = (3, 1, 2, 4, 3)  # The driver pads these 13 rows of 5 classes to 16 rows of 6 classes.
 _QUERIES, _VIEWS, _DIM = 10, 3, 24
 
 
 def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
-    """Raises AssertionError unless, on synthetic features, padding changes nothing, `vmap` equals a loop, a
-    stored state gives the same scores, and an inductive learner ignores the other queries."""
-    rng, labels = np.random.default_rng(0), np.repeat(np.arange(len(_SHOTS)), _SHOTS)
+    """Runs a learner or a transform on synthetic features, and raises AssertionError if it misbehaves.
+
+    Padding must not change the scores, and `vmap` must agree with a loop. An inductive learner must also
+    ignore the other queries, and give the same scores from a stored state. `tolerance` is relative to the
+    largest difference between a query's scores for the first class and for another.
+    """
+    rng = np.random.default_rng(0)
+    labels = np.repeat(np.arange(len(_SHOTS)), _SHOTS)
     centres = rng.normal(size=(12, 1, _DIM))
 
     def rows(classes: np.ndarray) -> Rows:
-        views = np.abs(1 + centres[classes] + rng.normal(size=(len(classes), _VIEWS, _DIM))).astype(
-            np.float32
-        )
+        noise = rng.normal(size=(len(classes), _VIEWS, _DIM))
+        views = np.abs(1 + centres[classes] + noise).astype(np.float32)
         boxes = np.tile(np.array([0, 0, 1, 1], np.float32), (len(classes), _VIEWS, 1))
-        return Rows.of(views, boxes, [views[:, 0, :8], views.mean(1)] * part.needs.readouts)
+        readouts = [views[:, 0, :8], views.mean(1)] if part.needs.readouts else []
+        return Rows.of(views, boxes, readouts)
 
     def close(found: object, expected: object, fault: str) -> None:
-        # A constant for each query changes no answer.
+        # Adding a constant to a query's scores changes no answer, so subtract the first class's score.
         a, b = (x - x[..., :1] for x in (np.asarray(found), np.asarray(expected)))
         assert np.isfinite(a).all(), f"{fault}: some scores are not finite."
         np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max(), err_msg=fault)
@@ -36,7 +41,8 @@ def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
     trained = {name: jnp.asarray(x, jnp.float32) for name, x in part.first_weights(_DIM, rng).items()}
     given = Given(jnp.asarray(rows(base + 6).features), jnp.asarray(base), bank_way=6, trained=trained)
     learner = (Chain(part, Prototypes()) if isinstance(part, Transform) else part).bind(given)
-    shape, query = Shape.of(labels[None], len(_SHOTS)), rows(np.arange(_QUERIES) % len(_SHOTS))
+    shape = Shape.of(labels[None], len(_SHOTS))
+    query = rows(np.arange(_QUERIES) % len(_SHOTS))
     tasks = [Task(rows(labels), jnp.asarray(labels), jax.random.key(0), query, *shape) for _ in range(2)]
     stacked = jax.tree.map(lambda *columns: jnp.stack(columns), *tasks)
     together = np.asarray(jax.jit(jax.vmap(answer, (None, 0)))(learner, stacked))
@@ -44,10 +50,11 @@ def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
     padded = [fitted(query).scores, other(query).scores]
     try:
         close(padded, together, "Padding changes the scores")
-    except AssertionError:  # Only then is a third program compiled, to tell which of the two is at fault.
+    # Only after a failure is a third program compiled, to tell whether `vmap` or padding is at fault.
+    except AssertionError:
         close(together, [jax.jit(answer)(learner, task) for task in tasks], "vmap differs from a loop")
         raise
-    # Cross-validation makes padding of rows anywhere in the support.
+    # Cross-validation turns rows anywhere in the support into padding.
     holes = [0, 4, 9]
     order = np.insert(np.arange(len(labels)), holes, holes)
     held_out = Fitted(learner, tasks[0].support[order], np.insert(labels, holes, -1))

@@ -1,4 +1,4 @@
-"""A classifier of people's own photos: a few of each class in, named predictions out."""
+"""Classifies a user's own photos from a few labelled examples of each class."""
 
 from fsljax.classifier.classifier import Classifier
 from fsljax.report.findings import Prediction

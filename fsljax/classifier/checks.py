@@ -1,4 +1,4 @@
-"""A classifier's arguments, checked and put into the form that it works with."""
+"""Checks a classifier's arguments, and converts them to the form that it works with."""
 
 import itertools
 import logging
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def usable(parsed: Method, has_bank: bool, transductive: bool) -> None:
+    """Raises UserError unless a classifier can use this method with these options."""
     text = parsed.text
     if parsed.needs.queries and not transductive:
         raise UserError(
@@ -45,12 +46,16 @@ def usable(parsed: Method, has_bank: bool, transductive: bool) -> None:
 
 
 def threshold(value: float | str | None) -> float | str | None:
-    if (text := str(value).strip().lower()) in ("none", "off", "auto"):
-        return "auto" if text == "auto" else None
-    if (rate := re.fullmatch(r"auto *: *(\d*\.?\d+) *(%?)", text)) and 0 < (
-        percent := float(rate[1]) * (1 if rate[2] else 100)
-    ) < 100:
-        return f"auto:{percent:.6g}%"
+    """Parses a threshold into None for off, a probability, "auto", or a rate such as "auto:10%"."""
+    text = str(value).strip().lower()
+    if text in ("none", "off"):
+        return None
+    if text == "auto":
+        return "auto"
+    if rate := re.fullmatch(r"auto *: *(\d*\.?\d+) *(%?)", text):
+        percent = float(rate[1]) * (1 if rate[2] else 100)
+        if 0 < percent < 100:
+            return f"auto:{percent:.6g}%"
     try:
         return float(settings.convert("threshold", text, settings.Share))
     except UserError:
@@ -60,8 +65,9 @@ def threshold(value: float | str | None) -> float | str | None:
 
 
 def can_answer(fit: Fit, threshold: float | str | None) -> None:
+    """Raises UserError if the support has too few photos or classes to predict with this threshold."""
     if isinstance(threshold, str):
-        fit.least_familiarity(threshold)  # It raises now, before any query is embedded.
+        fit.least_familiarity(threshold)  # With too few photos this raises, before any query is embedded.
     elif len(fit.photos.classes) < 2:
         raise UserError(
             f"{fit.photos.classes[0]} is the only class. Add another. Or, to tell it from everything else, "
@@ -79,22 +85,29 @@ def warn_of_few_queries(fit: Fit, count: int) -> None:
 
 
 def warn_of_doubtful_labels(photos: Photos) -> None:
-    if alike := [
+    """Warns of class names that differ only in letter case, and of identical photos in two classes."""
+    alike = [
         f"{a} and {b}"
         for a, b in itertools.pairwise(sorted(photos.classes, key=str.casefold))
         if a.casefold() == b.casefold()
-    ]:
+    ]
+    if alike:
         logger.warning("These classes differ only in letter case, and are learnt as two: %s.", some(alike))
     order = np.argsort(photos.digests, kind="stable")
     a, b = order[:-1], order[1:]
-    twins = np.flatnonzero((photos.digests[a] == photos.digests[b]) & (photos.labels[a] != photos.labels[b]))
-    if len(twins):
-        pairs = [f"{photos.names[a[i]]} = {photos.names[b[i]]}" for i in twins]
+    conflicts = np.flatnonzero(
+        (photos.digests[a] == photos.digests[b]) & (photos.labels[a] != photos.labels[b])
+    )
+    if len(conflicts):
+        pairs = [f"{photos.names[a[i]]} = {photos.names[b[i]]}" for i in conflicts]
         logger.warning("The same photo is in two classes, and both labels are learnt: %s.", some(pairs))
 
 
 def chosen(known: Photos, classes: Any, photos: Any) -> Bool[np.ndarray, " photo"]:
-    """The photos of these classes, and these photos: by name or, failing that, by content."""
+    """Returns a mask of the support photos that belong to `classes` or are among `photos`.
+
+    A photo is matched by its name or, failing that, by its content.
+    """
     classes = [str(name) for name in np.atleast_1d(list(classes) if isinstance(classes, set) else classes)]
     if missing := [name for name in classes if name not in known.classes]:
         raise UserError(f"There is no class {missing[0]!r}. The classes are {some(known.classes)}.")

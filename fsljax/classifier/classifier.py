@@ -1,4 +1,4 @@
-"""Fit, predict, change and keep a classifier."""
+"""The public `Classifier`, which fits, predicts, updates and saves."""
 
 import itertools
 import logging
@@ -35,21 +35,26 @@ from fsljax.report.predictions import write_report
 logger = logging.getLogger(__name__)
 
 DEFAULT_METHOD = "adapt"
-_CHUNK = 256  # Queries in memory at once.
-_CHUNK_BYTES = 64 * 2**20  # Larger ones are decoded again when they are embedded.
-_CHANGING = threading.Lock()  # Predicting needs none: it keeps to the `Fit` that it began with.
+_CHUNK = 256  # The number of queries that are held in memory at once.
+_CHUNK_BYTES = 64 * 2**20  # A chunk that exceeds this is decoded again when it is embedded.
+_UPDATE_LOCK = threading.Lock()  # Predicting needs no lock: it keeps using the `Fit` that it began with.
 
 
 class Classifier:
-    """`Classifier().fit("support").predict("photo.jpg")`, where `support` has a folder for each class.
+    """Classifies images from a few labelled photos of each class, which are called the support.
 
-    `threshold` turns on the answer "unknown": below that score or, with "auto", for an image that is further
-    from every class than 95% of the support photos are; "auto:10%" makes that 90%. `base` is the bank of a
-    method that needs one. `transductive` allows a method whose answer depends on the other queries.
+    Use it as `Classifier().fit("support").predict("photo.jpg")`, where `support` has a folder for each class.
+
+    `threshold` turns on the answer "unknown". A number rejects an image whose best class has a lower
+    probability. "auto" rejects an image that is further from every class than 95% of the held-out support
+    photos are, and "auto:10%" makes that 90%.
+
+    `base` gives images or features of the base classes, for a method that needs a bank of them.
+    `transductive` allows a method whose answer for one image depends on the other queries.
     """
 
     _fit: Fit | None = None
-    _source: str | None  # Where the backbone's weights are.
+    _source: str | None  # The path or Hugging Face name of the weights. None for a backbone in memory.
 
     def __init__(
         self,
@@ -61,10 +66,12 @@ class Classifier:
         base: epath.PathLike | None = None,
         transductive: bool = False,
     ):
-        self.threshold, parsed = threshold, parse_method(method)
+        parsed = parse_method(method)
+        self.threshold = threshold
         checks.usable(parsed, base is not None, transductive)
         self._open(backbone, image_size)
-        if bank := base and Opener(self.backbone, None, {}, base=os.fspath(base)).bank():
+        bank = base and Opener(self.backbone, None, {}, base=os.fspath(base)).bank()
+        if bank:
             origin = {"backbone": self.backbone.config.name, "weights": weights.fingerprint(self.backbone)}
             check_bank("the support", self.backbone.dim, origin, bank)
         self._bind(parsed, bank_features(bank) if bank else None)
@@ -90,64 +97,82 @@ class Classifier:
     def fit(
         self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
     ) -> Self:
-        """Learns afresh from class folders, or from paths, arrays, bytes or PIL images with their labels."""
+        """Replaces the support with class folders, or with images and their labels.
+
+        An image is a path, an array, a file's bytes or a PIL image. The photos are embedded now, and the
+        learner is fitted when it is first needed.
+        """
         return self._learn(inputs.labelled(images, labels, layout), skip_unreadable, afresh=True)
 
     def add(
         self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
     ) -> Self:
-        """As `fit`, but keeps what is known. Only photos that their class does not yet have are embedded."""
+        """Adds photos, given as for `fit`. Only photos that their class does not yet have are embedded."""
         return self._learn(inputs.labelled(images, labels, layout), skip_unreadable)
 
     def _learn(self, images: ImageSet, skip_unreadable: bool, afresh: bool = False) -> Self:
-        with _CHANGING:
+        with _UPDATE_LOCK:
             known = self._fit.photos if self._fit and not afresh else None
             images = inputs.spelt_as(images, known.classes) if known else images
             scale = known.pixel_scale if known else None
             images = survey.survey(images, skip_unreadable=skip_unreadable, scale=scale)
             if known:
-                had = set(zip(known.class_names, known.digests, strict=True))
+                known_keys = set(zip(known.class_names, known.digests, strict=True))
                 keys = zip(np.array(images.classes)[images.labels], np.asarray(images.digests), strict=True)
-                if not len(images := images.take(np.flatnonzero([key not in had for key in keys]))):
+                images = images.take(np.flatnonzero([key not in known_keys for key in keys]))
+                if not len(images):
                     return self
             with progress("Embedding the support", len(images), "photos") as advance:
                 photos = embed_photos(Embedder(self.backbone, advance), self._method, images)
-            checks.warn_of_doubtful_labels(self._keep(known.joined(photos) if known else photos).photos)
+            fit = self._keep(known.joined(photos) if known else photos)
+            checks.warn_of_doubtful_labels(fit.photos)
         return self
 
     def remove(self, classes: Any = (), *, photos: Any = ()) -> Self:
         """Forgets classes, and photos given by their names in `self.photos` or as the images themselves."""
-        with _CHANGING:
+        with _UPDATE_LOCK:
             known = self._fitted.photos
-            if not len(kept := np.flatnonzero(~checks.chosen(known, classes, photos))):
+            kept = np.flatnonzero(~checks.chosen(known, classes, photos))
+            if not len(kept):
                 raise UserError("That would remove every photo. Use fit to start again.")
             self._keep(known.take(kept))
         return self
 
     def predict(self, images: Any) -> list[Prediction]:
-        """One for each image of a folder, list or stack, in order. A lone image gives a list of one."""
+        """Returns a prediction for each image of a folder, list or stack, in order.
+
+        A single image gives a list of one.
+        """
         return list(self.stream(images))
 
     def stream(self, images: Any) -> Iterator[Prediction]:
-        """As `predict`, in constant memory however many images there are, unless it is transductive."""
-        checks.can_answer(fit := self._fitted, threshold := self.threshold)
+        """Yields what `predict` returns, in constant memory unless the method is transductive."""
+        fit, threshold = self._fitted, self.threshold
+        checks.can_answer(fit, threshold)
         for sources in _chunks(fit, images):
-            (readable, faults), names = _read(fit, sources), [sources.name(i) for i in range(len(sources))]
+            readable, faults = _read(fit, sources)
+            names = [sources.name(i) for i in range(len(sources))]
             for fault in faults:
                 logger.warning("%s", fault)
             answers = [Prediction(name, None, 0.0, "unreadable") for name in names]
-            for place in map(int, readable.classes):  # What stays so is blank.
-                answers[place] = Prediction(names[place], None, 0.0, "unknown")
+            # Each query's class name is its index in the chunk: see `inputs.unlabelled`. Blank images
+            # keep the answer "unknown", and the others get their real answer below.
+            for index in map(int, readable.classes):
+                answers[index] = Prediction(names[index], None, 0.0, "unknown")
             if len(readable) and len(seen := readable.take(np.flatnonzero(~np.asarray(readable.blank)))):
                 found = fit.answers(seen.names, embed_rows(self._embed, self._method, seen), threshold)
-                for place, answer in zip(map(int, seen.classes), found, strict=True):
-                    answers[place] = answer
+                for index, answer in zip(map(int, seen.classes), found, strict=True):
+                    answers[index] = answer
             yield from answers
 
     def probabilities(self, images: Any) -> Float[np.ndarray, "image classes"]:
-        """Whatever the threshold. A blank image gets equal ones, and an unreadable one raises."""
+        """Returns the probability of every class for each image, ignoring the threshold.
+
+        A blank image gets equal probabilities, and an unreadable one raises UserError.
+        """
         fit = self._fitted
-        found = [np.zeros((0, way := len(fit.photos.classes)))]
+        way = len(fit.photos.classes)
+        found = [np.zeros((0, way))]
         for sources in _chunks(fit, images):
             readable, faults = _read(fit, sources)
             if faults:
@@ -159,7 +184,7 @@ class Classifier:
     def score(
         self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
     ) -> scoring.Score:
-        """Accuracy on labelled photos, given as to `fit`."""
+        """Measures the accuracy on labelled test photos, given as for `fit`."""
         known = self._fitted.photos
         test = inputs.spelt_as(inputs.labelled(images, labels, layout), known.classes)
         test = survey.survey(test, skip_unreadable=skip_unreadable, keep=False, scale=known.pixel_scale)
@@ -169,27 +194,42 @@ class Classifier:
             return scoring.score(test, answers, known, advance)
 
     def review(self) -> Review:
-        """Cross-validated accuracy, confused classes, duplicates and photos that look mislabelled."""
+        """Returns the support's cross-validated accuracy, confusions, duplicates and likely label errors."""
         return review(self._fitted)
 
     def report(
         self, path: epath.PathLike, images: Any = (), predictions: Iterable[Prediction] | None = None
     ) -> None:
-        """Writes `review` and the `predictions` for `images`, made now if not given, as one HTML page."""
+        """Writes one HTML page with the findings of `review` and the predictions for `images`.
+
+        The predictions are made now, unless they are given.
+        """
         settings = {
             "Backbone": os.path.basename(self._source or self.backbone.config.name),
             "Input size": f"{self._method.views.size or self.backbone.config.image_size} px",
             "Method": self._method.text,
             "Threshold": "off" if self.threshold is None else self.threshold,
         }
-        sources, photos = inputs.Sources(list(inputs.each_image(images))), (fit := self._fitted).photos
+        sources = inputs.Sources(list(inputs.each_image(images)))
+        fit = self._fitted
+        photos = fit.photos
         answers = self.stream(sources.items) if predictions is None else predictions
         support = Support(photos.names, photos.class_names, photos.thumbnails)
-        queries = sources, photos.pixel_scale, answers if len(sources) else ()
-        write_report(path, settings, support, review(fit), *queries)
+        write_report(
+            path,
+            settings,
+            photos=support,
+            review=review(fit),
+            queries=sources,
+            pixel_scale=photos.pixel_scale,
+            predictions=answers if len(sources) else (),
+        )
 
     def save(self, path: epath.PathLike) -> None:
-        """Stores features and thumbnails, and where the backbone's weights are, but not the weights."""
+        """Writes the method, its fitted state, and the support's features and thumbnails to an npz file.
+
+        The file records where the backbone's weights are, and holds only those that the method has tuned.
+        """
         storage.check_replaceable(path, "classifier")
         fit = self._fitted
         header, arrays = stored.pack(self._method, self._bank, fit.photos, fit.fitted.state())
@@ -203,7 +243,7 @@ class Classifier:
         storage.write_arrays(path, "classifier", header, **arrays)
 
     def export(self, path: epath.PathLike) -> None:
-        """Writes a new ONNX file that gives `probabilities`, with the backbone's weights in it."""
+        """Writes a new ONNX file that computes `probabilities` and includes the backbone's weights."""
         from fsljax.classifier.export import write_onnx
 
         write_onnx(path, self.backbone, self._method, self._fitted)
@@ -216,11 +256,12 @@ class Classifier:
         *,
         transductive: bool = False,
     ) -> Self:
-        """`backbone` says where the same weights are now, if they have moved."""
+        """Reads a file that `save` wrote. `backbone` says where the same weights are, if they have moved."""
         header, arrays = storage.read_arrays(path, "classifier")
         method, bank, photos, state = stored.unpack(header, arrays)
         checks.usable(method, bank is not None, transductive)
-        if (source := header["backbone"] if backbone is None else backbone) is None:
+        source = header["backbone"] if backbone is None else backbone
+        if source is None:
             raise UserError(f"{path} was fitted with a backbone in memory. Pass that backbone again.")
         self = cls.__new__(cls)
         self.threshold = header["threshold"]
@@ -245,16 +286,20 @@ class Classifier:
         return self
 
     def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> None:
-        self.backbone, self._source = open_backbone(backbone, image_size), None
+        self.backbone = open_backbone(backbone, image_size)
+        self._source = None
         if not isinstance(backbone, Backbone):
             self._source = os.fspath(backbone if weights.hub.is_name(backbone) else storage.locate(backbone))
         self._embed = Embedder(self.backbone)
 
     def _bind(self, method: Method, bank: Features | None) -> None:
+        """Stores the method, after giving its learner what it needs of the bank and the backbone."""
         self.backbone.check_size(method.views.size or self.backbone.config.image_size)
-        self._method, self._bank = method.bind(given_for(method.needs, bank, self.backbone)), bank
+        self._method = method.bind(given_for(method.needs, bank, self.backbone))
+        self._bank = bank
 
     def _keep(self, photos: Photos) -> Fit:
+        """Makes `photos` the support, and returns the new `Fit`."""
         self._fit = Fit(self._method.learner, photos)
         return self._fit
 
@@ -266,6 +311,7 @@ class Classifier:
 
 
 def _chunks(fit: Fit, images: Any) -> Iterator[inputs.Sources]:
+    """Splits the queries into chunks. A transductive method gets all of them in a single chunk."""
     sources, start = inputs.each_image(images), 0
     while chunk := list(itertools.islice(sources, None if fit.learner.needs.queries else _CHUNK)):
         checks.warn_of_few_queries(fit, len(chunk))
@@ -274,6 +320,7 @@ def _chunks(fit: Fit, images: Any) -> Iterator[inputs.Sources]:
 
 
 def _read(fit: Fit, sources: inputs.Sources) -> tuple[ImageSet, list[str]]:
+    """Returns the readable queries, and an error message for each of the others."""
     return survey.read_all(
         inputs.unlabelled(sources), memory=_CHUNK_BYTES, scale=fit.photos.pixel_scale, apart=True
     )

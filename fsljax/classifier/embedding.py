@@ -1,4 +1,4 @@
-"""Images in, features out."""
+"""Computes a backbone's features for a user's images."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 
 def open_backbone(backbone: Backbone | epath.PathLike, image_size: int | None) -> Backbone:
-    """One that the caller holds is copied, not changed."""
+    """Loads a backbone at this input size. A backbone in memory is copied, so the caller's is unchanged."""
     if isinstance(backbone, Backbone):
         return nnx.clone(backbone).adjust(image_size)
     return load_backbone(backbone, image_size)
@@ -28,7 +28,11 @@ def open_backbone(backbone: Backbone | epath.PathLike, image_size: int | None) -
 def embed(
     images: Any, backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE, *, image_size: int | None = None
 ) -> Float[np.ndarray, "image dim"]:
-    """The raw feature of each image, of the views that `predict` takes, in float32."""
+    """Returns each image's unnormalised feature, in float32.
+
+    An ordinary photo is cropped at its centre and an elongated one is averaged over square tiles, as
+    `predict` does by default.
+    """
     sources = inputs.Sources(list(inputs.each_image(images)))
     embedder = Embedder(open_backbone(backbone, image_size))
     if not len(sources):

@@ -1,4 +1,4 @@
-"""The ways in which a caller hands over images: folders, paths, files' bytes, arrays and PIL images."""
+"""Accepts images in the forms that a caller may give: folders, paths, files' bytes, arrays and PIL images."""
 
 import dataclasses
 import functools
@@ -24,11 +24,11 @@ from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
-Source = Any  # A path, a file's bytes, a PIL image, or what NumPy takes for [height, width, channel].
+Source = Any  # A path, a file's bytes, a PIL image, or an array-like of shape [height, width, channel].
 _BYTES = bytes | bytearray | memoryview
 _CHANNELS = (1, 3, 4)
 _FORMS = "a path, a file's bytes, a PIL image, or an array [height, width] or [height, width, channel]"
-_ALL_ASKED = (
+_SUPPORT_AMONG_QUERIES = (
     "The queries include all of the support, whose classes are %s. If one of those holds the photos to "
     "sort, give only that folder as the queries."
 )
@@ -36,23 +36,28 @@ _ALL_ASKED = (
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
-    """`Records` that converts an image only when it is read."""
+    """A caller's images as `Records`. Each image is converted only when it is read."""
 
     items: Sequence[Source]
-    start: int = 0  # The place of the first among all that the caller gave.
+    start: int = 0  # The index of the first item among all the images that the caller gave.
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, index: int) -> Record:
-        if is_path(item := self.items[index]):
+        item = self.items[index]
+        if is_path(item):
             return str(locate(item))
         if isinstance(item, _BYTES):
             return bytes(item)
-        return (_from_pil if isinstance(item, Image.Image) else _from_array)(item, self.name(index))
+        if isinstance(item, Image.Image):
+            return _from_pil(item, self.name(index))
+        return _from_array(item, self.name(index))
 
     def name(self, index: int) -> str:
-        return os.fspath(item) if is_path(item := self.items[index]) else f"#{self.start + index}"
+        """Returns the image's path as given, or its index, as in "#3", if it has no path."""
+        item = self.items[index]
+        return os.fspath(item) if is_path(item) else f"#{self.start + index}"
 
 
 def is_path(item: object) -> bool:
@@ -60,7 +65,7 @@ def is_path(item: object) -> bool:
 
 
 def each_image(images: Any) -> Iterator[Source]:
-    """From one image, a folder, a stack of images, or an iterable of images and folders."""
+    """Yields each image of a single image, a folder, a stack, or an iterable of images and folders."""
     if is_path(images) and not (os.fspath(images) and locate(images).exists()):
         raise UserError(f"There is no file or folder {os.fspath(images)!r}.")
     for item in _items(images):
@@ -75,9 +80,10 @@ def each_image(images: Any) -> Iterator[Source]:
 def labelled(
     images: Any, labels: Any, layout: Layout | None = None, queries: Iterable[str | os.PathLike] = ()
 ) -> ImageSet:
-    """A data set, or images with a label each or one for all. A file's name is its path as given.
+    """Returns a labelled set from a data set's folder, or from images with a label each or one for all.
 
-    `queries` are the files and folders that will be classified, which may lie in the data set's folder.
+    A file is named by its path as given. `queries` are the files and folders that will be classified. Those
+    that lie in the data set's folder are not taken for a class.
     """
     if isinstance(images, ImageSet) and labels is None:
         return images
@@ -88,7 +94,8 @@ def labelled(
     sources = Sources(list(each_image(images)))
     if not len(sources):
         raise UserError("There are no images to learn from.")
-    if isinstance(given := _plain(labels), Mapping | set):
+    given = _to_python(labels)
+    if isinstance(given, Mapping | set):
         raise UserError(f"Give the labels as a list in the images' order, not as a {type(given).__name__}.")
     several = isinstance(given, Iterable) and not isinstance(given, str)
     each = list(given) if several else [given] * len(sources)
@@ -99,7 +106,7 @@ def labelled(
 
 
 def spelt_as(images: ImageSet, known: Iterable[str]) -> ImageSet:
-    """Gives a class its `known` name where a Mac, or another locale, spells the same letters otherwise."""
+    """Renames each class to its `known` name if macOS or another locale encodes the same name differently."""
     ours = {name: name for name in known}
     alike = {path_key(name): name for name in ours}
     classes = [ours.get(name) or alike.get(path_key(name), name) for name in images.classes]
@@ -108,14 +115,17 @@ def spelt_as(images: ImageSet, known: Iterable[str]) -> ImageSet:
 
 
 def unlabelled(sources: Sources) -> ImageSet:
-    """Each is a class named by its place, so the classes that are left say which were kept."""
-    places = range(len(sources))
-    return ImageSet(
-        [sources.name(place) for place in places], np.array(places), list(map(str, places)), sources
-    )
+    """Wraps queries as an `ImageSet` in which each image is a class of its own, named by its index.
+
+    After unreadable images have been dropped, the remaining class names tell which images were kept.
+    """
+    indices = range(len(sources))
+    names = [sources.name(index) for index in indices]
+    return ImageSet(names, np.array(indices), list(map(str, indices)), sources)
 
 
 def _data_set(folder: str, layout: Layout) -> ImageSet:
+    """Opens a data set that has a single split, and prefixes its images' names with `folder`."""
     place = str(locate(folder)) if folder and locate(folder).exists() else folder
     dataset = open_dataset(place, dataclasses.replace(layout, top_folders=True))
     if len(dataset.splits) > 1:
@@ -124,22 +134,28 @@ def _data_set(folder: str, layout: Layout) -> ImageSet:
             "with --labels, or take them all with --pool-splits."
         )
     (images,) = dataset.splits.values()
-    # The reader may have looked through a lone outer folder.
+    # The reader may have descended into the folder's only subfolder.
     root = folder.rstrip("/") + dataset.path.removeprefix(place) if dataset.path.startswith(place) else folder
     return dataclasses.replace(images, names=[os.path.join(root, name) for name in images.names])
 
 
 def _without_queries(images: ImageSet, folder: str, queries: Iterable[str | os.PathLike]) -> ImageSet:
-    """A folder of photos to sort is no class. A few support photos given as queries, as a trial, stay."""
+    """Removes from the support the queries that lie in its folder, so that they do not become a class.
+
+    These are the images inside a folder of queries, and any class of several images that are all queries. A
+    few support photos that are given as queries, to try the classifier, stay in the support.
+    """
     real = functools.cache(lambda path: Path(os.path.realpath(path)))
 
-    def place(path: str) -> Path:  # A support may be made of links to some of the queries.
+    # A link to a file is not followed, since the support may consist of links to some of the queries.
+    def place(path: str) -> Path:
         return real(path) if os.path.isdir(path) else real(os.path.dirname(path)) / os.path.basename(path)
 
     root = real(str(locate(folder)))
     given = {place(str(locate(query))) for query in queries}
-    if (asked := given - {root, *root.parents}) != given:
-        logger.warning(_ALL_ASKED, some(images.classes, 10))
+    asked = given - {root, *root.parents}
+    if asked != given:
+        logger.warning(_SUPPORT_AMONG_QUERIES, some(images.classes, 10))
     if not asked or not isinstance(images.records[0], str):
         return images
     files = [place(str(images.records[index])) for index in range(len(images))]
@@ -155,40 +171,47 @@ def _without_queries(images: ImageSet, folder: str, queries: Iterable[str | os.P
     if unsorted.all():
         if len(asked) == 1 and root in asked.pop().parents:
             raise UserError(f"All the support found in {folder} lies among the queries. Keep the two apart.")
-        logger.warning(_ALL_ASKED, some(images.classes, 10))
+        logger.warning(_SUPPORT_AMONG_QUERIES, some(images.classes, 10))
         return images
-    if (tried := named & ~unsorted).any():
-        logger.warning("Some queries are also support photos, of the classes: %s.", classes(tried))
+    in_both = named & ~unsorted
+    if in_both.any():
+        logger.warning("Some queries are also support photos, of the classes: %s.", classes(in_both))
     if unsorted.any():
         logger.warning(
             "Leaving %d queries that lie in %s out of the support, from: %s. If that is a class, give a copy "
             "as the queries.",
-            *(unsorted.sum(), folder, classes(unsorted)),
+            unsorted.sum(),
+            folder,
+            classes(unsorted),
         )
     return images.take(np.flatnonzero(~unsorted))
 
 
 def _items(images: Any) -> Iterable[Source]:
+    """Wraps a single image or path in a list, and returns a collection of them as an iterable."""
     if is_path(images) or isinstance(images, Image.Image | _BYTES):
         return [images]
     many = isinstance(images, Iterable) or hasattr(images, "__getitem__")
     if not many or isinstance(images, Mapping | io.IOBase) or getattr(images, "ndim", None) == 0:
         raise UserError(f"Cannot take this {type(images).__name__} for images. An image is {_FORMS}.")
     shape = tuple(getattr(images, "shape", ()))
-    if shape[1:] == (1,) and (column := np.asarray(images)).dtype.kind in "OSU":  # As scikit-learn's X.
+    # scikit-learn may pass paths or images as a matrix with one column.
+    if shape[1:] == (1,) and (column := np.asarray(images)).dtype.kind in "OSU":
         return column[:, 0]
     # Three planes are more likely one image with its channels first than three grey images.
     single = len(shape) == 2 or (len(shape) == 3 and (shape[-1] in _CHANNELS or shape[0] == 3))
     return [images] if single else images
 
 
-def _plain(value: Any) -> Any:
+def _to_python(value: Any) -> Any:
+    """Converts an array or a NumPy scalar to Python values, and bytes to text."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return os.fsdecode(value) if isinstance(value, bytes) else value
 
 
 def _class_name(label: Any, image: str) -> str:
-    if isinstance(label := _plain(label), list):
+    label = _to_python(label)
+    if isinstance(label, list):
         raise UserError(f"The image {image} has a list as its label. Give each image one name or number.")
     if label is None or str(label) == "" or (isinstance(label, float) and np.isnan(label)):
         raise UserError(f"The image {image} has an empty label. Name its class.")
@@ -198,7 +221,7 @@ def _class_name(label: Any, image: str) -> str:
 def _from_pil(image: Image.Image, name: str) -> np.ndarray:
     try:
         image = ImageOps.exif_transpose(image)
-        if not image.mode.startswith(("I", "F")):  # Those are scaled when they are decoded.
+        if not image.mode.startswith(("I", "F")):  # Integer and float modes are scaled later, on decoding.
             image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     except Exception as error:  # Pillow reads a file only now, and its decoders raise many types.
         raise UnreadableImage(f"Cannot read the image {name}: {error}.") from error
@@ -220,7 +243,7 @@ def _from_array(item: Any, name: str) -> np.ndarray:
         raise UserError(
             f"The image {name} has the shape {pixels.shape}. Give {_FORMS} with 1, 3 or 4 channels."
         )
-    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:  # 16 bits are scaled as a file's are.
+    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:  # 16-bit values are scaled later, like a file's.
         return pixels
     top = 1 if pixels.dtype.kind in "fb" else 255
     if not 0 <= pixels.min() <= pixels.max() <= top:

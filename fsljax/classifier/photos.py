@@ -1,4 +1,4 @@
-"""What a classifier keeps of each labelled photo, so that it never needs the file again."""
+"""Stores what a classifier needs of each support photo, so that it never reads the file again."""
 
 import dataclasses
 import functools
@@ -19,14 +19,19 @@ from fsljax.report.predictions import THUMBNAIL, thumbnail
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Photos:
-    """Sorted by class and then by content, so that no answer depends on the order of adding them."""
+    """The embedded support photos.
+
+    They are sorted by class and then by content, so that no answer depends on the order in which they were
+    added.
+    """
 
     names: list[str]
     class_names: list[str]  # One for each photo.
-    digests: np.ndarray
-    rows: Rows
+    digests: np.ndarray  # A hash of each photo's content.
+    rows: Rows  # The photos' features.
     thumbnails: list[bytes]  # JPEG files.
-    pixel_scale: dict[str, Any] = dataclasses.field(default_factory=dict)  # Queries are read at it too.
+    # How images of more than 8 bits are mapped to 8 bits. Queries are read at the same scale.
+    pixel_scale: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -42,19 +47,28 @@ class Photos:
 
     @functools.cached_property
     def units(self) -> Float[np.ndarray, "photo dim"]:
+        """Each photo's pooled feature, scaled to unit length."""
         return unit(np.asarray(self.rows.features))
 
     @functools.cached_property
     def class_sums(self) -> Float[np.ndarray, "way dim"]:
+        """The sum of `units` over the photos of each class."""
         return np.add.reduceat(self.units, np.flatnonzero(np.diff(self.labels, prepend=-1)), dtype=np.float64)
 
     def take(self, rows: Int[np.ndarray, " row"]) -> "Photos":
+        """Returns the photos at these indices, sorted by class and content."""
         order = sorted(rows.tolist(), key=lambda i: (self.class_names[i], self.digests[i], self.names[i]))
-        names, class_names = ([column[i] for i in order] for column in (self.names, self.class_names))
-        thumbnails = [self.thumbnails[i] for i in order]
-        return Photos(names, class_names, self.digests[order], self.rows[order], thumbnails, self.pixel_scale)
+        return Photos(
+            names=[self.names[i] for i in order],
+            class_names=[self.class_names[i] for i in order],
+            digests=self.digests[order],
+            rows=self.rows[order],
+            thumbnails=[self.thumbnails[i] for i in order],
+            pixel_scale=self.pixel_scale,
+        )
 
     def joined(self, newer: "Photos") -> "Photos":
+        """Returns the photos of both sets, sorted, with the pixel scale of `newer`."""
         return Photos(
             self.names + newer.names,
             self.class_names + newer.class_names,
@@ -66,6 +80,7 @@ class Photos:
 
 
 def embed_rows(embed: Embedder, method: Method, images: ImageSet) -> Rows:
+    """Embeds the method's views of each image, and raises UserError if a feature is not finite."""
     rows = method.views(embed, images, None, method.needs)
     if not np.isfinite(rows.views).all():
         raise UserError("The backbone gives NaN or infinite features. Check its weights.")
@@ -73,7 +88,10 @@ def embed_rows(embed: Embedder, method: Method, images: ImageSet) -> Rows:
 
 
 def embed_photos(embed: Embedder, method: Method, images: ImageSet) -> Photos:
-    """`images` has been surveyed. One that is no file is named after its class and content."""
+    """Embeds labelled images that `survey` has read, and makes their thumbnails.
+
+    An image that has no path is named after its class and its digest.
+    """
     digests = np.asarray(images.digests)
     class_names = [images.classes[label] for label in images.labels]
     names = [
@@ -88,5 +106,6 @@ def embed_photos(embed: Embedder, method: Method, images: ImageSet) -> Photos:
 
 
 def thumbnails(images: ImageSet) -> Iterator[bytes]:
+    """Yields a JPEG thumbnail of each image that `survey` has read."""
     for index, size in enumerate(np.asarray(images.sizes)):
         yield thumbnail(images.open(index, max(int(size.max()) // THUMBNAIL, 1)))

@@ -1,4 +1,4 @@
-"""What may be wrong with the support: confused classes, copies, and photos that look mislabelled."""
+"""Finds problems in the support: confused classes, duplicates, and photos that look mislabelled."""
 
 import io
 from collections import Counter
@@ -10,50 +10,64 @@ from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos
 from fsljax.report.findings import Review
 
-# A suspect's held-out score is below the first for its label, and above the second for another class.
-_OWN, _OTHER = 0.01, 0.5
-_ENOUGH, _GOOD = 5, 0.8  # The photos, and the held-out accuracy, below which a class needs more.
-_COPY = 0.15  # How far the pixels of copies may differ, as a share of their contrast.
+# A photo looks mislabelled if its held-out probabilities pass both of these limits.
+_OWN_CLASS_BELOW = 0.01
+_OTHER_CLASS_ABOVE = 0.5
+# A class needs more photos if it falls below either of these.
+_ENOUGH_PHOTOS = 5
+_GOOD_ACCURACY = 0.8
+_COPY_TOLERANCE = 0.15  # How far the pixels of copies may differ, as a share of their contrast.
 
 
 def review(fit: Fit) -> Review:
+    """Cross-validates the support, and returns the findings."""
     photos, held = fit.photos, fit.held_out
-    classes, labels, answers = photos.classes, photos.labels[held.rows], held.scores.argmax(1)
-    right, count = (
-        np.bincount(x, minlength=len(classes)).tolist() for x in (labels[labels == answers], labels)
-    )
+    classes = photos.classes
+    labels = photos.labels[held.rows]
+    answers = held.scores.argmax(1)
+    right = np.bincount(labels[labels == answers], minlength=len(classes)).tolist()
+    count = np.bincount(labels, minlength=len(classes)).tolist()
     mistakes = Counter((classes[a], classes[b]) for a, b in zip(labels, answers, strict=True) if a != b)
+    cheaper = fit.learner.stand_in()
     return Review(
-        {name: (right[label], count[label]) for label, name in enumerate(classes)},
-        [(*pair, times) for pair, times in mistakes.most_common()],
-        suspects(fit),
-        _duplicates(photos),
-        [(int(held.rows[i]), classes[answers[i]]) for i in np.flatnonzero(labels != answers)],
-        _wanting(photos, right, count),
-        cheaper.name if (cheaper := fit.learner.stand_in()) else None,
+        tested={name: (right[label], count[label]) for label, name in enumerate(classes)},
+        confused=[(*pair, times) for pair, times in mistakes.most_common()],
+        suspects=suspects(fit),
+        duplicates=_duplicates(photos),
+        mistaken=[(int(held.rows[i]), classes[answers[i]]) for i in np.flatnonzero(labels != answers)],
+        wanting=_needing_photos(photos, right, count),
+        stand_in=cheaper.name if cheaper else None,
     )
 
 
 def suspects(fit: Fit) -> list[tuple[int, str, float]]:
-    """Being taken for another class is not enough: in a hard task that happens to many sound photos."""
-    photos, held, found = fit.photos, fit.held_out, []
-    for i in np.flatnonzero((labels := photos.labels[held.rows]) != held.scores.argmax(1)):
+    """Returns the index, predicted class and probability of each likely mislabelled photo, surest first.
+
+    The prediction must be confident, because a hard task also misclassifies many correctly labelled photos.
+    """
+    photos, held = fit.photos, fit.held_out
+    labels = photos.labels[held.rows]
+    found = []
+    for i in np.flatnonzero(labels != held.scores.argmax(1)):
         scores = fit.probabilities(held.scores[i])
-        if scores[labels[i]] < _OWN and scores.max() > _OTHER:
+        if scores[labels[i]] < _OWN_CLASS_BELOW and scores.max() > _OTHER_CLASS_ABOVE:
             found.append((int(held.rows[i]), photos.classes[scores.argmax()], float(scores.max())))
     return sorted(found, key=lambda suspect: -suspect[2])
 
 
-def _wanting(photos: Photos, right: list[int], count: list[int]) -> list[str]:
-    """The classes with few different photos, or of which many were mistaken."""
+def _needing_photos(photos: Photos, right: list[int], count: list[int]) -> list[str]:
+    """Returns the classes with few distinct photos or a low held-out accuracy, the weakest first."""
     different = Counter(label for label, _ in set(zip(photos.labels.tolist(), photos.digests, strict=True)))
     accuracy = np.divide(right, np.maximum(count, 1))
-    wanting = [c for c in range(len(count)) if different[c] < _ENOUGH or accuracy[c] < _GOOD]
+    wanting = [c for c in range(len(count)) if different[c] < _ENOUGH_PHOTOS or accuracy[c] < _GOOD_ACCURACY]
     return [photos.classes[c] for c in sorted(wanting, key=lambda c: (accuracy[c], different[c]))]
 
 
 def _duplicates(photos: Photos) -> list[tuple[int, int]]:
-    """Features propose each photo's nearest, and pixels decide, so resized and recompressed copies count."""
+    """Returns the pairs of photos that are copies, including resized and recompressed ones.
+
+    Each photo's nearest neighbour in feature space is a candidate, and their thumbnails decide.
+    """
     pairs = set()
     for start in range(0, len(photos), 256):
         cosines = photos.units[start : start + 256] @ photos.units.T
@@ -63,6 +77,6 @@ def _duplicates(photos: Photos) -> list[tuple[int, int]]:
 
 
 def same_picture(first: bytes, second: bytes) -> bool:
-    """Of two thumbnails."""
+    """Returns whether two JPEG thumbnails have nearly the same pixels."""
     a, b = (np.asarray(Image.open(io.BytesIO(file)).resize((16, 16)), float) for file in (first, second))
-    return bool(np.linalg.norm(a - b) <= _COPY * np.linalg.norm(a - a.mean((0, 1))))
+    return bool(np.linalg.norm(a - b) <= _COPY_TOLERANCE * np.linalg.norm(a - a.mean((0, 1))))

@@ -1,4 +1,4 @@
-"""How a classifier does on labelled photos that it has not learnt from."""
+"""Measures a classifier on labelled test photos."""
 
 import collections
 import dataclasses
@@ -21,34 +21,49 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """An answer of `unknown` counts as wrong. Photos of other classes than the classifier's count apart."""
+    """A classifier's results on test photos.
 
-    classes: dict[str, tuple[int, int]]  # For each class, the photos that were right, and all.
+    An answer of `unknown` counts as wrong. Photos of classes that the classifier lacks are out of
+    distribution: they are left out of the accuracy and counted in `strangers`.
+    """
+
+    classes: dict[str, tuple[int, int]]  # For each class, the number of correct answers and of photos.
     confused: list[tuple[str, str | None, int]]  # A class, its wrong answer, and how often; commonest first.
-    strangers: tuple[int, int]  # Those of other classes that were answered `unknown`, and all.
+    # The number of out-of-distribution photos answered `unknown`, and their total.
+    strangers: tuple[int, int]
     duplicates: list[tuple[str, str]]  # A test photo, and the support photo that it copies.
 
     @property
     def counts(self) -> tuple[int, int]:
+        """The number of correct answers and of test photos, over the classifier's classes."""
         right, photos = map(sum, zip(*self.classes.values(), strict=True))
         return right, photos
 
     @property
     def accuracy(self) -> float:
+        """The accuracy, in percent."""
         return 100 * self.counts[0] / self.counts[1]
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's, at 95% and in percent. It covers the draw of test photos, not that of the support."""
-        (right, photos), z = self.counts, float(scipy.special.ndtri(0.975))
-        centre, half = right + z**2 / 2, z * (right * (photos - right) / photos + z**2 / 4) ** 0.5
+        """The 95% Wilson interval, in percent. It covers the sampling of test photos, not of the support."""
+        right, photos = self.counts
+        z = float(scipy.special.ndtri(0.975))
+        centre = right + z**2 / 2
+        half = z * (right * (photos - right) / photos + z**2 / 4) ** 0.5
         return 100 * (centre - half) / (photos + z**2), 100 * (centre + half) / (photos + z**2)
 
     def describe(self) -> dict[str, Any]:
-        (low, high), (right, photos) = self.interval, self.counts
+        """Returns the figures as `fsljax score --json` writes them."""
+        low, high = self.interval
+        right, photos = self.counts
         return {
-            **{"accuracy": self.accuracy, "ci95": (high - low) / 2, "interval": [low, high]},
-            **{"right": right, "photos": photos, "duplicates": self.duplicates},
+            "accuracy": self.accuracy,
+            "ci95": (high - low) / 2,
+            "interval": [low, high],
+            "right": right,
+            "photos": photos,
+            "duplicates": self.duplicates,
             "classes": {name: {"right": r, "photos": n} for name, (r, n) in self.classes.items()},
             "confused": [{"class": a, "taken_for": b, "photos": n} for a, b, n in self.confused],
             "strangers": dict(zip(("refused", "photos"), self.strangers, strict=True)),
@@ -56,6 +71,7 @@ class Score:
 
 
 def check_classes(test: ImageSet, known: Photos) -> None:
+    """Warns of test classes that the classifier lacks, and raises UserError if it lacks all of them."""
     if others := [name for name in test.classes if name not in known.classes]:
         if len(others) == len(test.classes):
             raise UserError(
@@ -68,12 +84,13 @@ def check_classes(test: ImageSet, known: Photos) -> None:
 def score(
     test: ImageSet, answers: Iterable[Prediction], known: Photos, advance: Callable[[int], None]
 ) -> Score:
-    """`test` has been surveyed, and `answers` has one for each of its images."""
+    """Tallies the answers, and looks for copies of support photos among the test photos.
+
+    `survey` must have read `test`, and `answers` must hold one prediction for each of its images, in order.
+    """
     tally = collections.Counter[tuple[str, str | None]]()
-    by_content, pictures = (
-        dict(zip(known.digests, known.names, strict=True)),
-        dict(zip(known.names, known.thumbnails, strict=True)),
-    )
+    by_content = dict(zip(known.digests, known.names, strict=True))
+    pictures = dict(zip(known.names, known.thumbnails, strict=True))
     duplicates = []
     for index, (answer, small) in enumerate(zip(answers, thumbnails(test), strict=True)):
         tally[test.classes[test.labels[index]], answer.label] += 1
@@ -87,13 +104,12 @@ def score(
             "%d test photos are copies or near copies of support photos, which flatters the accuracy: %s."
         )
         logger.warning(message, len(duplicates), some([f"{a} = {b}" for a, b in duplicates]))
-    sizes, ours = dict(zip(test.classes, np.bincount(test.labels).tolist(), strict=True)), set(known.classes)
+    sizes = dict(zip(test.classes, np.bincount(test.labels).tolist(), strict=True))
+    ours = set(known.classes)
+    others = sizes.keys() - ours
     return Score(
-        {name: (tally[name, name], size) for name, size in sizes.items() if name in ours},
-        [(a, b, n) for (a, b), n in tally.most_common() if a != b and a in ours],
-        (
-            sum(tally[name, None] for name in sizes.keys() - ours),
-            sum(sizes[name] for name in sizes.keys() - ours),
-        ),
-        duplicates,
+        classes={name: (tally[name, name], size) for name, size in sizes.items() if name in ours},
+        confused=[(a, b, n) for (a, b), n in tally.most_common() if a != b and a in ours],
+        strangers=(sum(tally[name, None] for name in others), sum(sizes[name] for name in others)),
+        duplicates=duplicates,
     )

@@ -1,4 +1,8 @@
-"""A classifier's file: its resolved method, its support's rows, and its fitted state by key path."""
+"""Converts a classifier to and from the header and arrays of its file.
+
+The file holds the method with all of its settings, the support's features, and the fitted state, whose arrays
+are named by their pytree paths.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,10 +23,12 @@ _STATE = "state."
 
 
 def pack(method: Method, bank: Features | None, photos: Photos, state: Arrays) -> tuple[Header, Arrays]:
+    """Returns the header and arrays that store a method, its bank, its support and its fitted state."""
     header: Header = {"method": method.text, "params": method.describe(), "code": method.code}
     header |= {"names": photos.names, "class_names": photos.class_names, "pixel_scale": photos.pixel_scale}
     arrays = photos.rows.arrays() | {_STATE + path: array for path, array in state.items()}
-    arrays |= {"bank": bank.rows.features, "bank_labels": bank.labels} if bank else {}
+    if bank:
+        arrays |= {"bank": bank.rows.features, "bank_labels": bank.labels}
     return header, arrays | {
         "digests": photos.digests,
         "thumbnails": np.frombuffer(b"".join(photos.thumbnails), np.uint8),
@@ -33,14 +39,17 @@ def pack(method: Method, bank: Features | None, photos: Photos, state: Arrays) -
 def unpack(
     header: Header, arrays: Arrays
 ) -> tuple[Method, Features | None, Photos, Mapping[str, np.ndarray]]:
+    """Inverts `pack`. Raises UserError if the method's code now needs other features than those stored."""
     if header["format"] == 1:
         _migrate(header, arrays)
-    method, bank = Method.described(header["params"], header["method"]), None
+    method = Method.described(header["params"], header["method"])
+    bank = None
     if method.needs.bank:
         bank = Features(arrays["bank"][:, None], arrays["bank_labels"], [])
     files = [part.tobytes() for part in np.split(arrays["thumbnails"], arrays["thumbnail_ends"][:-1])]
-    columns = header["names"], header["class_names"], arrays["digests"], Rows.from_arrays(arrays), files
-    # A learner can be fitted again from the stored rows, but other rows would take the photos.
+    names, class_names, digests = header["names"], header["class_names"], arrays["digests"]
+    rows = Rows.from_arrays(arrays)
+    # A changed learner can be refitted from the stored features, but other features would need the photos.
     same_views = header["format"] == 1 or header["code"].startswith(code_fingerprint(method.views))
     held = "readout0" in arrays, "pixels" in arrays
     if not same_views or held != (method.needs.readouts, method.needs.pixels):
@@ -49,10 +58,17 @@ def unpack(
             "features. Fit it again from the photos, with --support."
         )
     state = {name.removeprefix(_STATE): array for name, array in arrays.items() if name.startswith(_STATE)}
-    return method, bank, Photos(*columns, dict(header["pixel_scale"])), state
+    photos = Photos(
+        names, class_names, digests, rows, thumbnails=files, pixel_scale=dict(header["pixel_scale"])
+    )
+    return method, bank, photos, state
 
 
 def _migrate(header: Header, arrays: Arrays) -> None:
-    """Format 1 has the method as typed, and no state. tests/release guards the defaults that it used."""
+    """Upgrades the content of a format-1 file in place.
+
+    Format 1 stored no fitted state, and the method only as it was typed. The method's defaults must therefore
+    stay as they were, which tests/release checks.
+    """
     header |= {"params": parse_method(header["method"]).describe(), "code": "", "pixel_scale": FULL_RANGE}
     arrays |= {"vectors": arrays["features"], "bank_labels": np.zeros(len(arrays["bank"]), int)}

@@ -27,10 +27,12 @@ from fsljax.core import cluster, registry
 from fsljax.core.errors import UserError
 
 _COMMANDS = (run, evaluate, predict, score, table, report, data, weights)
-_SIDE_COMMANDS = {"data", "export", "import", "report", "table"}  # These may run beside training.
+# These leave the accelerator free, so that they can run beside training.
+_CPU_COMMANDS = {"data", "export", "import", "report", "table"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. A user's mistake is printed without a traceback."""
     streams.harden()
     try:
         with interrupt.promptly(), process.logging_to_stderr():
@@ -51,16 +53,19 @@ def _dispatch(words: Sequence[str]) -> int:
     for command in _COMMANDS:
         command.add_parser(commands)
     _add_plugin_flag(parser)
-    if {"-h", "--help"} & set(words):  # Help lists the plugins' methods, and comes before parsing ends.
+    # The help lists the plugins' methods, but is printed during parsing, so plugins must load first.
+    if {"-h", "--help"} & set(words):
         process.leave_accelerator()
-        _add_plugin_flag(early := argparse.ArgumentParser("fsljax", add_help=False, allow_abbrev=False))
+        early = argparse.ArgumentParser("fsljax", add_help=False, allow_abbrev=False)
+        _add_plugin_flag(early)
         _load_plugins(early.parse_known_args(words)[0])
     args, extra = parser.parse_known_args(words)
     if extra and args.command != "run":
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     args.extra = extra
-    stranded = "distributed" not in args and cluster.on_pod()  # Its TPU would wait for the other hosts.
-    if args.command in _SIDE_COMMANDS or getattr(args, "print_config", False) or stranded:
+    # A command that cannot join the other hosts must avoid a pod's TPU, which would wait for them.
+    alone_on_pod = "distributed" not in args and cluster.on_pod()
+    if args.command in _CPU_COMMANDS or getattr(args, "print_config", False) or alone_on_pod:
         process.leave_accelerator()
     _load_plugins(args)
     status = args.handler(args) or 0
@@ -69,7 +74,7 @@ def _dispatch(words: Sequence[str]) -> int:
 
 
 def _add_plugin_flag(parser: argparse.ArgumentParser) -> None:
-    """To every command at or below `parser`."""
+    """Adds `--plugin` to every command at or below `parser`."""
     groups = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
     for group in groups:
         for command in set(group.choices.values()):
@@ -85,7 +90,7 @@ def _load_plugins(args: argparse.Namespace) -> None:
 
 
 def _explain(error: Exception) -> str | None:
-    """What to say of a user's mistake, or of a disk's or bucket's fault. Our bugs keep their tracebacks."""
+    """Returns the message for a user's mistake or a storage error. A bug gets None, and a traceback."""
     message = str(error)
     if not isinstance(error, UserError):
         from fsljax.core import storage
@@ -93,6 +98,7 @@ def _explain(error: Exception) -> str | None:
         if not storage.is_storage_error(error):
             return None
         message = " ".join((message or type(error).__name__).split()).rstrip(".") + "."
-    # Orbax's TensorStore gives the system's words, and no error number.
-    full = any(os.strerror(number) in message for number in (errno.ENOSPC, errno.EDQUOT))
-    return message + " The disk is full: make room and run the same command again." * full
+    # The text is matched because Orbax's TensorStore gives the system's message but no error number.
+    if any(os.strerror(number) in message for number in (errno.ENOSPC, errno.EDQUOT)):
+        message += " The disk is full: make room and run the same command again."
+    return message

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 def add_classifier_parser(
     commands: argparse._SubParsersAction, name: str, about: str
 ) -> argparse.ArgumentParser:
+    """Adds a command that has the flags for choosing a classifier, and returns its parser."""
     parser = commands.add_parser(name, help=about, description=about, add_help=False)
     add = parser.add_argument
     add("-h", "--help", action=HelpWithMethods, nargs=0, help="show this, and the methods")
@@ -29,17 +30,22 @@ def add_classifier_parser(
         metavar="B",
         help="a run, weights or a Hugging Face name (default: facebook/dinov2-small)",
     )
-    add("--method", metavar="M", help="default: adapt")
-    add("--image-size", metavar="PX", help="default: the backbone's own")
-    add("--base", metavar="DATA", help="images or features for the bank of a method that needs one")
+    add("--method", metavar="M", help="one of the methods listed below (default: adapt)")
+    add("--image-size", metavar="PX", help="the input size in pixels (default: the backbone's own)")
+    add("--base", metavar="DATA", help="base-class images or features, for a method that needs a bank")
     add(
         "--threshold",
         metavar="T",
-        help="answer `unknown` below this score; or auto:10%%, which refuses strangers and that share of "
-        "genuine photos (plain auto is 5%%); or off (the default)",
+        help="when to answer `unknown`: below a score from 0 to 1; or, with auto:10%%, for images far from "
+        "every class, which also rejects about 10%% of the classes' own photos (plain auto is 5%%); or off "
+        "(the default)",
     )
     add("--skip-unreadable", action="store_true", help="leave out labelled photos that cannot be read")
-    add("--transductive", action="store_true", help="allow a method whose answers depend on each other")
+    add(
+        "--transductive",
+        action="store_true",
+        help="allow a method whose answer for an image depends on the other queries",
+    )
     add_layout_flags(parser)
     return parser
 
@@ -61,6 +67,10 @@ def check_classifier_flags(args: argparse.Namespace) -> None:
 
 
 def classifier_of(args: argparse.Namespace, queries: Sequence[str]) -> "Classifier":
+    """Loads or creates the classifier that the flags describe, and adds the photos in `--support`.
+
+    Any `queries` that lie inside the support's folder are not taken for a class.
+    """
     from fsljax.classifier import Classifier
     from fsljax.classifier.inputs import labelled
     from fsljax.core import settings

@@ -18,7 +18,7 @@ _BACKBONE = "a run's folder, a weights file, or a Hugging Face name such as face
 
 
 class HelpWithMethods(argparse.Action):
-    """Listing the methods imports JAX, so it waits until help is asked for."""
+    """Prints the help and then the list of methods. The list imports JAX, so it is built only on request."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         from fsljax.evaluation.method import method_help
@@ -36,9 +36,13 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("--way", help="classes in an episode (default: 5)")
     parser.add_argument("--shot", help="support images of each class (default: 1,5)")
     parser.add_argument("--queries", help="queries of each class (default: 15)")
-    parser.add_argument("--episodes", default=2000, help="default: 2000")
-    parser.add_argument("--repeats", default=1, help="runs again with fresh crops and episodes")
-    parser.add_argument("--disjoint", action="store_true", help="only as many episodes as share no image")
+    parser.add_argument("--episodes", default=2000, help="number of episodes (default: 2000)")
+    parser.add_argument(
+        "--repeats", default=1, help="evaluations to pool, each with fresh crops and episodes (default: 1)"
+    )
+    parser.add_argument(
+        "--disjoint", action="store_true", help="draw only episodes that share no image, which may be fewer"
+    )
     parser.add_argument(
         "--imbalance",
         nargs="?",
@@ -51,7 +55,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--base",
         metavar="DATA",
-        help="the bank's images or features (default: the run's, or DATA's train)",
+        help="base-class images or features for the bank (default: the run's bank, or DATA's train split)",
     )
     parser.add_argument(
         "--val", metavar="DATA", help="images or features that auto tunes on (default: DATA's val split)"
@@ -61,7 +65,9 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.set_defaults(handler=_evaluate)
 
     parser = _shared_flags(commands, "features", "write a split's features to a file", None, "a data set")
-    parser.add_argument("--views", default="center", help="such as center (the default) or crops:7")
+    parser.add_argument(
+        "--views", default="center", help="the views to embed, such as center (the default) or crops:7"
+    )
     parser.add_argument("--output", required=True, metavar="FILE.npz")
     parser.set_defaults(handler=_features)
 
@@ -69,14 +75,18 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def _shared_flags(
     commands: argparse._SubParsersAction, name: str, about: str, count: str | None, data: str
 ) -> argparse.ArgumentParser:
+    """Adds a command with the flags that `evaluate` and `features` share. `count` is DATA's `nargs`."""
     parser = commands.add_parser(name, help=about, description=about, add_help=False)
     parser.add_argument("-h", "--help", action=HelpWithMethods, nargs=0, help="show this, and the methods")
     parser.add_argument("data", nargs=count, metavar="DATA", help=data)
     parser.add_argument("--backbone", metavar="B", help=_BACKBONE)
-    parser.add_argument("--image-size", metavar="PX", help="default: the backbone's own")
+    parser.add_argument(
+        "--image-size", metavar="PX", help="the input size in pixels (default: the backbone's own)"
+    )
     parser.add_argument(
         "--split",
-        help="train, val or test (the default); an unsplit set is whole, unless this splits a benchmark",
+        help="train, val or test (the default); a data set without splits is used whole, but naming a split "
+        "selects a known benchmark's published one",
     )
     parser.add_argument(
         "--precision",
@@ -84,7 +94,7 @@ def _shared_flags(
         default="auto",
         help="what the backbone computes in (default: bfloat16 on an accelerator, float32 on a CPU)",
     )
-    parser.add_argument("--seed", default=0, help="of the episodes and crops")
+    parser.add_argument("--seed", default=0, help="the random seed of the episodes and crops (default: 0)")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
     add_layout_flags(parser)
     process.add_host_flags(parser)
@@ -92,6 +102,7 @@ def _shared_flags(
 
 
 def _opener(args: argparse.Namespace, data: list[str], **choices: Any) -> "Opener":
+    """Loads `--backbone`, if given, and returns its `Opener`. The layout flags apply only to `data`."""
     from fsljax.config import DataConfig
     from fsljax.core import settings
     from fsljax.evaluation.datasets import Opener
@@ -105,7 +116,8 @@ def _opener(args: argparse.Namespace, data: list[str], **choices: Any) -> "Opene
     if not args.backbone:
         return Opener(None, None, {}, reading, **choices)
     size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
-    backbone, trained_on = load_backbone(args.backbone, size), training_splits(args.backbone)
+    backbone = load_backbone(args.backbone, size)
+    trained_on = training_splits(args.backbone)
     return Opener(
         backbone, args.backbone, trained_on, reading, stored_bank=Run(args.backbone).bank, **choices
     )
@@ -181,8 +193,5 @@ def _features(args: argparse.Namespace) -> None:
         save_features(
             dataclasses.replace(features, origin={**features.origin, **target.columns}), args.output
         )
-        print(
-            "Wrote features [image, view, dim] = [{}, {}, {}] to {}.".format(
-                *features.vectors.shape, args.output
-            )
-        )
+        images, views, dim = features.vectors.shape
+        print(f"Wrote features [image, view, dim] = [{images}, {views}, {dim}] to {args.output}.")

@@ -1,4 +1,7 @@
-"""Makes Ctrl-C prompt. Python acts on it only between bytecodes, and on leaving it waits for every thread."""
+"""Makes Ctrl-C end the process promptly.
+
+On its own, Python handles the signal only between bytecodes, and waits for every thread before it exits.
+"""
 
 import contextlib
 import os
@@ -10,13 +13,13 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 STATUS = 130
-_GRACE_SECONDS = 1  # For the main thread to tidy up, if it can.
+_GRACE_SECONDS = 1  # The time that the main thread gets to clean up, if it can.
 _SHOW_CURSOR = b"\x1b[?25h\n"  # A progress bar hides it.
 
 
 @contextlib.contextmanager
 def promptly() -> Iterator[None]:
-    """After a Ctrl-C within, the process ends in a second. Stored files appear whole, so none is harmed."""
+    """Within this context, Ctrl-C ends the process in a second. Writes are atomic, so no file is damaged."""
     ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN  # As in a script's background job.
     if ignored or threading.current_thread() is not threading.main_thread():
         yield
@@ -27,22 +30,24 @@ def promptly() -> Iterator[None]:
 
     def interrupt(number: int, _: object) -> None:
         nonlocal pressed
-        if pressed:  # The first is still tidying up.
+        if pressed:  # The first Ctrl-C is still being handled.
             return
         pressed = True
-        os.write(writing, bytes([number]))  # An event loop, such as Orbax's, borrows the wake-up pipe.
+        # An event loop, such as Orbax's, may have replaced the wake-up pipe, so tell `_watch` directly.
+        os.write(writing, bytes([number]))
         raise KeyboardInterrupt
 
     threading.Thread(target=_watch, args=(reading,), daemon=True).start()
-    pipe, handler = signal.set_wakeup_fd(writing), signal.signal(signal.SIGINT, interrupt)
+    previous_pipe = signal.set_wakeup_fd(writing)
+    previous_handler = signal.signal(signal.SIGINT, interrupt)
     try:
         yield
     finally:
-        # An orderly exit would crash, by taking XLA apart under a compilation that goes on in another thread.
+        # A normal exit would crash, by shutting XLA down while another thread is still compiling.
         if pressed:
             leave_now(STATUS)
-        signal.signal(signal.SIGINT, handler)
-        signal.set_wakeup_fd(pipe)
+        signal.signal(signal.SIGINT, previous_handler)
+        signal.set_wakeup_fd(previous_pipe)
         os.close(writing)
 
 
@@ -59,6 +64,7 @@ def leave_now(status: int) -> NoReturn:
 
 
 def _watch(reading: int) -> None:
+    """Reads signal numbers from the wake-up pipe, and ends the process shortly after a SIGINT."""
     with open(reading, "rb", buffering=0) as numbers:
         while number := numbers.read(1):
             if number[0] == signal.SIGINT:

@@ -11,12 +11,12 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> None:
     def add(flag: str, metavar: str, about: str) -> None:
         group.add_argument(flag, metavar=metavar, default="", help=about)
 
-    add("--labels", "FILE", "the list or table that holds the labels; none takes them from the folders")
-    add("--image-column", "NAME", "its column of file names, by title or by place from 1")
-    add("--label-column", "NAME", "its column of classes; A,B,C for one-hot columns; none for the folders")
-    add("--split-column", "NAME", "its column of train, val and test; none ignores it")
-    add("--class-pattern", "REGEX", r"the class in a file's name, in parentheses: '(.+)_\d+$'")
-    add("--class-level", "N", "which of nested folders is the class: 1, 2, or 1,2 for both together")
+    add("--labels", "FILE", "the list or table that holds the labels; `none` uses the folder names")
+    add("--image-column", "NAME", "the table's column of file names, by title or by number from 1")
+    add("--label-column", "NAME", "the column of classes; A,B,C if one-hot; `none` uses the folder names")
+    add("--split-column", "NAME", "the column that says train, val or test; `none` ignores it")
+    add("--class-pattern", "REGEX", r"a pattern whose group is the class in a file's name, as in '(.+)_\d+$'")
+    add("--class-level", "N", "the level of nested folders that names the class: 1, 2, or 1,2 for both")
     group.add_argument("--pool-splits", action="store_true", help="take all splits as one unsplit set")
 
 

@@ -28,7 +28,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser = add_classifier_parser(commands, "predict", about)
     add = parser.add_argument
     add("queries", nargs="*", metavar="QUERY", help="images, or folders of them")
-    add("--output", metavar="FILE.csv", help="default: standard output")
+    add("--output", metavar="FILE.csv", help="write the predictions here (default: standard output)")
     add("--save", metavar="FILE.npz", help="write the classifier")
     add(
         "--report", metavar="FILE.html", help="write a page that reviews the support and explains each answer"
@@ -48,7 +48,9 @@ def _predict(args: argparse.Namespace) -> None:
     if args.save:
         classifier.save(args.save)
     if not queries:
-        return classifier.report(args.report) if args.report else None
+        if args.report:
+            classifier.report(args.report)
+        return
     with _output(args.output) as file, progress("Predicting", len(queries), "images") as advance:
         statuses: collections.Counter[str] = collections.Counter()
 
@@ -61,14 +63,14 @@ def _predict(args: argparse.Namespace) -> None:
         if args.report:
             classifier.report(args.report, queries, answers())
         else:
-            collections.deque(answers(), maxlen=0)
+            collections.deque(answers(), maxlen=0)  # Runs the generator, which writes the CSV.
     logger.info(
         "%s.", ", ".join(f"{count:,} {status}" for status, count in statuses.most_common()) or "Stopped"
     )
 
 
 def _check(args: argparse.Namespace) -> None:
-    """All that can be refused before a backbone is loaded."""
+    """Raises for every mistake in the flags that can be found before a backbone is loaded."""
     from fsljax.core import storage
     from fsljax.report import page
 
@@ -93,11 +95,13 @@ def _output(path: str | None) -> contextlib.AbstractContextManager[IO[str]]:
 
 
 def _written(answers: Iterable["Prediction"], file: IO[str]) -> Iterator["Prediction"]:
+    """Writes each prediction to `file` as a line of CSV, and then yields it."""
     for index, answer in enumerate(answers):
-        if not index:  # Not sooner, so that a refusal prints no table.
+        if not index:  # The header waits for the first answer, so that an early error prints no table.
             file.write(_HEADER + "\n")
-        # The writer quotes only the line ends that it uses itself, so it is given both.
         row = csv_text(answer.path), csv_text(answer.label or ""), f"{answer.score:.4f}", answer.status
-        csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(row)
+        line = io.StringIO()
+        # The writer quotes a CR or LF in a name only if its own line terminator has that character.
+        csv.writer(line, lineterminator="\r\n").writerow(row)
         file.write(line.getvalue()[:-2] + "\n")
         yield answer

@@ -1,4 +1,4 @@
-"""Settings of the whole process, which a command may change and a library must not."""
+"""Changes process-wide settings, which a command may do and a library must not."""
 
 import argparse
 import contextlib
@@ -24,21 +24,19 @@ _JOIN_THE_POD = "Run the command on every host with --distributed added, as scri
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         # A progress bar replaces `sys.stderr` while it is drawn, so look that up each time.
-        print(
-            "Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(),
-            file=sys.stderr,
-            flush=True,
-        )
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def logging_to_stderr() -> Iterator[None]:
+    """Within this context, fsljax's messages of level INFO and above go to standard error."""
     logger, handler = logging.getLogger("fsljax"), _Handler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    logger.propagate = False  # Orbax's and Grain's absl gives the root logger a handler too.
+    logger.propagate = False  # absl, which Orbax and Grain use, gives the root logger a handler too.
     try:
         yield
     finally:
@@ -53,12 +51,16 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(arena_max, 1)  # A thread's own arena maps anew whatever exceeds 64 MB.
+        # Use one arena, since a thread's own arena maps any block over 64 MB afresh.
+        ctypes.CDLL(None).mallopt(arena_max, 1)
 
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """For imports, which leave no garbage. Searching them for it, now and at exit, takes most of a second."""
+    """Pauses garbage collection during imports, and exempts the objects of JAX's first import from it.
+
+    Imports leave no garbage, and searching their objects for some, now and at exit, takes most of a second.
+    """
     first = "jax" not in sys.modules
     gc.disable()
     try:
@@ -70,7 +72,10 @@ def without_collecting() -> Iterator[None]:
 
 
 def keep_compiled_programs() -> None:
-    """Turns JAX's compilation cache on, unless its own variables have spoken. It holds no photo or weight."""
+    """Turns on JAX's compilation cache, unless the user has chosen its folder or turned it off.
+
+    The cache holds no photos or weights.
+    """
     import jax
 
     from fsljax.core import compiled, storage
@@ -78,7 +83,8 @@ def keep_compiled_programs() -> None:
     chosen = jax.config.values
     if chosen["jax_compilation_cache_dir"] is None and chosen["jax_enable_compilation_cache"]:
         with contextlib.suppress(OSError):  # A home that cannot be written only costs time.
-            (folder := storage.cache_folder() / "compiled").mkdir(0o700, parents=True, exist_ok=True)
+            folder = storage.cache_folder() / "compiled"
+            folder.mkdir(0o700, parents=True, exist_ok=True)
             compiled.keep_in(folder, _CACHE_BYTES)
 
 
@@ -88,12 +94,17 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
         "--distributed", action="store_true", help="let JAX find the other hosts of a TPU pod or Slurm job"
     )
     group.add_argument(
-        "--coordinator", metavar="HOST:PORT", help="or name host 0's address, with the next two"
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="the address of host 0, in place of --distributed; needs --hosts and --host",
     )
     group.add_argument(
-        "--hosts", type=int, metavar="N", help="how many hosts there are; 1 alone joins no others"
+        "--hosts",
+        type=int,
+        metavar="N",
+        help="the number of hosts; --hosts 1 by itself runs without the others",
     )
-    group.add_argument("--host", type=int, metavar="I", help="this one's number, from 0")
+    group.add_argument("--host", type=int, metavar="I", help="this host's number, from 0")
 
 
 def leave_accelerator() -> None:
@@ -104,7 +115,10 @@ def leave_accelerator() -> None:
 
 
 def start(args: argparse.Namespace) -> None:
-    """Joins the other hosts, or refuses to start without them. All but the first then log nothing."""
+    """Starts JAX and joins the other hosts, or raises UserError if this host cannot run without them.
+
+    Afterwards, every host but the first logs only errors.
+    """
     if getattr(args, "print_config", False):
         return
     keep_freed_memory()
@@ -123,13 +137,12 @@ def start(args: argparse.Namespace) -> None:
     from fsljax.core import sharding
 
     if joining:
-        sharding.join_hosts(*named)
-        if (
-            getattr(args, "mode", "eval") == "eval"
-        ):  # Nothing to save, and JAX's handler would only take note.
+        sharding.join_hosts(coordinator=args.coordinator, hosts=args.hosts, host=args.host)
+        # An evaluation has nothing to save, so SIGTERM should end it. JAX's handler only records the signal.
+        if getattr(args, "mode", "eval") == "eval":
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    in_doubt = cluster.tpu_worker() == 0 and not (joining or alone)
-    with _giving_up_on_pod() if in_doubt else contextlib.nullcontext():
+    maybe_on_pod = cluster.tpu_worker() == 0 and not (joining or alone)
+    with _giving_up_on_pod() if maybe_on_pod else contextlib.nullcontext():
         hosts = jax.process_count()  # Starts the backend.
     if hosts > 1 and not jax.distributed.is_initialized():
         raise UserError(f"This is one of a TPU pod's {hosts} hosts. {_JOIN_THE_POD}")
@@ -151,7 +164,10 @@ def _refuse_if_one_of_several() -> None:
 
 @contextlib.contextmanager
 def _giving_up_on_pod() -> Iterator[None]:
-    """Nothing on a pod's first host tells it from a lone TPU VM, but its TPU waits for the others."""
+    """Ends the process with advice if the TPU does not start in time.
+
+    A pod's first host cannot be told from a single TPU VM, but its TPU waits for the other hosts.
+    """
 
     def give_up() -> None:
         print(

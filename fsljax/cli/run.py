@@ -38,7 +38,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--mode",
         choices=("train", "eval", "check"),
         default="train",
-        help="eval restores and trains nothing; check rehearses each stage to project time, memory and disk",
+        help="train (the default) trains and then evaluates; eval only evaluates an existing run; check "
+        "tries a little of each stage to estimate time, memory and disk",
     )
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
     parser.add_argument("--print-config", action="store_true", help="print every setting, and stop")
@@ -49,8 +50,10 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     overrides = _overrides(args.extra)
-    overrides |= {"data.path": args.data} if args.data is not None else {}
-    overrides |= {"data.skip_unreadable": "true"} if args.skip_unreadable else {}
+    if args.data is not None:
+        overrides["data.path"] = args.data
+    if args.skip_unreadable:
+        overrides["data.skip_unreadable"] = "true"
     overrides |= {f"data.{name}": str(value) for name, value in layout_of(args).settings().items()}
     if not args.config and not args.workdir:
         raise UserError("Give a --config, such as --config cosoc, or the --workdir of an earlier run.")
@@ -61,7 +64,10 @@ def _run(args: argparse.Namespace) -> int:
     from fsljax.evaluation.results import table
     from fsljax.pipeline import rehearsal
 
-    config, workdir = (_stored if args.mode == "eval" or not args.config else _fresh)(args, overrides)
+    if args.mode == "eval" or not args.config:
+        config, workdir = _config_from_run(args, overrides)
+    else:
+        config, workdir = _config_from_flags(args, overrides)
     if args.print_config:
         print("\n".join(f"--config.{k}={v!r}" for k, v in settings.flatten(settings.to_dict(config)).items()))
         return 0
@@ -81,6 +87,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _overrides(words: list[str]) -> dict[str, str]:
+    """Parses `--config.NAME=VALUE` and `--config.NAME VALUE`. A flag with no value means true."""
     overrides, rest = {}, list(words)
     while rest:
         flag, equals, value = rest.pop(0).partition("=")
@@ -92,20 +99,18 @@ def _overrides(words: list[str]) -> dict[str, str]:
     return overrides
 
 
-def _fresh(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config", str]:
+def _config_from_flags(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config", str]:
+    """Returns the config that `--config` names, with the overrides, and the folder of its run."""
     from fsljax.config_files import load_config, takes_preset
     from fsljax.core import sharding
 
     spec = args.config
-    if (
-        ":" not in spec
-        and overrides.get("data.path", "scenes").partition(":")[0] != "scenes"
-        and takes_preset(spec)
-    ):
+    real_data = overrides.get("data.path", "scenes").partition(":")[0] != "scenes"
+    if ":" not in spec and real_data and takes_preset(spec):
         if not (args.print_config or args.mode != "train" or sharding.on_accelerator()):
             raise UserError(
                 "With --data the default preset is `paper`, which would take months without an accelerator. "
-                f"Name one: {spec}:small, :conv4 and :finetune suit a laptop, and {spec}:paper insists."
+                f"Name one: {spec}:small, :conv4 and :finetune suit a laptop. {spec}:paper runs it anyway."
             )
         spec += ":paper"
     config = load_config(spec, overrides)
@@ -113,11 +118,12 @@ def _fresh(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config
     return config, args.workdir or f"runs/{config.name}-{config.preset}-{data}-seed{config.seed}"
 
 
-def _stored(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config", str]:
+def _config_from_run(args: argparse.Namespace, overrides: dict[str, str]) -> tuple["Config", str]:
+    """Returns the config that an existing run has stored, with the overrides, and the run's folder."""
     from fsljax.config_files import load_config, with_overrides
     from fsljax.runs import Run
 
-    workdir = args.workdir or _fresh(args, overrides)[1]
+    workdir = args.workdir or _config_from_flags(args, overrides)[1]
     config = Run(workdir).config()
     if args.config:
         named = load_config(args.config)

@@ -10,7 +10,7 @@ from fsljax.cli.layout import layout_of
 if TYPE_CHECKING:
     from fsljax.classifier.scoring import Score
 
-_CONFUSIONS = 20  # The file has them all.
+_CONFUSIONS = 20  # The number of confusions to print. The JSON file has all of them.
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -37,7 +37,8 @@ def _score(args: argparse.Namespace) -> None:
 def _text(score: "Score") -> str:
     from fsljax.evaluation.results import markdown
 
-    (right, photos), (low, high) = score.counts, score.interval
+    right, photos = score.counts
+    low, high = score.interval
     weakest = sorted(score.classes.items(), key=lambda item: item[1][0] / item[1][1])
     parts = [
         f"Accuracy {score.accuracy:.1f}%: {right:,} of {photos:,} photos. "

@@ -1,4 +1,4 @@
-"""Standard output and error that take any name, and whose reader may leave."""
+"""Reopens standard output and error so that they accept any file name and survive a closed pipe."""
 
 import io
 import os
@@ -7,25 +7,27 @@ from typing import Any, TextIO
 
 
 class _Outlet(io.FileIO):
-    """Drops what nobody is there to read, so that the work goes on and its files get written."""
+    """A stream that drops output once its reader has gone, so that the command still writes its files."""
 
     def __init__(self, descriptor: int, log: bool):
         super().__init__(descriptor, "w", closefd=False)
-        self.log, self.terminal, self.lost = log, self.isatty(), False
+        self.log = log  # Whether this is standard error.
+        self.terminal = self.isatty()
+        self.lost = False  # Whether all further output is dropped.
 
     def write(self, content: Any) -> int:
         try:
             if not self.lost:
                 return super().write(content)
         except OSError as error:
-            self.lost = not self.log  # A log on a full disk goes on when there is room again.
+            self.lost = not self.log  # A log on a full disk resumes when there is room again.
             if not (self.log or self.terminal or isinstance(error, BrokenPipeError)):
                 raise
         return len(content)
 
 
 def harden() -> None:
-    """Leaves alone a stream that the caller has replaced."""
+    """Reopens standard output and error as `_Outlet`s in UTF-8, unless the caller has replaced them."""
     if sys.stdout is sys.__stdout__:
         sys.stdout = _reopened(sys.stdout, log=False)
     if sys.stderr is sys.__stderr__:
@@ -33,7 +35,7 @@ def harden() -> None:
 
 
 def unread() -> bool:
-    """Whether the reader of standard output has left, as `head` does."""
+    """Returns whether the reader of standard output has closed it, as `head` does."""
     return getattr(getattr(getattr(sys.stdout, "buffer", None), "raw", None), "lost", False)
 
 

@@ -41,7 +41,10 @@ def _import(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    (_export_classifier if args.file.lower().endswith(".onnx") else _export_backbone)(args)
+    if args.file.lower().endswith(".onnx"):
+        _export_classifier(args)
+    else:
+        _export_backbone(args)
     print(f"Wrote {args.file}.")
 
 
@@ -67,7 +70,7 @@ def _export_classifier(args: argparse.Namespace) -> None:
             f"{args.source} is no saved classifier, which ONNX needs. Make one with `fsljax predict --save`, "
             "or export a backbone to FILE.safetensors."
         )
-    # A transductive method is let in, to be told why it cannot be exported.
+    # A transductive method is allowed to load, so that `export` can say why it cannot be exported.
     classifier = Classifier.load(args.source, args.backbone, transductive=True)
     classifier.export(args.file)
     if classifier.threshold is not None:

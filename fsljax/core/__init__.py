@@ -1,1 +1,1 @@
-"""What every other layer stands on: errors, settings, storage, devices and signals."""
+"""The utilities that every other layer uses: errors, settings, storage, devices and signals."""

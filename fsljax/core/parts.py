@@ -1,4 +1,4 @@
-"""What views, transforms and learners share: their annotated fields are their settings."""
+"""The base class of the parts of a method: views, transforms and learners."""
 
 import copy
 import dataclasses
@@ -18,15 +18,19 @@ T = TypeVar("T")
 
 @typing.dataclass_transform(frozen_default=True)
 class Part:
-    """Each subclass is a frozen dataclass and a pytree. Float settings are traced, so trying other values
-    compiles nothing; the others are static."""
+    """A part of a method, whose annotated fields are its settings.
 
-    kinds: ClassVar[Registry]
+    Each subclass becomes a frozen dataclass and a pytree. Float settings are leaves of the pytree, so `jit`
+    traces them and a new value needs no recompilation. The other settings are static.
+    """
+
+    kinds: ClassVar[Registry]  # The registered parts that have this role, by name.
     name: ClassVar[str]
     implies: ClassVar[Mapping[str, str]] = {}  # Defaults for a method's other parts, by their role.
-    authors: ClassVar[Mapping[str, Any]] = {}  # The settings that `@reference` selects.
-    authors_imply: ClassVar[Mapping[str, str]] = {}  # And the other parts that it selects.
-    traced: ClassVar[tuple[str, ...]] = ()  # Attributes that are traced though they are no floats.
+    # The settings of the authors' code, which `@reference` selects.
+    authors: ClassVar[Mapping[str, Any]] = {}
+    authors_imply: ClassVar[Mapping[str, str]] = {}  # Like `implies`, but only under `@reference`.
+    traced: ClassVar[tuple[str, ...]] = ()  # Further attributes to trace, besides the float settings.
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True)(cls)
@@ -34,8 +38,9 @@ class Part:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """From settings as they are typed or stored. Every value is checked."""
-        hints, values = _hints(cls), {**cls.defaults(), **values}
+        """Builds a part from settings as the user typed them or a file stored them, checking each value."""
+        hints = _hints(cls)
+        values = {**cls.defaults(), **values}
         for name in values:
             if not hints:
                 raise UserError(f"{cls.name} has no settings, but was given {values[name]!r}.")
@@ -50,6 +55,7 @@ class Part:
 
     @classmethod
     def is_text(cls, setting: str) -> bool:
+        """Returns whether a setting is annotated as `str`."""
         return _hints(cls).get(setting) is str
 
     @classmethod
@@ -57,25 +63,30 @@ class Part:
         return {name: getattr(cls, name) for name in _hints(cls) if hasattr(cls, name)}
 
     def replace(self, **values: Any) -> Self:
-        vars(changed := copy.copy(self)).update(values)
+        """Returns a copy with these attributes changed. The new values are not checked."""
+        changed = copy.copy(self)
+        vars(changed).update(values)
         return changed
 
     def describe(self) -> dict[str, Any]:
+        """Returns the part's name and settings, as results and saved classifiers store them."""
         return {"name": self.name, **{name: getattr(self, name) for name in _hints(type(self))}}
 
 
-def _for_each_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    return functools.cache(function)  # Under its own type, mypy takes a dataclass itself for unhashable.
+def _cached_per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    # With `functools.cache`'s own signature, mypy rejects a dataclass type as unhashable.
+    return functools.cache(function)
 
 
-@_for_each_class
+@_cached_per_class
 def _hints(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
-@_for_each_class
+@_cached_per_class
 def _traced(cls: Any) -> tuple[str, ...]:
+    """Returns the names of the pytree's leaves: the float settings, then every base class's `traced`."""
     plain = typing.get_type_hints(cls)
     inherited = [name for base in cls.__mro__ for name in vars(base).get("traced", ())]
     return tuple(dict.fromkeys([*(name for name in _hints(cls) if plain[name] is float), *inherited]))
@@ -88,5 +99,6 @@ def _flatten(part: Part) -> tuple[list[Any], tuple[Any, ...]]:
 
 
 def _unflatten(cls: type[Part], static: tuple[Any, ...], values: Any) -> Part:
-    vars(part := object.__new__(cls)).update([*static, *zip(_traced(cls), values, strict=True)])
+    part = object.__new__(cls)
+    vars(part).update([*static, *zip(_traced(cls), values, strict=True)])
     return part

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and SIGHUP into a stop at a point where nothing is lost."""
+"""Turns SIGTERM and SIGHUP into a request to stop at the next point where no work is lost."""
 
 import contextlib
 import itertools
@@ -19,11 +19,14 @@ class Preempted(Exception):
 
 @contextlib.contextmanager
 def watch() -> Iterator[None]:
+    """Within this context, SIGTERM and SIGHUP make `requested` true instead of ending the process."""
     handlers = {}
-    if threading.current_thread() is threading.main_thread():  # No other may set one.
-        if not jax.distributed.is_initialized():  # It has its own, which tells the other hosts.
+    if threading.current_thread() is threading.main_thread():  # Only the main thread may set a handler.
+        # Distributed JAX has its own SIGTERM handler, which tells the other hosts.
+        if not jax.distributed.is_initialized():
             handlers[signal.SIGTERM] = lambda *_: _signalled.set()
-        # A closing terminal sends SIGHUP, and so does a shutdown, right after SIGTERM. `nohup` asks to go on.
+        # A closing terminal sends SIGHUP, and so does a shutdown, right after SIGTERM. Under `nohup` the
+        # signal is ignored, because the user wants the run to continue.
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
             handlers[signal.SIGHUP] = lambda *_: signal.raise_signal(signal.SIGTERM)
     previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
@@ -36,7 +39,11 @@ def watch() -> Iterator[None]:
 
 
 def requested() -> bool:
-    """Every host must ask at the same places. They all then get their first yes at the same one."""
+    """Returns whether a signal has asked the run to stop.
+
+    Every host must call this at the same points in the program. All hosts then first get True at the same
+    point.
+    """
     if jax.distributed.is_initialized():
         return multihost_utils.reached_preemption_sync_point(next(_polls))
     return _signalled.is_set()

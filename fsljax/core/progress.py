@@ -1,4 +1,4 @@
-"""A progress bar on standard error; plain lines now and then where that is not a terminal."""
+"""Shows progress on standard error: a bar on a terminal, and an occasional log line elsewhere."""
 
 import contextlib
 import datetime
@@ -17,21 +17,27 @@ _LINE_SECONDS = 20
 
 @contextlib.contextmanager
 def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(count, note="")`. Silent unless fsljax logs at the INFO level."""
+    """Yields a function `advance(count, note="")` that reports `count` more units of finished work.
+
+    Nothing is shown unless fsljax logs at the INFO level.
+    """
     columns = "{task.description}", rich.progress.BarColumn(), "{task.fields[status]}"
     drawn = console.is_terminal and logger.isEnabledFor(logging.INFO)
     bar = rich.progress.Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(title, total=total, completed=done, status="")
-    first: tuple[float, int] | None = None  # The rate leaves out the first unit of work, which compiles.
+    # The time and count at the first call. The rate is measured from there, to leave out compilation.
+    first: tuple[float, int] | None = None
     written = time.monotonic()
 
     def advance(count: int, note: str = "") -> None:
         nonlocal done, first, written
-        now, done = time.monotonic(), done + count
+        now = time.monotonic()
+        done = done + count
         first = first or (now, done)
         status = f"{done:,}/{total:,} {unit}"
-        if done > first[1] and now > first[0]:
-            rate = (done - first[1]) / (now - first[0])
+        first_time, first_done = first
+        if done > first_done and now > first_time:
+            rate = (done - first_done) / (now - first_time)
             status += f", {rate:,.1f}/s, {datetime.timedelta(seconds=round((total - done) / rate))} left"
         bar.update(task, completed=done, status=f"{status}  {note}")
         if not drawn and now - written > _LINE_SECONDS:

@@ -1,4 +1,4 @@
-"""The parts that have names: learners, transforms, views, objectives and backbones, ours and users' alike."""
+"""Registers learners, transforms, views, objectives and backbones by name, and loads users' plugins."""
 
 import dataclasses
 import hashlib
@@ -27,20 +27,21 @@ _entry_points_begun = False
 
 
 class Registry(dict[str, T]):
-    """One kind of part, by name. The base class of that kind holds it as `kinds`."""
+    """Maps names to the parts of one kind. The base class of that kind holds the registry as `kinds`."""
 
     def __init__(self, kind: str):
         self.kind = kind
 
     def __setitem__(self, name: str, part: T) -> None:
-        # Either may come first: a user's file can be imported before the module that holds our part.
+        # Either part may be registered first: a user's file can be imported before the built-in module.
         if name in self and is_ours(self[name]) != is_ours(part):
             raise UserError(f"fsljax has its own {self.kind} named {name!r}. Give yours another name.")
         if isinstance(part, type):
-            code_fingerprint(part)  # Now, while the file still holds the code that runs.
+            code_fingerprint(part)  # Cache the hash now, while the file still holds the code that runs.
         super().__setitem__(name, part)
 
     def find(self, name: str) -> T:
+        """Returns the part with this name, which may come from an installed plugin, or raises UserError."""
         load_entry_points()
         try:
             check_choice(self.kind, name, self)
@@ -50,7 +51,10 @@ class Registry(dict[str, T]):
 
 
 def register(name: str) -> Callable[[T], T]:
-    """Names a subclass of `Learner`, `Transform`, `Views`, `ObjectiveConfig` or `Backbone`."""
+    """Returns a class decorator that makes a part available under `name`.
+
+    The class must subclass `Learner`, `Transform`, `Views`, `ObjectiveConfig` or `Backbone`.
+    """
     if not isinstance(name, str):
         raise UserError('register needs a name, as in @fsljax.register("mine").')
 
@@ -67,7 +71,7 @@ def register(name: str) -> Callable[[T], T]:
 
 
 def code_fingerprint(part: Any) -> str:
-    """A hash of the code behind a user's part, given as a class or an instance. Empty for our own parts."""
+    """Returns a hash of the code of a user's part, given as a class or an instance, or "" for a built-in."""
     cls = part if isinstance(part, type) else type(part)
     if is_ours(cls):
         return ""
@@ -77,7 +81,7 @@ def code_fingerprint(part: Any) -> str:
 
 
 def load_plugin(path: str | os.PathLike[str]) -> ModuleType:
-    """Imports a user's file, once unless it changes. It can import the files beside it."""
+    """Imports a user's file, and again only if it has changed. The file may import the files beside it."""
     file = Path(path).expanduser().resolve()
     if file.suffix != ".py" or not file.is_file():
         raise UserError(f"There is no Python file {os.fspath(path)}. A plugin's name ends in .py.")
@@ -85,7 +89,8 @@ def load_plugin(path: str | os.PathLike[str]) -> ModuleType:
         source = file.read_bytes()
         if file in _plugins and _plugins[file][0] == source:
             return _plugins[file][1]
-        # Last, so that a user's `signal.py` hides nothing. Input processes inherit the path.
+        # The folder goes last, so that a user's `signal.py` does not shadow the standard module. The input
+        # pipeline's worker processes inherit the path.
         if str(file.parent) not in sys.path:
             sys.path.append(str(file.parent))
         importlib.invalidate_caches()
@@ -101,7 +106,7 @@ def load_entry_points() -> None:
     """Imports the modules that installed packages list in the group `fsljax.plugins`."""
     global _entry_points_begun
     with _importing:
-        if _entry_points_begun:  # Also while they load, since one of them may look a part up.
+        if _entry_points_begun:  # This also stops recursion, since a plugin may look up a part as it loads.
             return
         _entry_points_begun = True
         for entry in importlib.metadata.entry_points(group="fsljax.plugins"):
@@ -112,7 +117,7 @@ def load_entry_points() -> None:
 
 
 def _module_name(file: Path) -> str:
-    """The name that `import` finds the file by, or a made-up one if that means another module."""
+    """Returns the name under which `import` finds the file, or a generated name if there is none."""
     if file.stem in sys.modules:
         origin = getattr(sys.modules[file.stem], "__file__", None)
     else:
@@ -128,12 +133,13 @@ def _execute(name: str, file: Path, source: bytes) -> None:
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     _plugins[file] = source, module
     try:
-        # Not through the loader, whose cached bytecode misses an edit within the same second.
+        # This bypasses the loader, whose cached bytecode misses an edit made within the same second.
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     except BaseException:
         del sys.modules[name], _plugins[file]
         raise
-    if name != file.stem:  # Grain's processes could not import it, so they are sent its code.
+    # Grain's workers cannot import a generated name, so they are sent the module's code.
+    if name != file.stem:
         import cloudpickle
 
         cloudpickle.register_pickle_by_value(module)

@@ -1,4 +1,4 @@
-"""What this process may use of its machine, which in a container or under Slurm is less than there is."""
+"""Finds the cores and memory that this process may use, which a container or Slurm may limit."""
 
 import os
 import shutil
@@ -13,40 +13,46 @@ _ROOT = Path("/")
 def cores() -> int:
     import joblib
 
-    return joblib.cpu_count()  # Heeds both the affinity mask and a container's quota.
+    return joblib.cpu_count()  # This respects both the affinity mask and a container's quota.
 
 
 def memory() -> int:
-    """In bytes. The tasks that Slurm starts on one machine get equal shares."""
+    """Returns the bytes of memory that this process may use. A job's tasks on one machine share equally."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *_memory_limits()]) // cluster.tasks_here()
 
 
 def free_shared_memory() -> int:
-    """In bytes. Only Linux keeps it in a file system with a size of its own."""
+    """Returns this process's share of the free shared memory, in bytes.
+
+    Only Linux keeps shared memory in a file system with its own size limit. Elsewhere this is `memory()`.
+    """
     folder = _ROOT / "dev/shm"
     return shutil.disk_usage(folder).free // cluster.tasks_here() if folder.is_dir() else memory()
 
 
 def multiplies_bfloat16() -> bool:
-    """Whether the CPU has instructions for it that XLA uses. Every core is listed, and the first will do."""
-    if not (file := _ROOT / "proc/cpuinfo").exists():
+    """Returns whether the CPU has the bfloat16 instructions that XLA uses."""
+    file = _ROOT / "proc/cpuinfo"
+    if not file.exists():
         return False
-    with file.open("rb") as cores:
-        return b"avx512_bf16" in cores.read(8192).split()
+    with file.open("rb") as cpuinfo:
+        # The file lists every core, and the first core's flags are enough.
+        return b"avx512_bf16" in cpuinfo.read(8192).split()
 
 
 def _memory_limits() -> Iterator[int]:
-    """Of our control group and those above it. A container may see its own as the top, by another name."""
+    """Yields the memory limits of this process's control group and of the groups above it.
+
+    Inside a container, the process's own group may be mounted as the root rather than under its listed name.
+    """
     listing, top = _ROOT / "proc/self/cgroup", _ROOT / "sys/fs/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else []:
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
         for folder in group, *group.parents:
-            version_1, version_2 = (
-                top / controllers / folder / "memory.limit_in_bytes",
-                top / folder / "memory.max",
-            )
+            version_1 = top / controllers / folder / "memory.limit_in_bytes"
+            version_2 = top / folder / "memory.max"
             file = version_1 if controllers else version_2
             if os.access(file, os.R_OK) and (limit := file.read_text().strip()).isdigit():
                 yield int(limit)

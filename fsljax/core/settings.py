@@ -1,4 +1,4 @@
-"""Dataclasses as settings: checked against their annotations, stored as JSON, overridden by dotted name."""
+"""Checks dataclasses of settings against their annotations, converts them for JSON and applies overrides."""
 
 import ast
 import contextlib
@@ -14,11 +14,13 @@ from fsljax.core.registry import Registry, load_entry_points
 
 T = TypeVar("T")
 
-_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_TYPE_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Between:
+    """The range that a numeric setting must lie in, used as in `Annotated[int, Between(1)]`."""
+
     low: float
     high: float = math.inf
     above: bool = False  # Whether `low` itself is ruled out.
@@ -41,11 +43,15 @@ Weight = Annotated[float, Between(0)]
 
 
 class Suggested(str):
-    """A value that a default or a preset gave. What a user types or assigns is a plain `str`."""
+    """Marks a string as coming from a default or a preset. A value that the user sets is a plain `str`."""
 
 
 class Variant:
-    """Settings that come in kinds. `@register("x")` or `class X(Base, name="x")` adds one."""
+    """A group of settings with named alternatives, such as the objectives.
+
+    Each direct subclass gets a registry, `kinds`. `@register("x")` or `class X(Base, name="x")` adds an
+    alternative to the registry.
+    """
 
     kinds: ClassVar[Registry[type]]
     name: ClassVar[str]
@@ -58,26 +64,29 @@ class Variant:
 
 
 def to_dict(settings: Any) -> dict[str, Any]:
+    """Converts a dataclass to nested dictionaries. A `Variant` also gets its name, under "name"."""
     values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
     values = {name: to_dict(v) if dataclasses.is_dataclass(v) else v for name, v in values.items()}
     return {"name": settings.name, **values} if isinstance(settings, Variant) else values
 
 
 def from_dict(cls: type[T], values: dict[str, Any], prefix: str = "") -> T:
-    """Checks every value. Those left out take their defaults, so older files still open.
+    """Builds `cls` from nested dictionaries, checking every value.
 
-    A kind whose code is not loaded keeps its values, and refuses only when one of its methods is called.
+    Missing values take their defaults, so older files still open. A `Variant` whose code is not loaded keeps
+    its values, and raises only when one of its methods is called. `prefix` precedes a setting's name in error
+    messages.
     """
     if issubclass(cls, Variant):
         values = dict(values)
         kind = convert(prefix + "name", values.pop("name", None), str)
         load_entry_points()
-        cls = typing.cast(Any, cls.kinds.get(kind) or _stand_in(cls, kind, values))
+        cls = typing.cast(Any, cls.kinds.get(kind) or _placeholder_class(cls, kind, values))
     return _build(cls, values, prefix)
 
 
 def checked(settings: T, prefix: str = "") -> T:
-    """A copy in which every value has the annotated type and lies in the annotated range."""
+    """Returns a copy in which every value has its annotated type and range, or raises UserError."""
     cls = type(settings)
     if issubclass(cls, Variant) and "name" not in vars(cls):  # It would be stored as its parent.
         raise UserError(f'{cls.__name__} has no name. Put @fsljax.register("its-name") above the class.')
@@ -100,6 +109,7 @@ def override(settings: Any, path: str, text: str) -> None:
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flattens nested dictionaries into one whose keys are dotted paths."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
@@ -107,7 +117,7 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def convert(name: str, value: Any, hint: Any) -> Any:
-    """`value`, which may still be text, as the type that `hint` describes."""
+    """Converts `value`, which may still be text, to the type `hint`. Errors call the setting `name`."""
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin is Annotated:
         value = convert(name, value, arguments[0])
@@ -120,9 +130,9 @@ def convert(name: str, value: Any, hint: Any) -> Any:
         check_choice(name, str(value), choices)
         return choices[str(value)]
     if origin in (typing.Union, types.UnionType):
-        return _either(name, value, arguments)
+        return _convert_union(name, value, arguments)
     if origin in (tuple, list):
-        return origin(_items(name, value, arguments if origin is tuple else (*arguments[:1], ...)))
+        return origin(_convert_items(name, value, arguments if origin is tuple else (*arguments[:1], ...)))
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         if isinstance(value, str) and issubclass(hint, Variant):
             return _build(hint.kinds.find(value), {}, name + ".")
@@ -131,8 +141,8 @@ def convert(name: str, value: Any, hint: Any) -> Any:
         if not isinstance(value, dict):
             raise UserError(f"{name} is a group. Set one of its parts: {', '.join(_hints(hint))}.")
         return from_dict(hint, value, name + ".")
-    if hint in _WANTED:
-        return _scalar(name, value, hint)
+    if hint in _TYPE_DESCRIPTIONS:
+        return _convert_scalar(name, value, hint)
     if hint is Any:
         return value
     raise UserError(f"{name} is a {hint}. A setting must be a number, bool, str, None or tuple of those.")
@@ -148,7 +158,9 @@ def _build(cls: type[T], values: dict[str, Any], prefix: str) -> T:
     return cls(**{name: convert(prefix + name, value, hints[name]) for name, value in values.items()})
 
 
-def _stand_in(base: type[Variant], kind: str, values: dict[str, Any]) -> type:
+def _placeholder_class(base: type[Variant], kind: str, values: dict[str, Any]) -> type:
+    """Returns a dataclass that holds the values of an unloaded variant, and whose methods all raise."""
+
     def refuse(*arguments: Any) -> NoReturn:
         raise UserError(f"The {base.kinds.kind} {kind!r} is not loaded. Give its file with --plugin.")
 
@@ -160,7 +172,8 @@ def _stand_in(base: type[Variant], kind: str, values: dict[str, Any]) -> type:
         raise UserError(f"The settings of the {base.kinds.kind} {kind!r} are damaged: {error}.") from error
 
 
-def _either(name: str, value: Any, hints: tuple[Any, ...]) -> Any:
+def _convert_union(name: str, value: Any, hints: tuple[Any, ...]) -> Any:
+    """Converts `value` to the first of `hints` that accepts it. `str` accepts any text, so it comes last."""
     if types.NoneType in hints and (value is None or str(value).strip().lower() == "none"):
         return None
     *others, last = sorted((hint for hint in hints if hint is not types.NoneType), key=lambda h: h is str)
@@ -170,7 +183,7 @@ def _either(name: str, value: Any, hints: tuple[Any, ...]) -> Any:
     return convert(name, value, last)
 
 
-def _items(name: str, value: Any, hints: tuple[Any, ...]) -> list[Any]:
+def _convert_items(name: str, value: Any, hints: tuple[Any, ...]) -> list[Any]:
     if isinstance(value, str):
         value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
     items = value if isinstance(value, list | tuple) else [value]
@@ -183,7 +196,7 @@ def _items(name: str, value: Any, hints: tuple[Any, ...]) -> list[Any]:
     return [convert(name, item, hint) for item, hint in zip(items, hints, strict=True)]
 
 
-def _scalar(name: str, value: Any, kind: type) -> Any:
+def _convert_scalar(name: str, value: Any, kind: type) -> Any:
     parsed: Any = value
     if isinstance(value, str) and kind is not str:
         try:
@@ -197,7 +210,7 @@ def _scalar(name: str, value: Any, kind: type) -> Any:
     number = isinstance(parsed, numbers.Real) and not isinstance(parsed, bool)
     if number and abs(parsed) < 1e308 and (kind is float or (kind is int and parsed == int(parsed))):
         return kind(parsed)
-    raise UserError(f"{name} must be {_WANTED[kind]}, not {value!r}.")
+    raise UserError(f"{name} must be {_TYPE_DESCRIPTIONS[kind]}, not {value!r}.")
 
 
 def _hints(cls: Any) -> dict[str, Any]:

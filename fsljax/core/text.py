@@ -1,4 +1,4 @@
-"""Users' text, so that it stays text in the formats that we write."""
+"""Escapes users' text, such as class names, so that CSV, Markdown and LaTeX treat it as plain text."""
 
 import re
 
@@ -14,16 +14,20 @@ _LATEX |= {
 
 
 def csv_text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    """Prefixes an apostrophe to a cell that a spreadsheet would otherwise run as a formula."""
     return "'" + cell if re.match(r"\s*[=+@-]|[\t\r]", cell) and not re.fullmatch(r"-\d+", cell) else cell
 
 
 def markdown_text(text: str) -> str:
-    """On one line. An underscore inside a word means nothing, so it is left readable."""
+    """Escapes Markdown and joins lines. An underscore inside a word is not markup, so it is left alone."""
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def latex_text(text: str) -> str:
-    """On one line. The braces stop ligatures, and keep a row's first character from `\\\\`."""
+    """Escapes LaTeX and joins lines.
+
+    The added braces prevent ligatures, and stop the line break that ends a table row from taking the next
+    row's first character as an argument.
+    """
     escaped = "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
     return re.sub(r"-(?=-)", "-{}", escaped).replace("±", r"$\pm$")

@@ -1,4 +1,4 @@
-"""The files that a user's part is made of: for noticing that they changed, and for pointing at a mistake."""
+"""Finds the source files of a user's part, to detect changes in them and to locate errors."""
 
 import ast
 import contextlib
@@ -16,16 +16,17 @@ from fsljax.core.errors import UserError
 
 
 def is_ours(part: Any) -> bool:
+    """Returns whether `part` is defined in fsljax rather than in a user's code."""
     return getattr(part, "__module__", "").startswith("fsljax.")
 
 
 def hash_code(part: Any) -> str:
-    """Of the file that defines `part` and the user's files that it imports. Comments do not enter."""
+    """Hashes the file that defines `part` and the user's files that it imports, ignoring comments."""
     module = sys.modules.get(getattr(part, "__module__", ""))
     file = Path(getattr(module, "__file__", None) or "")
     if file.suffix == ".py" and file.is_file():
         trees = _imported(file, getattr(module, "__package__", None) or "").values()
-        # A config's settings are compared one by one, and some of them may change.
+        # `get_config` is left out: its settings are compared one by one, and some of them may change.
         code = [node for tree in trees if tree for node in tree.body]
         texts = [ast.unparse(node) for node in code if getattr(node, "name", "") != "get_config"]
     else:  # A notebook has no file.
@@ -35,8 +36,11 @@ def hash_code(part: Any) -> str:
 
 
 @contextlib.contextmanager
-def mistakes_in(file: Path, passing: Any = ()) -> Iterator[None]:
-    """Turns an error into one line that says where in the user's files it arose."""
+def mistakes_in(file: Path, passing: type[Exception] | tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Turns an exception into a one-line UserError that says where in the user's files it arose.
+
+    Exceptions of the types in `passing` propagate unchanged.
+    """
     try:
         yield
     except passing:
@@ -56,7 +60,10 @@ def mistakes_in(file: Path, passing: Any = ()) -> Iterator[None]:
 
 
 def _imported(file: Path, package: str = "") -> dict[Path, ast.Module | None]:
-    """`file`, and whatever it imports from its own folder or package, directly or not."""
+    """Parses `file` and all that it imports, directly or not, from its own folder or package.
+
+    A file that cannot be parsed maps to None.
+    """
     root = file.parents[len(package.split(".")) if package else 0]
     # The neighbours of an installed package are other people's libraries.
     installed = root in {Path(sysconfig.get_path(kind)) for kind in ("purelib", "stdlib")}
@@ -71,14 +78,15 @@ def _imported(file: Path, package: str = "") -> dict[Path, ast.Module | None]:
         found[path] = None
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             found[path] = tree = ast.parse(path.read_bytes())
-            for name in _names(tree, path.relative_to(root).parent.parts):
+            for name in _imported_names(tree, path.relative_to(root).parent.parts):
                 for depth in range(1, len(name) + 1):
                     stem = root.joinpath(*name[:depth])
                     waiting += [stem.with_name(f"{stem.name}.py"), stem / "__init__.py"]
     return found
 
 
-def _names(tree: ast.Module, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+def _imported_names(tree: ast.Module, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """Yields the absolute dotted name of everything that `tree` imports, split at the dots."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (tuple(alias.name.split(".")) for alias in node.names)

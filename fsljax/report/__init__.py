@@ -1,1 +1,1 @@
-"""Pictures and pages for people to look at."""
+"""Presents results as HTML pages, contact sheets and tables."""

@@ -1,4 +1,4 @@
-"""Accuracy by class, and which classes are taken for which, from a file of episodes."""
+"""Reports per-class accuracy and confusions, from a file of saved episodes."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -12,18 +12,21 @@ from fsljax.evaluation import results
 from fsljax.report import page
 from fsljax.report.page import Html, tag
 
-_WORST = 10  # Pairs listed for each method.
-_LARGEST_MATRIX = 32  # Classes. Beyond that a matrix does not fit the page, and the worst pairs must do.
+_WORST = 10  # The number of confused pairs that are listed for each method.
+_LARGEST_MATRIX = 32  # With more classes the matrix does not fit the page, so only the worst pairs are shown.
 
 
 @dataclasses.dataclass(frozen=True)
 class Confusions:
-    """For each ordered pair of classes that met in an episode, a class and itself included."""
+    """A sparse confusion matrix, with an entry for each ordered pair of classes that shared an episode.
+
+    The pairs include each class with itself, which counts its correct answers.
+    """
 
     true: Int[np.ndarray, " pair"]
     answer: Int[np.ndarray, " pair"]
-    taken: Int[np.ndarray, " pair"]  # Queries of `true` that were labelled `answer`.
-    chances: Int[np.ndarray, " pair"]  # Queries of `true` in episodes that also held `answer`.
+    taken: Int[np.ndarray, " pair"]  # The number of queries of `true` that were predicted as `answer`.
+    chances: Int[np.ndarray, " pair"]  # The number of queries of `true` in episodes that included `answer`.
 
     @classmethod
     def count(
@@ -32,35 +35,41 @@ class Confusions:
         labels: Int[np.ndarray, "episode query"],
         predictions: Int[np.ndarray, "episode query"],
     ) -> "Confusions":
-        """Labels and predictions are places in `classes`. Padding is -1."""
-        total, (episode, query) = int(classes.max()) + 1, np.nonzero(labels >= 0)
+        """Counts the confusions. Labels and predictions index an episode's `classes`, and padding is -1."""
+        total = int(classes.max()) + 1
+        episode, query = np.nonzero(labels >= 0)
         true, answer = labels[episode, query], predictions[episode, query]
         queries = np.bincount(episode * classes.shape[1] + true, minlength=classes.size).reshape(
             classes.shape
         )
         met, own, other = np.nonzero((queries > 0)[:, :, None] & (classes >= 0)[:, None])
+        # A pair of classes is encoded as one integer, `true * total + answer`.
         pairs, place = np.unique(
             classes[met, own] * np.int64(total) + classes[met, other], return_inverse=True
         )
         chosen = pairs.searchsorted(classes[episode, true] * np.int64(total) + classes[episode, answer])
         chances = np.bincount(place, queries[met, own]).astype(int)
-        return cls(pairs // total, pairs % total, np.bincount(chosen, minlength=len(pairs)), chances)
+        taken = np.bincount(chosen, minlength=len(pairs))
+        return cls(true=pairs // total, answer=pairs % total, taken=taken, chances=chances)
 
     @property
     def percent(self) -> Float[np.ndarray, " pair"]:
         return 100 * self.taken / self.chances
 
     def accuracies(self) -> dict[int, float]:
+        """Returns each class's accuracy in percent, by label."""
         own = self.true == self.answer
         return dict(zip(self.true[own].tolist(), self.percent[own].tolist(), strict=True))
 
 
 def by_class(file: epath.Path) -> Iterator[Html]:
+    """Yields, for each shot, a table of per-class accuracy and each method's confusions."""
     header, arrays = storage.read_arrays(file, "episodes")
     names = header["classes"]
     for shot in dict.fromkeys(row["shot"] for row in header["rows"]):
         episodes = results.stored_episodes(arrays, shot)
-        classes, real = np.full((len(episodes), episodes.way), -1), episodes.support_labels >= 0
+        classes = np.full((len(episodes), episodes.way), -1)
+        real = episodes.support_labels >= 0
         classes[np.nonzero(real)[0], episodes.support_labels[real]] = arrays["labels"][episodes.support[real]]
         methods = {
             row["method"]: Confusions.count(
@@ -94,7 +103,8 @@ def _accuracy_table(
 
 
 def _mistakes(found: Confusions, names: Sequence[str]) -> Iterator[Html]:
-    percent, wrong = found.percent, np.flatnonzero((found.true != found.answer) & (found.taken > 0))
+    percent = found.percent
+    wrong = np.flatnonzero((found.true != found.answer) & (found.taken > 0))
     if not len(wrong):
         yield tag("p", "No query was mistaken.")
         return

@@ -1,4 +1,4 @@
-"""What a classifier reports, as plain data."""
+"""The plain data classes in which a classifier reports its predictions and its review of the support."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
-    path: str  # As given; "#3" for the fourth image if that is no file.
+    """A classifier's answer for one image."""
+
+    path: str  # The path as given, or the index of an image that has none: "#3" is the fourth image.
     label: str | None  # None unless the status is "ok".
     score: float  # The estimated probability of the best class, given that the image is of some class.
     status: Literal["ok", "unknown", "unreadable"]
@@ -18,25 +20,28 @@ class Prediction:
 
 @dataclasses.dataclass(frozen=True)
 class Review:
-    """Photos are given by their place in `Classifier.photos`."""
+    """The findings of cross-validating the support.
 
-    tested: dict[str, tuple[int, int]]  # For each class, the held-out photos that were right, and all.
+    Photos are given by their index in `Classifier.photos`.
+    """
+
+    tested: dict[str, tuple[int, int]]  # For each class, the number of correct and of held-out photos.
     confused: list[tuple[str, str, int]]  # A class, the one it was taken for, and how often; commonest first.
     suspects: list[tuple[int, str, float]]  # A photo, the class that it looks like, and that class's score.
-    duplicates: list[tuple[int, int]]
+    duplicates: list[tuple[int, int]]  # Pairs of photos that are copies or near copies.
     mistaken: list[tuple[int, str]]  # A photo, and the class that it was taken for while held out.
     wanting: list[str]  # The classes that need more photos, the neediest first.
-    stand_in: str | None  # The cheaper classifier that these findings are of, if the method named one.
+    stand_in: str | None  # The cheaper learner that was cross-validated in the method's place, if any.
 
     @property
     def accuracy(self) -> float | None:
-        """Cross-validated, in percent. None if no class has two different photos."""
+        """The cross-validated accuracy in percent, or None if no class has two distinct photos."""
         right, count = map(sum, zip(*self.tested.values(), strict=True))
         return 100 * right / count if count else None
 
 
 class Support(NamedTuple):
-    """One entry for each support photo."""
+    """The support photos as a report shows them. Each field has one entry for each photo."""
 
     names: Sequence[str]
     class_names: Sequence[str]

@@ -1,4 +1,4 @@
-"""Self-contained HTML pages. A plain string is always escaped: only `Html` passes through as markup."""
+"""Builds self-contained HTML pages. A plain string is always escaped: only `Html` passes as markup."""
 
 import base64
 import html
@@ -36,11 +36,12 @@ class Html(str):
 
 
 def join(parts: Iterable[object]) -> Html:
+    """Concatenates the parts, escaping all but those that are already `Html`."""
     return Html("".join(part if isinstance(part, Html) else html.escape(str(part)) for part in parts))
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
-    """`tag("p", "text", class_="note")`."""
+    """Returns an element, as in `tag("p", "text", class_="note")`. Attribute names lose a trailing `_`."""
     return Html(f"<{name}{_attributes(attributes)}>{join(children)}</{name}>")
 
 
@@ -53,7 +54,8 @@ def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> Html:
 def image(picture: Image.Image | bytes, alt: str, media: str = "image/png") -> Html:
     """Embeds a photo as a JPEG, or the bytes of a file of type `media` as they are."""
     if isinstance(picture, Image.Image):
-        picture.convert("RGB").save(buffer := io.BytesIO(), "JPEG", quality=80)
+        buffer = io.BytesIO()
+        picture.convert("RGB").save(buffer, "JPEG", quality=80)
         picture, media = buffer.getvalue(), "image/jpeg"
     source = f"data:{media};base64,{base64.b64encode(picture).decode()}"
     return Html(f"<img{_attributes({'src': source, 'alt': alt})}>")
@@ -67,7 +69,7 @@ def write_page(path: epath.PathLike, title: str, *body: object) -> None:
 
 
 def check_replaceable(path: epath.PathLike) -> None:
-    """Before long work: a page may replace an earlier one of ours, and nothing else."""
+    """Raises UserError if writing a page to `path` would replace anything but an earlier report."""
     storage.check_replaceable(path, "report", _START)
 
 

@@ -1,4 +1,4 @@
-"""The page that `fsljax predict --report` writes."""
+"""Writes the HTML page of `fsljax predict --report`."""
 
 import io
 from collections import Counter, defaultdict
@@ -13,13 +13,13 @@ from fsljax.data.images import UnreadableImage, decode
 from fsljax.report.findings import Prediction, Review, Support
 from fsljax.report.page import Html, check_replaceable, image, join, table, tag, write_page
 
-Opener = Callable[[int, str], Image.Image]
+Opener = Callable[[int, str], Image.Image]  # Decodes the query with this index and name.
 
 THUMBNAIL = 128  # Pixels on the longer side.
-_PICTURED = 1000  # Later predictions have names only, so that a browser can still open the page.
-_LISTED = 200  # Of each kind of finding.
-_SHOWN = 3  # Photos on each side of a confused pair.
-_NAMED = 10  # Classes in one sentence.
+_MAX_PICTURES = 1000  # Later predictions show only names, so that a browser can still open the page.
+_MAX_FINDINGS = 200  # The limit applies to each kind of finding.
+_PHOTOS_PER_SIDE = 3  # A confused pair shows this many photos of each class.
+_MAX_CLASSES = 10  # The most classes that one sentence names, or that a table shows unfolded.
 
 
 def write_report(
@@ -31,11 +31,12 @@ def write_report(
     pixel_scale: Mapping[str, Any],
     predictions: Iterable[Prediction],
 ) -> None:
+    """Writes the review of the support and the predictions, one for each query, as one page."""
     check_replaceable(path)
     facts = {**settings, "Classes": f"{len(review.tested):,}", "Support photos": f"{len(photos.names):,}"}
     duplicates = [
         (_photo(photos, a), _photo(photos, b), " and ".join(sorted({photos.class_names[i] for i in (a, b)})))
-        for a, b in review.duplicates[:_LISTED]
+        for a, b in review.duplicates[:_MAX_FINDINGS]
     ]
     answers = sorted(enumerate(predictions), key=lambda item: (item[1].status == "ok", item[1].score))
     write_page(
@@ -52,20 +53,25 @@ def write_report(
 
 
 def thumbnail(image: Image.Image) -> bytes:
+    """Returns the image as a JPEG file, scaled so that its longer side is `THUMBNAIL` pixels."""
     scale = THUMBNAIL / max(image.size)
     size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-    image.resize(size, reducing_gap=3).save(buffer := io.BytesIO(), "JPEG", quality=80)
+    buffer = io.BytesIO()
+    image.resize(size, reducing_gap=3).save(buffer, "JPEG", quality=80)
     return buffer.getvalue()
 
 
 def _steps(review: Review, answers: Sequence[Prediction]) -> Iterator[str]:
+    """Yields the advice for the section "What to do next"."""
     if review.suspects:
         yield f"Check the labels under “Likely mislabelled” ({len(review.suspects):,})."
     if review.duplicates:
         yield f"Remove the copies under “Duplicates” ({len(review.duplicates):,}). They flatter the accuracy."
     if review.wanting:
-        others = len(review.wanting) - _NAMED
-        names = ", ".join(review.wanting[:_NAMED]) + f" and {others:,} other classes" * (others > 0)
+        others = len(review.wanting) - _MAX_CLASSES
+        names = ", ".join(review.wanting[:_MAX_CLASSES])
+        if others > 0:
+            names += f" and {others:,} other classes"
         yield f"Add photos of {names}. These have the fewest photos, or the most mistakes."
     if review.confused:
         first, second, _ = review.confused[0]
@@ -92,7 +98,7 @@ def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
         "p",
         tag("strong", f"{review.accuracy:.1f}%"),
         f" of {tested:,} support photos were classified correctly while held out. ",
-        "The only photo of a class is not tested. " * (tested < len(photos.names)),
+        "The only photo of a class is not tested. " if tested < len(photos.names) else "",
         "This holds only for photos like the support's: with ",
         "another camera, light or background, or other specimens, the accuracy may be far lower.",
     )
@@ -107,7 +113,7 @@ def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
     ranked = sorted(review.tested.items(), key=lambda item: item[1][0] / item[1][1] if item[1][1] else 2)
     rows = [(name, sizes[name], f"{right} of {count}" if count else "–") for name, (right, count) in ranked]
     each = table(("Class", "Photos", "Right"), rows)
-    opened = {"open": ""} if len(rows) <= _NAMED else {}
+    opened = {"open": ""} if len(rows) <= _MAX_CLASSES else {}
     yield tag("details", tag("summary", "Each class, weakest first"), each, **opened)
 
 
@@ -116,7 +122,7 @@ def _mistakes(photos: Support, review: Review) -> Iterator[Html]:
     yield from _findings("Confused pairs", header, list(_confused(photos, review)), review.confused)
     suspects = [
         (_photo(photos, row), photos.class_names[row], other, f"{score:.2f}")
-        for row, other, score in review.suspects[:_LISTED]
+        for row, other, score in review.suspects[:_MAX_FINDINGS]
     ]
     yield from _findings(
         "Likely mislabelled", ("Photo", "Label", "Looks like", "Score"), suspects, review.suspects
@@ -124,18 +130,22 @@ def _mistakes(photos: Support, review: Review) -> Iterator[Html]:
 
 
 def _confused(photos: Support, review: Review) -> Iterator[tuple[object, ...]]:
-    taken_for, rows_of = dict(review.mistaken), defaultdict[tuple[str, str], list[int]](list)
+    """Yields a row for each confused pair, with the misclassified photos beside those of the other class."""
+    taken_for = dict(review.mistaken)
+    rows_of = defaultdict[tuple[str, str], list[int]](list)  # By true class and held-out answer.
     for row, name in enumerate(photos.class_names):
         rows_of[name, taken_for.get(row, name)].append(row)
-    for name, other, times in review.confused[:_LISTED]:
+    for name, other, times in review.confused[:_MAX_FINDINGS]:
         sides = rows_of[name, other], rows_of[other, other] or [photos.class_names.index(other)]
         pictures = (
-            tag("div", *(_photo(photos, row) for row in rows[:_SHOWN]), class_="row") for rows in sides
+            tag("div", *(_photo(photos, row) for row in rows[:_PHOTOS_PER_SIDE]), class_="row")
+            for rows in sides
         )
         yield name, other, times, *pictures
 
 
 def _findings(title: str, header: Sequence[str], rows: Sequence[Any], found: Sequence[Any]) -> Iterator[Html]:
+    """Yields a section with a table of `rows`, which show the first few of the findings in `found`."""
     yield tag("h2", title)
     if len(found) > len(rows):
         yield tag("p", f"The first {len(rows)} of {len(found):,}.")
@@ -145,7 +155,7 @@ def _findings(title: str, header: Sequence[str], rows: Sequence[Any], found: Seq
 def _predictions(
     photos: Support, queries: Opener, answers: Sequence[tuple[int, Prediction]]
 ) -> Iterator[Html]:
-    """Each answer comes with its query's place."""
+    """Yields the section of predictions. `answers` pairs each prediction with its query's index."""
     row_of = {name: row for row, name in enumerate(photos.names)}
 
     def cells(index: int, answer: Prediction, pictured: bool) -> tuple[object, ...]:
@@ -163,13 +173,15 @@ def _predictions(
     if answers:
         statuses = Counter(answer.status for _, answer in answers)
         counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
-        more = f" Only the first {_PICTURED:,} have pictures." * (len(answers) > _PICTURED)
-        more += " A score only compares the classes, so an unknown image may have a high one." * (
-            "unknown" in statuses
-        )
+        more = ""
+        if len(answers) > _MAX_PICTURES:
+            more += f" Only the first {_MAX_PICTURES:,} have pictures."
+        if "unknown" in statuses:
+            more += " A score only compares the classes, so an unknown image may have a high one."
         header = "Query, and the part seen", "Answer", "Score", "Runner-up", "Most similar support photo"
         yield join([tag("h2", "Predictions"), tag("p", f"{counts}. The least confident come first.{more}")])
-        yield table(header, (cells(*answer, place < _PICTURED) for place, answer in enumerate(answers)))
+        rows = (cells(index, answer, rank < _MAX_PICTURES) for rank, (index, answer) in enumerate(answers))
+        yield table(header, rows)
 
 
 def _photo(photos: Support, row: int) -> Html:
@@ -178,9 +190,10 @@ def _photo(photos: Support, row: int) -> Html:
 
 
 def _query(queries: Opener, index: int, answer: Prediction) -> Html:
+    """Returns a query's thumbnail, with the view that counted most outlined."""
     try:
         picture = Image.open(io.BytesIO(thumbnail(queries(index, answer.path))))
-    except UnreadableImage:  # It has gone since it was answered.
+    except UnreadableImage:  # The file has gone since it was classified.
         return join([answer.path])
     if answer.crop:
         corners = [edge * (side - 1) for edge, side in zip(answer.crop, picture.size * 2, strict=True)]

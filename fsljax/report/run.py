@@ -1,4 +1,4 @@
-"""A run as one HTML page. It reads only the run's folder: neither the images nor the checkpoints."""
+"""Writes a run's report as one HTML page, from the run's folder but without its images or checkpoints."""
 
 import fnmatch
 import io
@@ -48,7 +48,7 @@ def write_report(workdir: epath.PathLike, output: epath.PathLike | None = None) 
 
 
 def _readable_part(section: Iterator[Html]) -> Html:
-    """One damaged file should not cost the reader the rest of the page."""
+    """Renders a section up to its first UserError, so that a damaged file does not cost the whole page."""
     parts = []
     try:
         for part in section:
@@ -67,8 +67,9 @@ def _summary(run: Run, config: Config) -> Iterator[Html]:
         yield tag("p", "This run holds imported weights, and trained nothing.")
     elif not storage.exists(run.folder / "results.json"):
         yield tag("p", tag("strong", "This run is unfinished:"), " it has no results.json yet.")
+    recipe = f"{config.name}:{config.preset}" if config.preset else config.name
     rows = [
-        ("config", f"{config.name}{':' * bool(config.preset)}{config.preset}, seed {config.seed}"),
+        ("config", f"{recipe}, seed {config.seed}"),
         ("backbone", f"{config.init or backbone.name} at {backbone.image_size} px"),
         ("data", data["path"] or "none"),
     ]
@@ -89,7 +90,8 @@ def _training(run: Run, config: Config) -> Iterator[Html]:
         raise UserError(f"{run.folder / 'metrics.jsonl'} is damaged: {error}.") from error
     for name, stage in config.stages().items():
         yield tag("h2", f"Stage {name}: {stage.objective.name}")
-        if not (lines := [line for line in metrics if line["stage"] == name]):
+        lines = [line for line in metrics if line["stage"] == name]
+        if not lines:
             yield tag("p", "Nothing has been logged yet.")
             continue
         steps = stage.length(run.data()["splits"]["train"]["images"])
@@ -107,6 +109,7 @@ def _training(run: Run, config: Config) -> Iterator[Html]:
 
 
 def _curve(lines: Sequence[dict[str, Any]], name: str) -> bytes:
+    """Plots the metric `name` against the step, and returns the plot as SVG."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -118,20 +121,26 @@ def _curve(lines: Sequence[dict[str, Any]], name: str) -> bytes:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()
 
 
 def _results(file: epath.Path) -> Iterator[Html]:
     yield tag("h2", f"Results: {file.name}")
     content = storage.read_json(file)
-    if not (rows := content.get("results")):
+    rows = content.get("results")
+    if not rows:
         raise UserError(f"{file} holds no results.")
     yield tag("p", results.table(rows).partition("\n\n")[0])  # The caption that the terminal shows.
     several = len({row.get("data") for row in rows}) > 1
     paired = any("paired" in row for row in rows)
-    header = ["data"] * several + ["method", "shot", "accuracy"] + ["paired difference"] * paired
-    cells = ([row.get("data")] * several + _cells(row) for row in _by_shot(rows))
+    header = ["method", "shot", "accuracy"]
+    if several:
+        header.insert(0, "data")
+    if paired:
+        header.append("paired difference")
+    cells = ([row.get("data"), *_cells(row)] if several else _cells(row) for row in _by_shot(rows))
     yield page.table(header, (line[: len(header)] for line in cells))
     if paired:
         note = "Differences are over the same episodes, and bold where their interval leaves out zero."
@@ -160,7 +169,7 @@ def _cells(row: results.Row) -> list[object]:
         text = "{difference:+z.2f} ± {ci95:.2f}".format(**paired)
         clear = abs(paired["difference"]) > paired["ci95"]
         difference = page.join([tag("strong", text) if clear else text, f" vs {paired['against']}"])
-    method = row["method"] + " (transductive)" * row["transductive"]
+    method = row["method"] + (" (transductive)" if row["transductive"] else "")
     return [method, row["shot"] or "variable", f"{row['accuracy']:.2f} ± {row['ci95']:.2f}", difference]
 
 
@@ -175,6 +184,7 @@ def _cos(folder: epath.Path) -> Iterator[Html]:
 
 
 def _folded(title: str, values: dict[str, Any]) -> Html:
+    """Returns a collapsed table of nested settings, by dotted name."""
     return tag(
         "details", tag("summary", title), page.table(["name", "value"], settings.flatten(values).items())
     )

@@ -1,4 +1,4 @@
-"""Contact sheets of what COS and SOC look at, after Figures 6 and 7 of the COSOC paper."""
+"""Draws contact sheets of the crops that COS and SOC choose, after Figures 6 and 7 of the COSOC paper."""
 
 import io
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ Tile = tuple[Image.Image, str]
 
 
 def cos_sheet(images: ImageSet, found: ForegroundBoxes, path: epath.PathLike, classes: int = 8) -> None:
-    """Two images of each of the first classes: the original with its top box, then its best crops."""
+    """Writes a PNG with a row for each of the first classes.
+
+    A row shows two images, each with its top box outlined and followed by its best crops.
+    """
     rows = []
     for label in range(min(classes, len(images.classes))):
         row: list[Tile] = []
@@ -39,7 +42,10 @@ def matches_sheet(
     boxes: Float[np.ndarray, "way image 4"],
     shot: int,
 ) -> bytes:
-    """A line for each class: up to five of its support, then some queries, each with the box that matched."""
+    """Returns a PNG with a row for each class: up to five support images, then the queries.
+
+    Each image has its matched box outlined. The first `shot` columns of `indices` are the support.
+    """
     shown = [place for place in range(indices.shape[1]) if place < 5 or place >= shot]
     return _png(
         [
@@ -54,7 +60,8 @@ def _cut(image: Image.Image, box: Float[np.ndarray, "4"]) -> Image.Image:
 
 
 def _outlined(image: Image.Image, box: Float[np.ndarray, "4"]) -> Image.Image:
-    tile, corners = _cut(image, crops.WHOLE_IMAGE), np.sort(box.reshape(2, 2), axis=0) * (_TILE - 1)
+    tile = _cut(image, crops.WHOLE_IMAGE)
+    corners = np.sort(box.reshape(2, 2), axis=0) * (_TILE - 1)
     for colour, width in ("black", 3), ("white", 2):
         ImageDraw.Draw(tile).rectangle(corners.ravel().tolist(), outline=colour, width=width)
     return tile
@@ -69,5 +76,6 @@ def _png(rows: Sequence[Sequence[Tile]]) -> bytes:
             ImageDraw.Draw(sheet).text(
                 (_GAP + x * across, _GAP + y * down + _TILE + 1), caption, fill="black"
             )
-    sheet.save(buffer := io.BytesIO(), "PNG")
+    buffer = io.BytesIO()
+    sheet.save(buffer, "PNG")
     return buffer.getvalue()

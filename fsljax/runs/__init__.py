@@ -1,4 +1,4 @@
-"""A run's folder, its lock and its lineage; finding a backbone by name."""
+"""Manages a run's folder, its lock and its training history, and finds a backbone by name."""
 
 from fsljax.runs.backbones import first_backbone, import_weights, load_backbone, origin
 from fsljax.runs.folder import Run, differences

@@ -20,12 +20,12 @@ logger = logging.getLogger(__name__)
 
 
 def load_backbone(source: epath.PathLike, image_size: int | None = None) -> Backbone:
-    """From a run's folder or one of its stages, a weights file, or a Hugging Face name."""
+    """Loads a backbone from a run's folder or one of its stages, a weights file or a Hugging Face name."""
     run, stage = find_run(source)
     if run is None:
         return weights.load_weights(source, image_size=image_size)
     config = run.config()
-    # A run that only evaluates has no checkpoint. Imported weights have one, and no data.
+    # A run that only evaluates has no checkpoint. A run of imported weights has a checkpoint but no data.
     if config.data.path and not config.stages() and not stage:
         return first_backbone(config, run).adjust(image_size)
     backbone, _ = run.backbone(stage)
@@ -34,12 +34,16 @@ def load_backbone(source: epath.PathLike, image_size: int | None = None) -> Back
 
 
 def first_backbone(config: Config, run: Run | None = None) -> Backbone:
-    """What a run starts from. If `run` has begun, with the revision and the pooling that it began with."""
+    """Returns the backbone that a run starts from: the weights in `config.init`, or else random ones.
+
+    If `run` already exists, the weights have the Hugging Face revision and the pooling that it began with.
+    """
     if not config.init:
         return build_backbone(config.backbone, config.seed)
     adjustments, revision = config.backbone.adjustments(), None
     if run and run.exists():
-        began = run.data().get("init", {})  # Format 1 lacks it, and always kept the weights' own pooling.
+        # Format 1 has no "init" record, and always kept the weights' own pooling.
+        began = run.data().get("init", {})
         adjustments["pooling"] = run.config().backbone.pooling if began else None
         revision = began["revision"] if began.get("source") == config.init else None
     backbone = (
@@ -54,7 +58,10 @@ def first_backbone(config: Config, run: Run | None = None) -> Backbone:
 
 
 def origin(config: Config, run: Run) -> dict[str, Any]:
-    """What `data.json` records of the weights that `first_backbone` gives."""
+    """Returns what `data.json` records about the initial weights.
+
+    That is the classes that they were trained on and, for a new run, their source and revision.
+    """
     if not config.init:
         return {"inherited": {}}
     if run.exists():
@@ -66,10 +73,11 @@ def origin(config: Config, run: Run) -> dict[str, Any]:
 def import_weights(
     source: str, workdir: epath.PathLike, dataset: str = "mini", publisher: str | None = None
 ) -> None:
-    """Makes a run whose one checkpoint holds these weights."""
+    """Creates a run whose only checkpoint holds the weights in `source`."""
     from fsljax.weights.checkpoint import Checkpoints, Progress, backbone_only
 
-    backbone, run = weights.load_weights(source, dataset=dataset, publisher=publisher), Run(workdir)
+    backbone = weights.load_weights(source, dataset=dataset, publisher=publisher)
+    run = Run(workdir)
     if storage.exists(run.folder) and (not storage.is_dir(run.folder) or any(storage.entries(run.folder))):
         raise UserError(f"{run.folder} is not empty. Import into a new folder.")
     config = Config(name="imported", backbone=backbone.config, init=source)
@@ -77,7 +85,9 @@ def import_weights(
     record = {"path": "", "splits": {}, "trained_size": backbone.trained_size}
     with run.claimed(config, record | origin(config, run)):
         progress = Progress(
-            dataclasses.asdict(backbone.config), {"weights": weights.fingerprint(backbone)}, 0
+            backbone=dataclasses.asdict(backbone.config),
+            made_from={"weights": weights.fingerprint(backbone)},
+            steps=0,
         )
         Checkpoints(run.folder / "train").save(
             backbone_only(sharding.replicate(nnx.state(backbone))), progress

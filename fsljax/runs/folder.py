@@ -1,4 +1,4 @@
-"""A run's folder: what it was made from, and what it holds."""
+"""Creates a run's folder, checks it against a config and a data set, and reads what it holds."""
 
 import contextlib
 import dataclasses
@@ -25,16 +25,21 @@ logger = logging.getLogger(__name__)
 
 _OUTPUTS = ("pretrain", "cos", "train", "results.json", "metrics.jsonl", "bank.npz", "cache", "tensorboard")
 # These may differ when a run is resumed. The data is recognised by its fingerprint, not by its path.
-_FREE = ("eval.", "runtime.", "data.path", "init")
+_MAY_DIFFER = ("eval.", "runtime.", "data.path", "init")
 
 
 class Run:
+    """The folder of one training run, with its config, checkpoints and results. It need not exist yet."""
+
     def __init__(self, folder: epath.PathLike):
         self.folder = storage.locate(folder)
         self.bank_file, self.cache = self.folder / "bank.npz", self.folder / "cache"
 
     def exists(self) -> bool:
-        """A Hugging Face model's folder has a config.json too, but no data.json."""
+        """Returns whether the folder holds a run.
+
+        A Hugging Face model has a config.json, but no data.json.
+        """
         return storage.exists(self.folder / "config.json") and storage.exists(self.folder / "data.json")
 
     def config(self) -> Config:
@@ -42,7 +47,8 @@ class Run:
             raise UserError(
                 f"There is no run in {self.folder}, so no checkpoint. Train first, or check the path."
             )
-        stored = storage.read_json(file := self.folder / "config.json")
+        file = self.folder / "config.json"
+        stored = storage.read_json(file)
         del stored["format"]
         try:
             return settings.from_dict(Config, stored)
@@ -52,10 +58,11 @@ class Run:
             raise UserError(f"Cannot use {file}: {error}") from error
 
     def data(self) -> dict[str, Any]:
-        """Each split's classes and fingerprint."""
+        """Reads `data.json`, which records each split's classes and fingerprint."""
         return storage.read_json(self.folder / "data.json")
 
     def check_config(self, config: Config) -> None:
+        """Raises UserError if the folder holds a run of another config, or files that a run would replace."""
         if not self.exists():
             if taken := [name for name in (*_OUTPUTS, "config.json") if storage.exists(self.folder / name)]:
                 raise UserError(f"{self.folder} is not a run, yet holds {taken[0]}. Use another --workdir.")
@@ -63,6 +70,7 @@ class Run:
             raise UserError(f"{self.folder} was made by another config: {changes}. Use another --workdir.")
 
     def check_data(self, data: dict[str, Any]) -> None:
+        """Raises UserError if a split in `data` differs from the one that the run was made from."""
         stored = self.data()["splits"] if self.exists() else data["splits"]
         if changed := [name for name, split in data["splits"].items() if stored.get(name) != split]:
             raise UserError(
@@ -72,14 +80,14 @@ class Run:
 
     @contextlib.contextmanager
     def claimed(self, config: Config, data: dict[str, Any]) -> Iterator[None]:
-        """Creates the run, or checks that it is this one, and keeps other processes out."""
+        """Locks the folder, then creates the run or checks that it has this config and this data."""
         with contextlib.ExitStack() as stack:
             with sharding.refusing_together():
                 if sharding.is_leader():
                     self._claim(stack, config, data)
             if not self.exists():
                 raise UserError(f"This host cannot see {self.folder}. Give a --workdir that all hosts share.")
-            self.check_data(data)  # Each host has read its own copy.
+            self.check_data(data)  # Every host checks, since each has read its own copy of the data.
             yield
 
     def _claim(self, stack: contextlib.ExitStack, config: Config, data: dict[str, Any]) -> None:
@@ -91,8 +99,11 @@ class Run:
             storage.write_json(self.folder / "config.json", settings.to_dict(config))
 
     def backbone(self, stage: str | None = None) -> tuple[Backbone, "Progress"]:
-        """The kept checkpoint of `stage`, or of the last stage that has one."""
-        from fsljax.weights.checkpoint import Checkpoints  # Importing Orbax takes long.
+        """Loads the backbone and the progress of `stage`, or of the last stage that has a checkpoint.
+
+        The weights are those of the stage's best checkpoint on validation, or else of its latest.
+        """
+        from fsljax.weights.checkpoint import Checkpoints  # Orbax is slow to import.
 
         for name in [stage] if stage else ["train", "pretrain"]:
             checkpoints = Checkpoints(self.folder / name)
@@ -109,7 +120,7 @@ class Run:
         )
 
     def bank(self, backbone: Backbone) -> Features | None:
-        """The stored features of the base images, if these weights made them at this size."""
+        """Returns the stored features of the base images, if this backbone made them at its input size."""
         if not storage.exists(self.bank_file):
             return None
         bank = load_features(self.bank_file)
@@ -117,16 +128,21 @@ class Run:
         return bank if same and bank.origin["image_size"] == backbone.config.image_size else None
 
     def results_files(self) -> Iterator[epath.Path]:
-        """Every name that results can have, in the order in which they are given out."""
+        """Yields, without end, the paths that results files can have, in the order in which they are used."""
         yield self.folder / "results.json"
         yield from (self.folder / f"results-{number}.json" for number in itertools.count(2))
 
 
 def differences(stored: Config, asked: Config) -> str:
-    if stored.init and asked.init:  # The weights bring the rest of the backbone's description.
+    """Describes the settings in which two configs differ, or returns "" if `asked` may resume `stored`."""
+    if stored.init and asked.init:  # The initial weights determine the rest of the backbone's settings.
         backbone = dataclasses.replace(stored.backbone, **asked.backbone.adjustments())
         asked = dataclasses.replace(asked, backbone=backbone)
     old, new = (settings.flatten(settings.to_dict(config)) for config in (stored, asked))
-    names = [name for name in old | new if old.get(name) != new.get(name) and not name.startswith(_FREE)]
+    names = [
+        name for name in old | new if old.get(name) != new.get(name) and not name.startswith(_MAY_DIFFER)
+    ]
     changes = [f"{name} is {old.get(name)!r} there and {new.get(name)!r} here" for name in names[:3]]
-    return "; ".join(changes) + f"; and {len(names) - 3} more" * (len(names) > 3)
+    if len(names) > 3:
+        changes.append(f"and {len(names) - 3} more")
+    return "; ".join(changes)

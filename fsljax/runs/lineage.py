@@ -1,4 +1,4 @@
-"""Which classes a backbone has been trained on, over all the runs that led to it."""
+"""Finds the classes that a backbone has been trained on, over all the runs that led to it."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from fsljax.weights.export import read_training_splits
 
 
 def find_run(source: epath.PathLike) -> tuple[Run | None, str | None]:
-    """The run that a backbone's name points to, if any, and the stage if it names one."""
+    """Returns the run and the stage that `source` points to. Each is None if `source` names none."""
     path = storage.locate(source)
     if hub.is_name(source):
         return None, None
@@ -23,13 +23,17 @@ def find_run(source: epath.PathLike) -> tuple[Run | None, str | None]:
 
 
 def training_splits(source: epath.PathLike) -> dict[str, Any]:
-    """What the weights that `load_backbone` would read were trained on, where that is recorded."""
+    """Returns the splits that the weights in `source` were trained with, if those were recorded."""
     run, _ = find_run(source)
     return lineage(run.data()) if run else read_training_splits(source)
 
 
 def lineage(record: dict[str, Any]) -> dict[str, Any]:
-    """A run's splits and, as `earlier`, every class that its first weights had been trained on."""
+    """Returns the splits in a run's `data.json`, and under "earlier" what its initial weights had seen.
+
+    The "earlier" entry lists the training classes of all previous runs, and their "marks": the digests of a
+    few images of each class. A run of imported weights has no splits, and returns those that it inherited.
+    """
     inherited = record.get("inherited", {})
     if not record["splits"]:
         return inherited

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def exclusive(folder: epath.Path) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that holds the folder's lock. Entering it raises UserError if another run does."""
     return lease(folder) if storage.in_bucket(folder) else file_lock(folder)
 
 
@@ -29,7 +30,7 @@ def _busy(folder: epath.Path) -> UserError:
 
 @contextlib.contextmanager
 def file_lock(folder: epath.Path) -> Iterator[None]:
-    """The kernel drops this lock when its process dies."""
+    """Locks a local folder. The kernel releases the lock if the process dies."""
     with storage.translated("write in", folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -42,28 +43,31 @@ def file_lock(folder: epath.Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def lease(folder: epath.Path, period: float = 10) -> Iterator[None]:
-    """A bucket has no locks. The holder rewrites a file every `period`; a newcomer watches for a change.
+    """Holds a lease on a folder in a bucket, where there are no locks.
 
-    A second run can get in during an outage, or by starting at the same moment. Then the one that finds
-    the other's mark in the file stops, as at Ctrl-C, without saving.
+    The holder rewrites a file every `period` seconds. A new run that finds the file watches it, and takes
+    over only if it is not rewritten.
+
+    A second run can get in during an outage, or by starting at the same moment. The run that then finds the
+    other's token in the file stops without saving, as it would at Ctrl-C.
     """
     file, holder = folder / ".lease", uuid.uuid4().hex
     released, lost = threading.Event(), threading.Event()
-    marks = (f"{holder} {count}".encode() for count in itertools.count())
+    tokens = (f"{holder} {count}".encode() for count in itertools.count())
 
-    def mark() -> bytes | None:
+    def read_token() -> bytes | None:
         return storage.read_bytes(file) if storage.exists(file) else None
 
-    def taken() -> bool:
-        return not (mark() or holder.encode()).startswith(holder.encode())
+    def taken_over() -> bool:
+        return not (read_token() or holder.encode()).startswith(holder.encode())
 
     def renew(interrupt: Callable[[], None]) -> None:
         failing = False
         while not released.wait(period):
             try:
-                if taken():
+                if taken_over():
                     break
-                storage.write_bytes(file, next(marks))
+                storage.write_bytes(file, next(tokens))
                 failing = False
             except StorageError as error:
                 if not failing:
@@ -74,12 +78,12 @@ def lease(folder: epath.Path, period: float = 10) -> Iterator[None]:
             lost.set()
             interrupt()
 
-    if (seen := mark()) is not None:
+    if (seen := read_token()) is not None:
         logger.info("Checking that no other run is using %s.", folder)
         time.sleep(3 * period)
-        if mark() not in (seen, None):
+        if read_token() not in (seen, None):
             raise _busy(folder)
-    storage.write_bytes(file, next(marks))
+    storage.write_bytes(file, next(tokens))
     try:
         with _interruptible() as interrupt:
             thread = threading.Thread(target=renew, args=[interrupt], daemon=True)
@@ -94,7 +98,7 @@ def lease(folder: epath.Path, period: float = 10) -> Iterator[None]:
             raise
     finally:
         with contextlib.suppress(StorageError):  # A lease left behind costs the next run a short wait.
-            if not taken():
+            if not taken_over():
                 storage.remove(file)
     if lost.is_set():
         raise _busy(folder)
@@ -102,7 +106,10 @@ def lease(folder: epath.Path, period: float = 10) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[Callable[[], None]]:
-    """Lets another thread interrupt the main one. Not as SIGINT, which a detached run ignores."""
+    """Yields a function with which another thread can raise KeyboardInterrupt in the main thread.
+
+    It uses SIGUSR2, because a detached run ignores SIGINT.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield lambda: None
         return

@@ -1,4 +1,4 @@
-"""A fitted classifier as one ONNX file: docs/onnx.md."""
+"""Exports a fitted classifier as one ONNX file. See docs/onnx.md."""
 
 import importlib
 import json
@@ -17,19 +17,21 @@ from fsljax.learners import Rows
 from fsljax.models import Backbone, BackboneConfig
 from fsljax.models.maps import PLAIN
 
-FORMAT = 1  # Of the input, the output and the metadata.
+FORMAT = 1  # The version of the file's input, output and metadata.
 
 
 def check_export(path: epath.PathLike) -> None:
-    """What can be known before a classifier is loaded."""
+    """Checks, before a classifier is loaded, that onnx is installed and that `path` can be written."""
     try:
-        importlib.import_module("onnx.helper")  # Any folder named onnx would pass for the package itself.
+        # Importing `onnx` alone would succeed for any folder of that name.
+        importlib.import_module("onnx.helper")
     except ImportError as error:
         raise UserError(f"Writing {path} needs an extra: pip install 'fsljax[onnx]'.") from error
     storage.check_replaceable(path)
 
 
 def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fit) -> None:
+    """Writes the backbone and the fitted learner as one graph from uint8 images to class probabilities."""
     check_export(path)
     from fsljax.classifier.export.convert import convert
     from fsljax.classifier.export.graph import serialized
@@ -50,7 +52,7 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
 
     try:
         with PLAIN(True):
-            ends = convert(probabilities, (size, size, 3), "uint8")
+            source, result = convert(probabilities, (size, size, 3), "uint8")
     except Unsupported as error:
         reason = f"it or its backbone uses {error}, which fsljax cannot write as ONNX"
         raise _refusal(method, reason) from error
@@ -62,10 +64,11 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
         "method": method.describe(),
     }
     texts = {key: json.dumps(value) for key, value in metadata.items()}
-    storage.write_bytes(path, serialized(*ends, ("images", "probabilities"), texts))
+    storage.write_bytes(path, serialized(source, result, names=("images", "probabilities"), metadata=texts))
 
 
 def _obstacle(method: Method) -> str | None:
+    """Returns the reason why this method cannot be exported, or None if none is known before tracing."""
     views = type(method.views)
     if method.needs.queries:
         return "its answer for one image depends on the other queries"
@@ -83,6 +86,7 @@ def _refusal(method: Method, reason: str) -> UserError:
 
 
 def _resize(views: Center, config: BackboneConfig, size: int) -> dict[str, Any]:
+    """Returns the metadata that tells the file's user how to resize and crop an image."""
     crop_fraction, squash = views.frame(config)
     return {
         "size": size,

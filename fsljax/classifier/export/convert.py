@@ -1,8 +1,8 @@
-"""From a JAX function of one image to an ONNX graph for a batch of them.
+"""Converts a JAX function of one image to an ONNX graph for a batch of images.
 
-jax2onnx does not serve. Its releases after 0.13 need an older Orbax than ours. And 0.13 traces our
-networks only for a fixed batch: a symbolic one stops at `len(x)`, and under `vmap` it fails on `jnp.pad` and
-`jax.image.resize`, with either JAX that we support.
+We cannot use jax2onnx. Its releases after 0.13 need an older Orbax than ours, and 0.13 traces our networks
+only for a fixed batch size. A symbolic batch size fails at `len(x)`, and `vmap` fails on `jnp.pad` and
+`jax.image.resize`, with either version of JAX that we support.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,16 +21,22 @@ _LONGEST_LOOP = 256  # Loops are unrolled.
 
 
 def convert(function: Callable[[jax.Array], jax.Array], shape: Shape, dtype: Any) -> tuple[Node, Node]:
-    """The graph's input and output. Whatever does not depend on the input is computed now."""
+    """Traces `function`, and returns the input and output nodes of its graph.
+
+    Whatever does not depend on the input is computed now, and becomes a constant.
+    """
     traced = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, dtype))
-    (result,) = _run(traced, [source := Node("Input", (), {}, shape, np.dtype(dtype))])
+    source = Node("Input", inputs=(), attributes={}, layout=shape, dtype=np.dtype(dtype))
+    (result,) = _run(traced, [source])
     if not isinstance(result, Node):
         raise Unsupported("nothing of the image")
     return source, reshaped(result, traced.out_avals[0].shape)
 
 
 def _run(program: Any, arguments: Sequence[Value]) -> list[Value]:
-    jaxpr, constants = getattr(program, "jaxpr", program), map(_constant, getattr(program, "consts", ()))
+    """Interprets a jaxpr, closed or not, on nodes and constants, and returns its outputs."""
+    jaxpr = getattr(program, "jaxpr", program)
+    constants = map(_constant, getattr(program, "consts", ()))
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
     def read(variable: Any) -> Value:
@@ -44,7 +50,10 @@ def _run(program: Any, arguments: Sequence[Value]) -> list[Value]:
 
 
 def _needed(jaxpr: Any) -> list[JaxprEqn]:
-    """What no output depends on, such as a learner's `explain`, may use any primitive."""
+    """Returns the equations that the outputs depend on.
+
+    The others, such as those of a learner's `explain`, are therefore free to use unsupported primitives.
+    """
     wanted, kept = set(map(id, jaxpr.outvars)), []
     for eqn in reversed(jaxpr.eqns):
         if not wanted.isdisjoint(map(id, eqn.outvars)):
@@ -55,11 +64,12 @@ def _needed(jaxpr: Any) -> list[JaxprEqn]:
 
 def _constant(x: Any) -> Any:
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return x  # NumPy has no such type, and only other constants come of it.
+        return x  # NumPy has no dtype for random keys, and a key is only used to compute other constants.
     return np.asarray(x, widened(x.dtype))
 
 
 def _apply(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Value]:
+    """Converts one equation: inlines a call, folds constants, unrolls a scan or applies a rule."""
     name, params = eqn.primitive.name, eqn.params
     if name in _CALLS:
         return _run(params["call_jaxpr"] if "call_jaxpr" in params else params["jaxpr"], inputs)
@@ -82,17 +92,16 @@ def _as_traced(x: Any, variable: Any) -> jax.Array:
 
 
 def _unrolled(eqn: Any, operands: list[Operand]) -> list[Value]:
+    """Unrolls a `scan`, whose operands are its constants, then its carry, then the scanned arrays."""
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     if not 0 < length <= _LONGEST_LOOP:
         raise Unsupported(f"a loop of {length} steps")
     # What is scanned over, or stacked, has one more axis outside the loop than in it.
-    whole = sum(x.shape == inner.shape for x, inner in zip(operands, body.in_avals, strict=True))
+    unscanned = sum(x.shape == inner.shape for x, inner in zip(operands, body.in_avals, strict=True))
     carried = sum(x.aval.shape == inner.shape for x, inner in zip(eqn.outvars, body.out_avals, strict=True))
-    fixed, carry = (
-        [x.value for x in operands[: whole - carried]],
-        [x.value for x in operands[whole - carried : whole]],
-    )
-    rows = [_rows(x) for x in operands[whole:]]
+    fixed = [x.value for x in operands[: unscanned - carried]]
+    carry = [x.value for x in operands[unscanned - carried : unscanned]]
+    rows = [_rows(x) for x in operands[unscanned:]]
     found = {}
     for step in range(length)[:: -1 if eqn.params["reverse"] else 1]:
         results = _run(body, [*fixed, *carry, *(row[step] for row in rows)])
@@ -105,9 +114,9 @@ def _unrolled(eqn: Any, operands: list[Operand]) -> list[Value]:
 
 
 def _rows(x: Operand) -> Sequence[Value]:
-    return (
-        pieces(x, 0, [1] * x.shape[0]) if isinstance(x.value, Node) else [np.asarray(row) for row in x.value]
-    )
+    if isinstance(x.value, Node):
+        return pieces(x, 0, [1] * x.shape[0])
+    return [np.asarray(row) for row in x.value]
 
 
 def _stacked(rows: Sequence[Any], shape: Shape) -> Value:

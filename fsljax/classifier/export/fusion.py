@@ -1,4 +1,8 @@
-"""Finds the layers that JAX spells out and ONNX has as one operation, which makes one pass over memory."""
+"""Fuses the primitives of a layer, such as softmax, into one ONNX operation, which reads memory once.
+
+The patterns match the exact expressions that JAX and the backbones compute. A layer that is written
+differently is still exported, but is not fused.
+"""
 
 import math
 from typing import Any
@@ -7,13 +11,13 @@ import numpy as np
 
 from fsljax.classifier.export.graph import Node, Value, node
 
-# A pattern is an operation with its inputs' patterns, a name that stands for one value, or a number.
+# A pattern is a tuple of an operation and its inputs' patterns, a name that captures a value, or a number.
 Pattern = tuple[Any, ...] | str | float
 
 _COMMUTATIVE = {"Add", "Mul", "Max"}
 
 
-def _kept(reduced: Pattern) -> Pattern:
+def _keepdims(reduced: Pattern) -> Pattern:
     return "Reshape", reduced, "kept"
 
 
@@ -21,11 +25,11 @@ def _mean(x: Pattern) -> Pattern:
     return "Div", ("ReduceSum", x, "axes"), "count"
 
 
-_EXP = "Exp", ("Sub", "x", _kept(("Max", ("ReduceMax", "x", "axes"), -math.inf)))
-_SOFTMAX = "Div", _EXP, _kept(("ReduceSum", _EXP, "axes"))
-_CENTRED = "Sub", "x", _kept(_mean("x"))
+_EXP = "Exp", ("Sub", "x", _keepdims(("Max", ("ReduceMax", "x", "axes"), -math.inf)))
+_SOFTMAX = "Div", _EXP, _keepdims(("ReduceSum", _EXP, "axes"))
+_CENTRED = "Sub", "x", _keepdims(_mean("x"))
 _DEVIATION = "Sqrt", ("Add", _mean(("Mul", _CENTRED, _CENTRED)), "epsilon")
-_STANDARD = "Mul", _CENTRED, _kept(("Reciprocal", _DEVIATION))
+_STANDARD = "Mul", _CENTRED, _keepdims(("Reciprocal", _DEVIATION))
 _LAYER_NORM = "Add", ("Mul", _STANDARD, "scale"), "bias"
 _GELU = "Mul", ("Mul", "x", 0.5), ("Add", ("Erf", ("Mul", "x", math.sqrt(0.5))), 1.0)
 _CUBIC = "Mul", ("Add", "x", ("Mul", ("Pow", "x", 3.0), 0.044715)), math.sqrt(2 / math.pi)
@@ -34,7 +38,7 @@ _LEAKY_RELU = "Where", ("GreaterOrEqual", "x", 0.0), "x", ("Mul", "x", "slope")
 
 
 def fused(y: Node) -> Node:
-    """`y` as one operation if it ends such a layer, and otherwise as it is."""
+    """Returns one fused operation if `y` is the last operation of a known layer, and otherwise `y`."""
     if y.dtype != np.float32:
         return y
     if found := _match(("Max", "x", 0.0), y):
@@ -55,6 +59,7 @@ def fused(y: Node) -> Node:
 
 
 def _reduces_last(found: dict[str, Any], y: Node) -> bool:
+    """Returns whether the matched reduction is over the last axis, and keeps that axis with size 1."""
     axes, kept = [len(y.layout)], [0, *y.layout[:-1], 1]
     return found["x"].layout == y.layout and (found["axes"].tolist(), found["kept"].tolist()) == (axes, kept)
 
@@ -68,13 +73,13 @@ def _is_number(x: Any, number: float) -> bool:
 
 
 def _same(x: Value, y: Value) -> bool:
-    if isinstance(x, Node) and isinstance(y, Node):  # Each use of a value reshapes it anew.
+    if isinstance(x, Node) and isinstance(y, Node):  # Each use of a value has its own Reshape node.
         return x is y or (x.op == y.op == "Reshape" and all(map(_same, x.inputs, y.inputs)))
     return isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and np.array_equal(x, y)
 
 
 def _match(pattern: Pattern, x: Any, found: dict[str, Any] | None = None) -> dict[str, Any] | None:
-    """`found` with the values of the pattern's other names, or None."""
+    """Matches `x` against `pattern`. Returns `found` plus the newly captured values, or None on failure."""
     found = found or {}
     if isinstance(pattern, str):
         return found | {pattern: x} if _same(found.get(pattern, x), x) else None

@@ -1,4 +1,4 @@
-"""ONNX operations on what one image gives, and the file that runs them on a batch."""
+"""Builds a graph of ONNX operations, and serialises it. Shapes are those of one image, without the batch."""
 
 import dataclasses
 import hashlib
@@ -14,12 +14,15 @@ from fsljax.core.errors import UserError
 
 Shape = tuple[int, ...]
 
-_OPSET, _IR_VERSION = 20, 9  # The first with Gelu.
+_OPSET, _IR_VERSION = 20, 9  # Opset 20 is the first that has Gelu.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """A tensor that depends on the image. The batch is its first axis, which `layout` leaves out."""
+    """An operation whose result depends on the image.
+
+    `layout` is its shape without the leading batch axis.
+    """
 
     op: str
     inputs: tuple["Node | np.ndarray", ...]
@@ -38,30 +41,35 @@ def integers(values: Any) -> np.ndarray:
 def node(
     op: str, inputs: Sequence[Value], layout: Sequence[int], dtype: Any = None, **attributes: Any
 ) -> Node:
-    """Its type is that of the first input, unless given."""
+    """Creates a node. Its dtype defaults to that of the first input."""
     kind = np.dtype(inputs[0].dtype if dtype is None else dtype)
     return Node(op, tuple(inputs), attributes, tuple(layout), kind)
 
 
 def reshaped(x: Node, layout: Sequence[int]) -> Node:
-    """One Reshape at most, however many follow each other."""
+    """Reshapes `x`, merging consecutive reshapes into one."""
     if x.op == "Reshape" and isinstance(source := x.inputs[0], Node):
         x = source
     return x if x.layout == tuple(layout) else node("Reshape", [x, integers([0, *layout])], layout)
 
 
 def transposed(x: Node, order: Sequence[int]) -> Node:
-    """One Transpose at most, and none if it would move only axes of 1."""
+    """Transposes `x`, merging consecutive transposes. Moving only axes of size 1 needs just a reshape."""
     if x.op == "Transpose" and isinstance(source := x.inputs[0], Node):
         x, order = source, [x.attributes["perm"][axis + 1] - 1 for axis in order]
-    layout, moved = [x.layout[axis] for axis in order], [axis for axis in order if x.layout[axis] != 1]
+    layout = [x.layout[axis] for axis in order]
+    moved = [axis for axis in order if x.layout[axis] != 1]
     if moved == sorted(moved):
         return reshaped(x, layout)
     return node("Transpose", [x], layout, perm=[0, *(axis + 1 for axis in order)])
 
 
 def serialized(source: Node, result: Node, names: tuple[str, str], metadata: Mapping[str, str]) -> bytes:
-    """Equal constants and equal operations are written once, so a tuned backbone shares its matrices."""
+    """Returns the ONNX file of the graph from `source` to `result`, which get the two `names`.
+
+    Equal constants and equal operations are written once, so a tuned backbone shares its unchanged matrices
+    with the original.
+    """
     named: dict[int, str] = {id(source): names[0]}
     constants: dict[Any, onnx.TensorProto] = {}
     operations: dict[str, onnx.NodeProto] = {}
@@ -74,7 +82,7 @@ def serialized(source: Node, result: Node, names: tuple[str, str], metadata: Map
             constants[key] = numpy_helper.from_array(x, f"constant{len(constants)}")
         return constants[key].name
 
-    waiting = [result]  # A deep network would pass Python's limit on recursion.
+    waiting = [result]  # An explicit stack, since a deep network would exceed Python's recursion limit.
     while waiting:
         x = waiting[-1]
         if missing := [y for y in x.inputs if isinstance(y, Node) and id(y) not in named]:
@@ -85,9 +93,10 @@ def serialized(source: Node, result: Node, names: tuple[str, str], metadata: Map
             made = helper.make_node(x.op, inputs, [output], output, **x.attributes)
             named[id(x)] = operations.setdefault(repr((x.op, inputs, x.attributes)), made).output[0]
 
-    if (size := sum(len(tensor.raw_data) for tensor in constants.values())) > onnx.checker.MAXIMUM_PROTOBUF:
+    size = sum(len(tensor.raw_data) for tensor in constants.values())
+    if size > onnx.checker.MAXIMUM_PROTOBUF:
         raise UserError(
-            f"The weights take {size / 1e9:.1f} GB, and an ONNX file holds 2. Use a smaller backbone."
+            f"The weights take {size / 1e9:.1f} GB, and ONNX allows 2 GB. Use a smaller backbone."
         )
     first, last = (
         [helper.make_tensor_value_info(end, helper.np_dtype_to_tensor_dtype(x.dtype), ["batch", *x.layout])]

@@ -1,7 +1,8 @@
-"""JAX's primitives as ONNX operations.
+"""The rules that translate JAX's primitives into ONNX operations.
 
-A rule sees the shapes of a lone image, and leaves their axes of 1 out wherever it can. The batch comes first
-in their place. So [1, height, width, channel] becomes the usual batch of maps, and no rule mixes images.
+A rule sees the shapes for a single image, and drops their axes of size 1 wherever it can. The graph adds a
+leading batch axis instead. So [1, height, width, channel] becomes the usual batch of feature maps, and no
+rule mixes images.
 """
 
 import functools
@@ -20,30 +21,34 @@ from fsljax.classifier.export.graph import Node, Shape, Value, integers, node, r
 
 
 class Unsupported(Exception):
-    """Its text names the operation."""
+    """An operation cannot be written as ONNX. The message names the operation."""
 
 
 class Operand(NamedTuple):
-    value: Value  # A node may have any layout of the same size.
+    """An input of a JAX equation: its node or constant, and the shape that JAX gives it."""
+
+    value: Value  # A node's layout may be any shape with as many elements as `shape`.
     shape: Shape
 
     def laid_out(self, layout: Sequence[int]) -> Any:
+        """Returns the value, reshaped to `layout`."""
         return reshaped(self.value, layout) if isinstance(self.value, Node) else self.value.reshape(layout)
 
     def along(self, axes: Sequence[int]) -> Any:
-        """With these axes in this order. The others must be of 1."""
+        """Returns the value with only these axes, in this order. The other axes must have size 1."""
         kept = sorted(axes)
-        x, order = self.laid_out([self.shape[axis] for axis in kept]), [kept.index(axis) for axis in axes]
+        x = self.laid_out([self.shape[axis] for axis in kept])
+        order = [kept.index(axis) for axis in axes]
         return transposed(x, order) if isinstance(x, Node) else x.transpose(order)
 
 
-Rule = Callable[..., Node | list[Node]]  # From an equation and its operands.
+Rule = Callable[..., Node | list[Node]]  # A rule takes an equation and its operands.
 R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 
 def widened(dtype: Any) -> np.dtype:
-    """The file computes in float32, whatever the network does."""
+    """Maps every floating-point dtype to float32. The file uses float32 even if the network does not."""
     return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype)
 
 
@@ -56,28 +61,30 @@ def _rule(*names: str) -> Callable[[R], R]:
 
 
 def _result(eqn: JaxprEqn) -> Any:
+    """Returns the abstract value, with shape and dtype, of an equation's first output."""
     return eqn.outvars[0].aval
 
 
-def _long(shape: Shape, axes: Sequence[int] | None = None) -> list[int]:
+def _non_unit_axes(shape: Shape, axes: Sequence[int] | None = None) -> list[int]:
     return [axis for axis in (range(len(shape)) if axes is None else axes) if shape[axis] != 1]
 
 
 def _cast(x: Node, dtype: Any) -> Node:
-    if x.dtype == (dtype := widened(dtype)):
+    dtype = widened(dtype)
+    if x.dtype == dtype:
         return x
     return node("Cast", [x], x.layout, dtype, to=helper.np_dtype_to_tensor_dtype(dtype))
 
 
 def _op(op: str, *inputs: Any, dtype: Any = None) -> Node:
-    """Entry by entry. A Python number takes the type of the last node."""
+    """Creates an elementwise operation. A Python number takes the dtype of the last node among the inputs."""
     nodes = [x for x in inputs if isinstance(x, Node)]
     values = [x if isinstance(x, Node | np.ndarray) else np.array(x, nodes[-1].dtype) for x in inputs]
     layout = np.broadcast_shapes(*(x.layout if isinstance(x, Node) else x.shape for x in values))
     return fused(node(op, values, layout, dtype or values[-1].dtype))
 
 
-def _test(op: str) -> Callable[..., Node]:
+def _comparison(op: str) -> Callable[..., Node]:
     return functools.partial(_op, op, dtype=bool)
 
 
@@ -104,13 +111,13 @@ _ENTRYWISE: dict[str, Callable[..., Node]] = {
         for name in ("sign", "sin", "sinh", "sqrt", "sub", "tan", "tanh")
     },
     **{name: _logical(name.title()) for name in ("and", "not", "or", "xor")},
-    "eq": _test("Equal"),
-    "ge": _test("GreaterOrEqual"),
-    "gt": _test("Greater"),
-    "le": _test("LessOrEqual"),
-    "lt": _test("Less"),
-    "ne": lambda x, y: _op("Not", _test("Equal")(x, y)),
-    "is_finite": lambda x: _test("Less")(_op("Abs", x), math.inf),
+    "eq": _comparison("Equal"),
+    "ge": _comparison("GreaterOrEqual"),
+    "gt": _comparison("Greater"),
+    "le": _comparison("LessOrEqual"),
+    "lt": _comparison("Less"),
+    "ne": lambda x, y: _op("Not", _comparison("Equal")(x, y)),
+    "is_finite": lambda x: _comparison("Less")(_op("Abs", x), math.inf),
     "add_any": functools.partial(_op, "Add"),
     "erfc": lambda x: _op("Sub", 1, _op("Erf", x)),
     "exp2": lambda x: _op("Pow", 2, x),
@@ -124,11 +131,14 @@ _ENTRYWISE: dict[str, Callable[..., Node]] = {
 
 
 def _aligned(x: Operand, shape: Shape) -> Value:
-    """Ready to broadcast. A constant is as small as can be, since runtimes fuse only scalars and vectors."""
-    layout = [x.shape[axis] if x.shape else 1 for axis in _long(shape)]
+    """Reshapes an operand so that it broadcasts to `shape`.
+
+    A constant gets as few axes as possible, since runtimes fuse only scalars and vectors.
+    """
+    layout = [x.shape[axis] if x.shape else 1 for axis in _non_unit_axes(shape)]
     if isinstance(x.value, Node):
         return x.laid_out(layout)
-    return x.laid_out(layout[min(_long(tuple(layout)), default=len(layout)) :])
+    return x.laid_out(layout[min(_non_unit_axes(tuple(layout)), default=len(layout)) :])
 
 
 @_rule(*_ENTRYWISE)
@@ -145,13 +155,13 @@ def _clamp(eqn: JaxprEqn, *operands: Operand) -> Node:
 
 @_rule("integer_pow")
 def _integer_pow(eqn: JaxprEqn, x: Operand) -> Node:
-    value, power = x.along(_long(x.shape)), eqn.params["y"]
+    value, power = x.along(_non_unit_axes(x.shape)), eqn.params["y"]
     return _op("Mul", value, value) if power == 2 else _op("Pow", value, power)
 
 
 @_rule("convert_element_type")
 def _convert(eqn: JaxprEqn, x: Operand) -> Node:
-    return _cast(x.along(_long(x.shape)), _result(eqn).dtype)
+    return _cast(x.along(_non_unit_axes(x.shape)), _result(eqn).dtype)
 
 
 @_rule("copy", "device_put", "name", "optimization_barrier", "reduce_precision", "sharding_constraint")
@@ -163,28 +173,30 @@ def _unchanged(eqn: JaxprEqn, *operands: Any) -> list[Node]:
 @_rule("reshape")
 def _reshape(eqn: JaxprEqn, x: Any) -> Node:
     order = eqn.params["dimensions"]
-    return x.along(_long(x.shape, order)) if order else x.value
+    return x.along(_non_unit_axes(x.shape, order)) if order else x.value
 
 
 @_rule("transpose")
 def _transpose(eqn: JaxprEqn, x: Operand) -> Node:
-    return x.along(_long(x.shape, eqn.params["permutation"]))
+    return x.along(_non_unit_axes(x.shape, eqn.params["permutation"]))
 
 
 @_rule("broadcast_in_dim")
 def _broadcast(eqn: JaxprEqn, x: Operand) -> Node:
-    shape, sides = _result(eqn).shape, dict(zip(eqn.params["broadcast_dimensions"], x.shape, strict=True))
-    value, layout = x.laid_out([sides.get(axis, 1) for axis in _long(shape)]), [n for n in shape if n != 1]
+    shape = _result(eqn).shape
+    sides = dict(zip(eqn.params["broadcast_dimensions"], x.shape, strict=True))
+    value = x.laid_out([sides.get(axis, 1) for axis in _non_unit_axes(shape)])
+    layout = [n for n in shape if n != 1]
     return value if list(value.layout) == layout else node("Expand", [value, integers([1, *layout])], layout)
 
 
 def sliced(
     x: Operand, starts: Sequence[int], stops: Sequence[int], steps: Sequence[int] | None = None
 ) -> Node:
-    value, cuts = (
-        x.along(axes := _long(x.shape)),
-        list(zip(starts, stops, steps or [1] * len(starts), strict=True)),
-    )
+    """Slices `x`, given a start, a stop and optionally a step for every axis."""
+    axes = _non_unit_axes(x.shape)
+    value = x.along(axes)
+    cuts = list(zip(starts, stops, steps or [1] * len(starts), strict=True))
     layout = tuple(len(range(*cuts[axis])) for axis in axes)
     if layout == value.layout:
         return value
@@ -198,7 +210,9 @@ def _slice(eqn: JaxprEqn, x: Operand) -> Node:
 
 
 def pieces(x: Operand, axis: int, sizes: Sequence[int]) -> list[Node]:
-    ends, before, after = np.cumsum([0, *sizes]).tolist(), x.shape[:axis], x.shape[axis + 1 :]
+    """Splits `x` along `axis` into pieces of these sizes."""
+    ends = np.cumsum([0, *sizes]).tolist()
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
     return [
         sliced(x, [0] * axis + [end - size] + [0] * len(after), [*before, end, *after])
         for size, end in zip(sizes, ends[1:], strict=True)
@@ -212,7 +226,7 @@ def _split(eqn: JaxprEqn, x: Operand) -> list[Node]:
 
 
 def _batched(x: Value, like: Node) -> Node:
-    """A constant, once for each image."""
+    """Repeats a constant for each image in the batch of `like`. A node already has a batch axis."""
     if isinstance(x, Node):
         return x
     count = node("Shape", [like], (), np.int64, end=1)
@@ -220,9 +234,11 @@ def _batched(x: Value, like: Node) -> Node:
 
 
 def joined(parts: Sequence[Operand], axis: int) -> Node:
-    axes = sorted({axis, *_long(parts[0].shape)})
+    """Concatenates `parts` along `axis`. At least one of them must be a node."""
+    axes = sorted({axis, *_non_unit_axes(parts[0].shape)})
     values = [x.along(axes) for x in parts if x.shape[axis]]
-    like, place = next(x.value for x in parts if isinstance(x.value, Node)), axes.index(axis)
+    like = next(x.value for x in parts if isinstance(x.value, Node))
+    place = axes.index(axis)
     layout = [sum(x.shape[axis] for x in parts) if a == axis else parts[0].shape[a] for a in axes]
     values = [_batched(x, like) for x in values]
     return node("Concat", values, layout, axis=place + 1) if len(values) > 1 else values[0]
@@ -243,25 +259,33 @@ def _stack(eqn: JaxprEqn, *parts: Operand) -> Node:
 def _pad(eqn: JaxprEqn, x: Operand, fill: Operand) -> Node:
     low, high, between = np.array(eqn.params["padding_config"]).T
     if between.any() or min(*low, *high) < 0 or isinstance(fill.value, Node):
-        return _moved(eqn, x, fill)
+        return _as_gather(eqn, x, fill)
     shape = _result(eqn).shape
-    axes = _long(shape)
+    axes = _non_unit_axes(shape)
     pads = integers([0, *low[axes], 0, *high[axes]])
     return node("Pad", [x.along(axes), pads, fill.value], [shape[axis] for axis in axes])
 
 
-# Which operands of these are entries to move. The others say where.
-_MOVED: dict[str, tuple[int, ...]] = {"pad": (0, 1), "dynamic_update_slice": (0, 1), "scatter": (0, 2)}
-_MOVED |= dict.fromkeys(("dynamic_slice", "gather", "rev", "tile"), (0,))
+# These primitives only move elements. The listed operands hold the data, and the others are indices.
+_DATA_OPERANDS: dict[str, tuple[int, ...]] = {
+    "pad": (0, 1),
+    "dynamic_update_slice": (0, 1),
+    "scatter": (0, 2),
+}
+_DATA_OPERANDS |= dict.fromkeys(("dynamic_slice", "gather", "rev", "tile"), (0,))
 
 
-@_rule(*_MOVED.keys() - {"pad"})
-def _moved(eqn: JaxprEqn, *operands: Operand) -> Node:
-    """JAX moves the entries' numbers, which tells one Gather where each entry comes from."""
+@_rule(*_DATA_OPERANDS.keys() - {"pad"})
+def _as_gather(eqn: JaxprEqn, *operands: Operand) -> Node:
+    """Converts a primitive that only moves elements into one Gather.
+
+    Running the primitive in JAX on the elements' indices shows where each output element comes from.
+    """
     name, arguments, parts, count = eqn.primitive.name, [], [], 0
     for place, x in enumerate(operands):
-        if place in _MOVED[name]:
-            arguments.append(count + np.arange(size := math.prod(x.shape), dtype=np.int32).reshape(x.shape))
+        if place in _DATA_OPERANDS[name]:
+            size = math.prod(x.shape)
+            arguments.append(count + np.arange(size, dtype=np.int32).reshape(x.shape))
             parts.append(Operand(x.value, (size,)))
             count += size
         elif isinstance(x.value, Node):
@@ -280,8 +304,10 @@ _REDUCTIONS = {"sum": "Sum", "max": "Max", "min": "Min", "prod": "Prod", "or": "
 
 @_rule(*(f"reduce_{name}" for name in _REDUCTIONS))
 def _reduce(eqn: JaxprEqn, x: Operand) -> Node:
-    value = x.along(axes := _long(x.shape))
-    if not (places := [place + 1 for place, axis in enumerate(axes) if axis in eqn.params["axes"]]):
+    axes = _non_unit_axes(x.shape)
+    value = x.along(axes)
+    places = [place + 1 for place, axis in enumerate(axes) if axis in eqn.params["axes"]]
+    if not places:
         return value
     op = "Reduce" + _REDUCTIONS[eqn.primitive.name.removeprefix("reduce_")]
     layout = [x.shape[axis] for axis in axes if axis not in eqn.params["axes"]]
@@ -291,8 +317,9 @@ def _reduce(eqn: JaxprEqn, x: Operand) -> Node:
 
 @_rule("argmax", "argmin")
 def _arg(eqn: JaxprEqn, x: Operand) -> Node:
-    (axis,), op = eqn.params["axes"], "Arg" + eqn.primitive.name.removeprefix("arg").title()
-    value = x.along([*_long(x.shape, [a for a in range(len(x.shape)) if a != axis]), axis])
+    (axis,) = eqn.params["axes"]
+    op = "Arg" + eqn.primitive.name.removeprefix("arg").title()
+    value = x.along([*_non_unit_axes(x.shape, [a for a in range(len(x.shape)) if a != axis]), axis])
     found = node(op, [_cast(value, np.float32)], value.layout[:-1], np.int64, axis=-1, keepdims=0)
     return _cast(found, _result(eqn).dtype)
 
@@ -306,17 +333,17 @@ def _cumsum(eqn: JaxprEqn, x: Operand) -> Node:
 @_rule("dot_general")
 def _dot(eqn: JaxprEqn, *operands: Operand) -> Node:
     summed, shared = eqn.params["dimension_numbers"]
-    # For each operand, its axes: those that both have, its own, and those that are summed over.
+    # A side is an operand with its batch axes (`both`), free axes (`own`) and contracted axes (`inner`).
     sides: list[Any] = []
     for x, inner, both in zip(operands, summed, shared, strict=True):
         own = [axis for axis in range(len(x.shape)) if axis not in (*inner, *both)]
-        sides.append((x, *(_long(x.shape, axes) for axes in (both, own, inner))))
+        sides.append((x, *(_non_unit_axes(x.shape, axes) for axes in (both, own, inner))))
     swapped = not isinstance(operands[0].value, Node)  # Runtimes want the weights on the right.
     (x, x_both, x_own, x_inner), (y, y_both, y_own, y_inner) = sides[::-1] if swapped else sides
     both, rows, columns = ([z.shape[a] for a in axes] for z, axes in ((x, x_both), (x, x_own), (y, y_own)))
     depth, width = math.prod(x.shape[axis] for axis in x_inner), math.prod(columns)
     left, right = x.along([*x_both, *x_own, *x_inner]), y.along([*y_both, *y_inner, *y_own])
-    # Against a plain matrix, MatMul itself takes all leading axes for rows.
+    # With a constant matrix on the right, MatMul itself treats all leading axes as rows.
     leading = [*both, math.prod(rows)] if both or isinstance(right, Node) else rows
     factors = (
         Operand(left, ()).laid_out([*leading, depth]),
@@ -329,6 +356,7 @@ def _dot(eqn: JaxprEqn, *operands: Operand) -> Node:
 
 
 def _pads(padding: Sequence[Sequence[int]]) -> list[int]:
+    """Reorders JAX's (low, high) pairs as ONNX wants them: all the lows, then all the highs."""
     return np.array(padding).T.ravel().tolist()
 
 
@@ -357,11 +385,11 @@ def _pool(eqn: JaxprEqn, x: Operand) -> Node:
     window, strides, padding = params["window_dimensions"], params["window_strides"], params["padding"]
     space = [a for a in range(len(shape)) if (window[a], strides[a], *padding[a]) != (1, 1, 0, 0)]
     if not space:
-        return x.along(_long(x.shape))
+        return x.along(_non_unit_axes(x.shape))
     dilated = max(*params["base_dilation"], *params["window_dilation"]) > 1
     if dilated or len(space) > 3 or not all(0 <= pad < window[a] for a in space for pad in padding[a]):
         raise Unsupported("pooling that is dilated, over four axes, or padded by a whole window")
-    others = _long(shape, [axis for axis in range(len(shape)) if axis not in space])
+    others = _non_unit_axes(shape, [axis for axis in range(len(shape)) if axis not in space])
     axes, channels = [*others, *space], math.prod(shape[axis] for axis in others)
     value = reshaped(x.along(axes), [channels, *(x.shape[axis] for axis in space)])
     layout, sides = [channels, *(shape[axis] for axis in space)], [window[axis] for axis in space]

@@ -1,4 +1,4 @@
-"""Files on a disk or in a bucket, and the formats that we store in them. See docs/formats.md."""
+"""Reads and writes files on a disk or in a bucket, in the formats that docs/formats.md describes."""
 
 from fsljax.core.storage.files import (
     cache_folder,

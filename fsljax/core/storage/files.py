@@ -1,4 +1,7 @@
-"""Looking up, reading and writing, on a disk or in a bucket. A failure is a StorageError, never absence."""
+"""Looks up, reads and writes files on a disk or in a bucket.
+
+A failed request raises StorageError. It is never mistaken for a missing file.
+"""
 
 import contextlib
 import errno
@@ -26,7 +29,7 @@ _unfinished: set[pathlib.Path] = set()
 
 
 def locate(path: epath.PathLike) -> epath.Path:
-    """An absolute path, or a bucket's URL as it is."""
+    """Returns a local path as an absolute one, with `~` expanded, and a bucket's URL unchanged."""
     return epath.Path(path if in_bucket(path) else os.path.abspath(os.path.expanduser(path)))
 
 
@@ -35,7 +38,10 @@ def in_bucket(path: epath.PathLike) -> bool:
 
 
 def _bucket(path: epath.Path) -> Any:
-    """The client that epath, and so Orbax, uses. Other users of fsspec have their own."""
+    """Returns the fsspec client that epath, and therefore Orbax, uses.
+
+    Other users of fsspec have their own.
+    """
     from etils.epath.backend import fsspec_backend
 
     client = fsspec_backend.fs(path)
@@ -46,7 +52,11 @@ def _bucket(path: epath.Path) -> Any:
 
 
 def is_storage_error(error: BaseException) -> bool:
-    """gcsfs also raises HttpError, ValueError and its own dependencies' errors, so we go by their origin."""
+    """Returns whether an error came from a disk or a bucket.
+
+    Besides OSError, gcsfs raises HttpError, ValueError and its dependencies' errors, so an error also counts
+    if its type or its traceback belongs to gcsfs or fsspec.
+    """
     if isinstance(error, UserError) or not isinstance(error, Exception):
         return isinstance(error, StorageError)
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -62,15 +72,15 @@ def translated(verb: str, path: epath.PathLike) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, UserError) or not is_storage_error(error):
             raise
-        absent = os.strerror(errno.ENOENT) * isinstance(error, FileNotFoundError)
+        absent = os.strerror(errno.ENOENT) if isinstance(error, FileNotFoundError) else ""
         reason = getattr(error, "strerror", None) or absent or str(error) or type(error).__name__
         raise StorageError(f"Cannot {verb} {path}: {' '.join(reason.split()).rstrip('.')}.") from error
 
 
 def look_up(path: epath.PathLike) -> tuple[int, int] | None:
-    """The type (as `stat.S_IFMT` gives it) and size of what is there, or None if nothing is.
+    """Returns the file type (as `stat.S_IFMT` gives it) and size at `path`, or None if nothing is there.
 
-    epath's `is_dir` and `walk` answer "no" to a lost connection or a refusal too.
+    This avoids epath's `is_dir` and `walk`, which also report a lost connection or a refusal as absence.
     """
     path = locate(path)
     with translated("look up", path), contextlib.suppress(*_ABSENT):
@@ -92,12 +102,12 @@ def is_dir(path: epath.PathLike) -> bool:
 
 
 def entries(folder: epath.PathLike) -> tuple[list[str], list[str]]:
-    """The sorted names of a folder's subfolders and of its files. Both are empty if there is no folder."""
+    """Returns the sorted names of a folder's subfolders and of its files. A missing folder has neither."""
     folder = locate(folder)
     found: dict[str, bool] = {}
     with translated("list", folder), contextlib.suppress(*_ABSENT):
         if in_bucket(folder):
-            # A file lists itself, and so does a folder that was made in the Cloud Console.
+            # A file appears in its own listing, and so does a folder made in the Cloud Console.
             itself = str(folder).rpartition("://")[2]
             for about in _bucket(folder).ls(str(folder), detail=True):
                 if (name := about["name"].rstrip("/")) != itself:
@@ -113,11 +123,14 @@ def remove(path: epath.PathLike) -> None:
     """Removes a file, if it is there."""
     path = locate(path)
     with translated("remove", path), contextlib.suppress(FileNotFoundError):
-        (_bucket(path).rm_file if in_bucket(path) else os.remove)(str(path))
+        if in_bucket(path):
+            _bucket(path).rm_file(str(path))
+        else:
+            os.remove(str(path))
 
 
 def read_bytes(path: epath.PathLike, limit: int | None = None) -> bytes:
-    """A whole file, or its first `limit` bytes."""
+    """Reads a whole file, or its first `limit` bytes."""
     file = locate(path)
     with translated("read", path):
         if in_bucket(file):
@@ -128,7 +141,10 @@ def read_bytes(path: epath.PathLike, limit: int | None = None) -> bytes:
 
 @contextlib.contextmanager
 def reading(path: epath.PathLike) -> Iterator[IO[bytes]]:
-    """A bucket's file is fetched whole beforehand, so that no parser takes a lost connection for damage."""
+    """Opens a file as a binary stream.
+
+    A file in a bucket is downloaded whole first, so that no parser mistakes a lost connection for damage.
+    """
     file = locate(path)
     with contextlib.ExitStack() as stack:
         with translated("read", path):
@@ -141,14 +157,15 @@ def reading(path: epath.PathLike) -> Iterator[IO[bytes]]:
 
 
 def cache_folder() -> pathlib.Path:
-    """For what can be made again."""
+    """Returns the user's folder for files that fsljax can make or download again."""
     return pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fsljax").expanduser()
 
 
 def local_copy(path: epath.PathLike, version: str | None = None) -> pathlib.Path:
-    """A local file as it is. A bucket's is fetched into the user's cache, once however many processes ask.
+    """Returns a local path to the file, first downloading it into the user's cache if it is in a bucket.
 
-    `version` must change whenever the content does. Without one, the bucket is asked for it.
+    The file is downloaded only once, however many processes ask for it. `version` must change whenever the
+    content does. By default it is the version that the bucket reports.
     """
     path = locate(path)
     if not in_bucket(path):
@@ -173,9 +190,10 @@ def local_copy(path: epath.PathLike, version: str | None = None) -> pathlib.Path
 
 @contextlib.contextmanager
 def writing(path: epath.PathLike, text: bool = False) -> Iterator[IO[Any]]:
-    """A stream whose content appears at `path` whole, or not at all. A pipe or a device gets it as it comes.
+    """Opens a stream for an atomic write: the content appears at `path` whole, or not at all.
 
-    Text is UTF-8 in any locale, and a file's name that is not UTF-8 keeps its bytes.
+    A pipe or a device instead receives the content as it is written. Text is encoded as UTF-8 in any locale,
+    and a file name in the text that is not UTF-8 keeps its bytes.
     """
     file = locate(path)
     how: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""} if text else {}
@@ -193,7 +211,10 @@ def write_bytes(path: epath.PathLike, content: bytes) -> None:
 
 
 def standard_stream(path: epath.PathLike) -> int | None:
-    """1 or 2 if `path` is where standard output or error goes, as /dev/stdout is even after `>> log`."""
+    """Returns 1 or 2 if `path` is the target of standard output or error, and otherwise None.
+
+    This recognises /dev/stdout even after `>> log` has made it a regular file.
+    """
     for descriptor in 1, 2:
         with contextlib.suppress(OSError):
             if os.path.samestat(os.stat(path), os.fstat(descriptor)):
@@ -203,7 +224,10 @@ def standard_stream(path: epath.PathLike) -> int | None:
 
 @contextlib.contextmanager
 def _uploading(path: epath.Path) -> Iterator[int]:
-    """An object appears whole. But gcsfs's streams commit what they have when an error closes them."""
+    """Yields the descriptor of a temporary file, and uploads the file if the block succeeds.
+
+    An upload is atomic, whereas gcsfs's streams commit what they have when an error closes them.
+    """
     with tempfile.NamedTemporaryFile(delete=False) as local, _temporary(pathlib.Path(local.name)):
         yield local.fileno()
         _bucket(path).put_file(local.name, str(path))
@@ -211,6 +235,7 @@ def _uploading(path: epath.Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _descriptor(path: epath.Path) -> Iterator[int]:
+    """Yields a descriptor for writing to a standard stream, a pipe or device, or a regular local file."""
     if standard := standard_stream(path):
         yield standard
     elif (found := look_up(path)) and found[0] != stat.S_IFREG:
@@ -223,16 +248,18 @@ def _descriptor(path: epath.Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _replacing(target: pathlib.Path) -> Iterator[int]:
-    if (old := target.exists()) and not os.access(target, os.W_OK):
+    """Yields the descriptor of a temporary file, and renames the file to `target` if the block succeeds."""
+    existed = target.exists()
+    if existed and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "It is read-only")
     target.parent.mkdir(parents=True, exist_ok=True)
-    mode = 0o600 if old else 0o666
+    mode = 0o600 if existed else 0o666
     with _temporary(target.with_name(f".{uuid.uuid4().hex}.partial")) as partial:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            if old:
+            if existed:
                 _copy_permissions(target, partial)
             yield file.fileno()
-            os.fsync(file)  # Or a power cut can leave the new name on a file of zeros.
+            os.fsync(file)  # Without this, a power cut can leave the new name on a file of zeros.
         partial.replace(target)
 
 
@@ -254,13 +281,17 @@ def discard_unfinished() -> None:
 
 
 def _copy_permissions(old: pathlib.Path, new: pathlib.Path) -> None:
-    """As far as we may: only root gives a file away, and some mounted disks have no permissions."""
+    """Gives `new` the owner, group and permissions of `old`, as far as the system allows.
+
+    Only root may change a file's owner, and some mounted disks have no permissions.
+    """
     status = old.stat()
     for owner in (-1, status.st_gid), (status.st_uid, -1):
         with contextlib.suppress(OSError):
             os.chown(new, *owner)
     with contextlib.suppress(OSError):
-        shutil.copystat(old, new)  # With the access control list.
+        shutil.copystat(old, new)  # This also copies the access control list.
         os.utime(new)
-        if new.stat().st_gid != status.st_gid:  # Another group may do only what everyone may.
+        # The group could not be kept, so the new group gets only the permissions that everyone has.
+        if new.stat().st_gid != status.st_gid:
             new.chmod(status.st_mode & ~stat.S_IRWXG | (status.st_mode & stat.S_IRWXO) << 3)

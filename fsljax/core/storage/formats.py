@@ -1,4 +1,7 @@
-"""Our stored formats: JSON and npz that carry a version and a checksum. Format 1 had no checksum."""
+"""Reads and writes JSON and npz files that carry a format version and a checksum.
+
+Format 1 had no checksum.
+"""
 
 import json
 import zipfile
@@ -15,11 +18,12 @@ FORMAT = 2
 
 
 def damaged(path: epath.PathLike, reason: str) -> DamagedFile:
+    """Returns the error to raise for a damaged file."""
     return DamagedFile(f"{path} is damaged: {reason}. Restore it from a copy, or make it again.")
 
 
 class Stored(dict[str, Any]):
-    """What was read from a file. To ask for a key that it lacks is an error that names the file."""
+    """A dictionary that was read from a file. A missing key raises an error that names the file."""
 
     path: epath.PathLike = "A stored file"
 
@@ -34,32 +38,37 @@ class Stored(dict[str, Any]):
 
 
 def checksum(array: Any) -> str:
-    """The CRC-32 of an array's type, shape and values."""
+    """Returns the CRC-32 of an array's dtype, shape and values."""
     array = np.asarray(array)
     start = zlib.crc32(f"{array.dtype} {array.shape}".encode())
     return f"{zlib.crc32(array.ravel().view(np.uint8).data, start):08x}"
 
 
 def _json_checksum(content: dict[str, Any]) -> str:
-    """Of the values, so that other indentation or line ends do no harm."""
+    """Returns the CRC-32 of the parsed values, so that indentation and line endings do not affect it."""
     return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
 
 def sealed(content: dict[str, Any], indent: int | None = None) -> str:
-    """JSON with the format's version, and a checksum that covers the version too."""
+    """Returns `content` as JSON with the format version and a checksum, which also covers the version."""
     content = {"format": FORMAT} | {k: v for k, v in content.items() if k not in ("format", "checksum")}
     return json.dumps(content | {"checksum": _json_checksum(json.loads(json.dumps(content)))}, indent=indent)
 
 
 def unsealed(text: str | bytes, path: epath.PathLike, advice: str = "") -> dict[str, Any]:
-    """The checked content of `sealed` text, or of format 1's. Its version stays, under "format"."""
+    """Parses and checks the JSON that `sealed` wrote, or JSON of format 1.
+
+    The result keeps the version, under "format". `advice` is added to the message if the checksum is wrong.
+    """
     try:
         content = json.loads(text, object_hook=lambda values: Stored.of(path, values))
     except (ValueError, RecursionError) as error:
         raise damaged(path, "its JSON cannot be parsed") from error
-    # Before the version is believed, since a flipped bit makes a 3 of a 2. Later formats must keep this rule.
+    # The checksum is checked before the version, since one flipped bit turns a 2 into a 3. Later formats must
+    # therefore keep this checksum.
     if isinstance(content, dict) and "checksum" in content:
-        if content.pop("checksum") not in (None, _json_checksum(content)):  # No accident makes it null.
+        # A null checksum marks a deliberate edit. Accidental damage would not produce one.
+        if content.pop("checksum") not in (None, _json_checksum(content)):
             raise DamagedFile(f"{damaged(path, 'its checksum does not match')}{advice}")
     elif check_format(content, path)["format"] > 1:
         raise damaged(path, "it lacks its checksum")
@@ -67,6 +76,7 @@ def unsealed(text: str | bytes, path: epath.PathLike, advice: str = "") -> dict[
 
 
 def check_format(content: Any, path: epath.PathLike) -> dict[str, Any]:
+    """Returns `content` if it has a format version that this release can read, and otherwise raises."""
     if not isinstance(content, dict) or not isinstance(content.get("format"), int) or content["format"] < 1:
         raise DamagedFile(f"{path} is damaged, or was not written by fsljax: it has no format version.")
     if content["format"] > FORMAT:
@@ -83,7 +93,7 @@ def read_json(path: epath.PathLike) -> dict[str, Any]:
 
 
 def write_arrays(path: epath.PathLike, kind: str, header: dict[str, Any], **arrays: Any) -> None:
-    """An npz file whose entry `header` holds JSON, with each array's checksum. Nothing in it needs pickle."""
+    """Writes an npz file that needs no pickle. Its entry `header` is JSON, with each array's checksum."""
     arrays = {name: np.asarray(array) for name, array in arrays.items()}
     text = sealed({"kind": kind, **header, "checksums": {name: checksum(a) for name, a in arrays.items()}})
     with files.writing(path) as stream:
@@ -91,7 +101,10 @@ def write_arrays(path: epath.PathLike, kind: str, header: dict[str, Any], **arra
 
 
 def read_npz(path: epath.PathLike, kind: str) -> dict[str, np.ndarray]:
-    """The arrays of any npz file, ours or not, checked as far as the zip format allows."""
+    """Reads the arrays of any npz file, including another program's, and verifies the zip checksums.
+
+    `kind` is used only in error messages.
+    """
     with files.reading(path) as stream:
         try:
             _check_zip(stream)
@@ -99,8 +112,9 @@ def read_npz(path: epath.PathLike, kind: str) -> dict[str, np.ndarray]:
                 return Stored.of(path, dict(stored))
         except MemoryError:
             raise
-        except Exception as error:  # zipfile has many, from OSError to NotImplementedError.
-            if "allow_pickle" in str(error):  # NumPy's refusal, as of the strings in a pandas column.
+        except Exception as error:  # zipfile raises many types, from OSError to NotImplementedError.
+            # NumPy refused an array of objects, such as the strings of a pandas column.
+            if "allow_pickle" in str(error):
                 raise DamagedFile(
                     f"{path} holds Python objects, and loading those could run code. Save it again with "
                     "only arrays of numbers or text, such as `labels.astype(str)`."
@@ -109,7 +123,10 @@ def read_npz(path: epath.PathLike, kind: str) -> dict[str, np.ndarray]:
 
 
 def _check_zip(stream: IO[bytes]) -> None:
-    """NumPy can stop reading short of an entry's CRC, and a comment of the wrong length hides entries."""
+    """Raises BadZipFile for damage that NumPy would miss.
+
+    NumPy can stop reading before it reaches an entry's CRC, and a damaged comment length hides entries.
+    """
     with zipfile.ZipFile(stream) as archive:
         entries = archive.infolist()
         overlap = len({entry.header_offset for entry in entries}) < len(entries)
@@ -118,6 +135,7 @@ def _check_zip(stream: IO[bytes]) -> None:
 
 
 def read_arrays(path: epath.PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Returns the header and arrays of a file from `write_arrays`, after checking its kind and checksums."""
     arrays = read_npz(path, kind)
     if "header" not in arrays:
         raise DamagedFile(f"{path} is damaged, or is not an fsljax {kind} file.")

@@ -1,4 +1,4 @@
-"""The check, before long work, that an output can be written and will destroy nothing."""
+"""Checks, before long work starts, that an output can be written and will overwrite nothing unrelated."""
 
 import codecs
 import os
@@ -9,13 +9,15 @@ from etils import epath
 from fsljax.core.errors import StorageError, UserError
 from fsljax.core.storage import files, formats
 
-_OF_A_RUN = ("results", "bank.", "config.json", "data.json", "metrics.jsonl")
+_RUN_FILE_PREFIXES = ("results", "bank.", "config.json", "data.json", "metrics.jsonl")
 
 
 def check_replaceable(path: epath.PathLike | None, kind: str | None = None, start: str | None = None) -> None:
-    """An output may replace an empty file or an earlier one of its `kind`, and with no `kind` only the first.
+    """Raises UserError unless an output may be written to `path`.
 
-    Text is known by its `start`, an npz file by its header, and JSON by a key or a "kind" of that name.
+    An output may replace an empty file or, if `kind` is given, an earlier file of that kind. A text file is
+    recognised by beginning with `start`, an npz file by its header, and a JSON file by having `kind` as a key
+    or as the value of "kind".
     """
     if not path:
         return
@@ -32,9 +34,9 @@ def check_replaceable(path: epath.PathLike | None, kind: str | None = None, star
         return
     if kind is None:
         raise UserError(f"{path} exists. Choose another name, or remove it.")
-    if not start and file.name.startswith(_OF_A_RUN) and files.exists(file.parent / "data.json"):
+    if not start and file.name.startswith(_RUN_FILE_PREFIXES) and files.exists(file.parent / "data.json"):
         raise UserError(f"{path} belongs to the run in {file.parent}. Choose another name.")
-    if not _is_ours(file, kind, start):
+    if not _is_of_kind(file, kind, start):
         raise UserError(f"{path} exists and is not an fsljax {kind} file. Choose another name.")
 
 
@@ -47,8 +49,8 @@ def _check_writable(file: epath.Path, path: epath.PathLike) -> None:
             raise StorageError(f"Cannot write {path}: {place} is read-only.")
 
 
-def _is_ours(file: epath.Path, kind: str, start: str | None) -> bool:
-    head = files.read_bytes(file, 1024).removeprefix(codecs.BOM_UTF8)  # A spreadsheet adds one.
+def _is_of_kind(file: epath.Path, kind: str, start: str | None) -> bool:
+    head = files.read_bytes(file, 1024).removeprefix(codecs.BOM_UTF8)  # Spreadsheets add a byte order mark.
     if start:
         return head.replace(b"\r\n", b"\n").startswith(start.encode())
     try:

@@ -1,4 +1,4 @@
-"""Stored results as tables of methods by shots."""
+"""Turns stored results into tables with a line for each method and a column for each shot."""
 
 from fsljax.report.table.entries import read_entries
 from fsljax.report.table.formats import FORMATS

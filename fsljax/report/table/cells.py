@@ -1,4 +1,4 @@
-"""One method at one shot, over its seeds, and its difference from another."""
+"""Pools the results of one method at one shot over seeds, and compares them with another method's."""
 
 import dataclasses
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from fsljax.report.table.entries import Entry
 
 
 class Difference(NamedTuple):
+    """A difference in accuracy, with the half-width of its 95% interval."""
+
     mean: float
     ci95: float
     paired: bool
@@ -20,22 +22,28 @@ class Difference(NamedTuple):
 
 @dataclasses.dataclass
 class Cell:
+    """The results of one backbone recipe and method at one shot, which differ only in their seeds."""
+
     entries: list[Entry] = dataclasses.field(default_factory=list)
 
     def add(self, entry: Entry) -> None:
-        """The same weights on the same episodes count once."""
+        """Adds an entry, unless the cell has one with the same weights and the same seed of episodes.
+
+        Of two such entries, the cell prefers one that has per-episode accuracies.
+        """
 
         def draw(entry: Entry) -> tuple[object, ...]:
             return entry.protocol.get("weights_fingerprint"), entry.protocol["seed"]
 
-        twin = next((i for i, other in enumerate(self.entries) if draw(other) == draw(entry)), None)
-        if twin is None:
+        duplicate = next((i for i, other in enumerate(self.entries) if draw(other) == draw(entry)), None)
+        if duplicate is None:
             self.entries.append(entry)
-        elif entry.scored and not self.entries[twin].scored:
-            self.entries[twin] = entry
+        elif entry.scored and not self.entries[duplicate].scored:
+            self.entries[duplicate] = entry
 
     @property
     def trainings(self) -> int:
+        """The number of distinct training seeds."""
         return len({entry.recipe.seed for entry in self.entries})
 
     @property
@@ -51,26 +59,36 @@ class Cell:
 
     @property
     def spread(self) -> float | None:
+        """The sample standard deviation over seeds, or None if there is only one seed."""
         return float(self.by_seed.std(ddof=1)) if len(self.by_seed) > 1 else None
 
     @property
     def ci95(self) -> float:
-        """Over episodes, of a typical seed."""
+        """The half-width of the 95% interval over episodes, averaged over the entries."""
         return float(np.mean([entry.row["ci95"] for entry in self.entries]))
 
     def minus(self, other: "Cell") -> Difference:
-        mean, ours, theirs = self.accuracy - other.accuracy, self._in_order(), other._in_order()
+        """Returns this cell's accuracy minus the other's, with the first of these intervals that applies.
+
+        If the cells share their seeds and episodes, the interval is paired over seeds or, for a single entry,
+        is the paired interval that its results file stores. If both have several seeds, it is Welch's
+        interval. If all entries have per-episode accuracies on the same episodes, it is paired over episodes.
+        Otherwise the cells' own intervals are combined as independent.
+        """
+        mean = self.accuracy - other.accuracy
+        ours, theirs = self._in_order(), other._in_order()
         if _seeds(ours) == _seeds(theirs) and all(map(_same_episodes, ours, theirs)):
             if len(self.by_seed) > 1:
-                return Difference(mean, mean_and_interval(self.by_seed - other.by_seed)[1], True, "seeds")
+                _, ci95 = mean_and_interval(self.by_seed - other.by_seed)
+                return Difference(mean, ci95, paired=True, over="seeds")
             if len(ours) == 1 and ours[0].row.get("paired") and _stored_pair(ours[0], theirs[0]):
-                return Difference(mean, ours[0].row["paired"]["ci95"], True, "episodes")
+                return Difference(mean, ours[0].row["paired"]["ci95"], paired=True, over="episodes")
         if len(self.by_seed) > 1 and len(other.by_seed) > 1:
-            return Difference(mean, _welch(self.by_seed, other.by_seed), False, "seeds")
+            return Difference(mean, _welch(self.by_seed, other.by_seed), paired=False, over="seeds")
         if all(entry.scored and _same_episodes(entry, ours[0]) for entry in ours + theirs) and ours[0].scored:
             a, b = (np.mean([e.scored.accuracies for e in side if e.scored], 0) for side in (ours, theirs))
-            return Difference(mean, mean_and_interval(a - b)[1], True, "episodes")
-        return Difference(mean, float(np.hypot(self.ci95, other.ci95)), False, "episodes")
+            return Difference(mean, mean_and_interval(a - b)[1], paired=True, over="episodes")
+        return Difference(mean, float(np.hypot(self.ci95, other.ci95)), paired=False, over="episodes")
 
     def _in_order(self) -> list[Entry]:
         return sorted(self.entries, key=lambda entry: (entry.recipe.seed or 0, entry.protocol["seed"]))
@@ -87,11 +105,12 @@ def _same_episodes(a: Entry, b: Entry) -> bool:
 
 
 def _stored_pair(entry: Entry, baseline: Entry) -> bool:
+    """Returns whether the paired difference that `entry` stores was taken against `baseline`."""
     return entry.file == baseline.file and entry.row["paired"]["against"] == baseline.row["method"]
 
 
 def _welch(a: Float[np.ndarray, " n"], b: Float[np.ndarray, " m"]) -> float:
-    """Half the width of the 95% interval for the difference of two independent samples' means."""
+    """Returns the half-width of Welch's 95% interval for the difference of two independent means."""
     counts = np.array([len(a), len(b)])
     variances = np.array([a.var(ddof=1), b.var(ddof=1)]) / counts
     if not variances.any():

@@ -1,4 +1,4 @@
-"""Rows of results files, each with what decides whether it may be pooled or paired with another."""
+"""Reads the rows of results files, with the facts that decide which rows may be pooled or paired."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ _NOT_RECIPE = ("eval.", "runtime.", "data.path")
 
 
 class Recipe(NamedTuple):
-    """How a backbone was made. Backbones are seeds of one recipe if all of their `facts` agree."""
+    """How a backbone was made. Backbones whose `facts` all agree are seeds of one recipe."""
 
     name: str
     facts: dict[str, Any]
@@ -31,12 +31,16 @@ class Recipe(NamedTuple):
 
 
 class Scored(NamedTuple):
-    episodes: str  # A digest of their images and labels.
+    """A method's accuracy on each episode, which allows paired comparisons across files."""
+
+    episodes: str  # A digest of the episodes' image indices and labels.
     accuracies: Float[np.ndarray, " episode"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
+    """One row of a results file, with its protocol and the recipe of its backbone."""
+
     file: epath.Path
     row: results.Row
     protocol: dict[str, Any]
@@ -46,16 +50,21 @@ class Entry:
 
 
 def read_entries(paths: Sequence[str]) -> list[Entry]:
+    """Reads every row of these results files, and of the results files in these runs' folders."""
     return [entry for path in paths for file in _files(path) for entry in _entries(file)]
 
 
 def _files(path: str) -> list[epath.Path]:
-    if not storage.exists(place := storage.locate(path)):
+    place = storage.locate(path)
+    if not storage.exists(place):
         raise UserError(f"There is no run or results file {path}.")
     if not storage.is_dir(place):
         return [place]
-    first, later = next(names := Run(place).results_files()), itertools.takewhile(storage.exists, names)
-    if not (files := [first] * storage.exists(first) + list(later)):
+    names = Run(place).results_files()
+    first = next(names)
+    files = [first] if storage.exists(first) else []
+    files.extend(itertools.takewhile(storage.exists, names))
+    if not files:
         raise UserError(f"{path} holds no results.json. Finish the run, or name a file that --json wrote.")
     return files
 
@@ -76,10 +85,11 @@ def _entries(file: epath.Path) -> Iterator[Entry]:
 
 
 def _recipe(file: epath.Path, backbone: str, weights: str | None) -> Recipe:
-    """That of the run which ended with these weights. Any other backbone is a recipe of its own."""
+    """Returns the recipe of the run that ended with these weights. Any other backbone is its own recipe."""
     for folder in file.parent, backbone:
         with contextlib.suppress(UserError):
-            final = next((run := Run(folder)).results_files())
+            run = Run(folder)
+            final = next(run.results_files())
             if (
                 weights
                 and run.exists()
@@ -91,13 +101,18 @@ def _recipe(file: epath.Path, backbone: str, weights: str | None) -> Recipe:
                 facts |= {
                     f"{name} images": split["fingerprint"] for name, split in run.data()["splits"].items()
                 }
-                return Recipe(config.name + f":{config.preset}" * bool(config.preset), facts, config.seed)
+                recipe = f"{config.name}:{config.preset}" if config.preset else config.name
+                return Recipe(recipe, facts, config.seed)
     return Recipe(backbone, {"weights": weights or backbone})
 
 
 def _scored(file: epath.Path, rows: Sequence[results.Row]) -> Sequence[Scored | None]:
-    """From the episodes that lie beside the results, if they are really theirs."""
-    if not storage.exists(stored := file.with_name(f"{file.stem}-episodes.npz")):
+    """Reads each row's per-episode accuracies from the episodes file beside the results.
+
+    Every row gets None if that file is missing or comes from another evaluation.
+    """
+    stored = file.with_name(f"{file.stem}-episodes.npz")
+    if not storage.exists(stored):
         return [None] * len(rows)
     header, arrays = storage.read_arrays(stored, "episodes")
     if header["rows"] != [{"method": row["method"], "shot": row["shot"]} for row in rows] or any(

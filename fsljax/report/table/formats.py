@@ -1,4 +1,4 @@
-"""Tables as Markdown, CSV and LaTeX."""
+"""Formats tables as Markdown, CSV and LaTeX."""
 
 import csv
 import io
@@ -31,9 +31,10 @@ def as_latex(tables: Sequence[Table]) -> str:
 
 
 def as_csv(tables: Sequence[Table]) -> str:
-    """A line for each method and shot, with one number a column."""
+    """Returns CSV with a line for each method and shot, and one value in each column."""
     records = [record for table in tables for record in _records(table)]
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerow(records[0])
     for record in records:
         writer.writerow(
@@ -51,20 +52,27 @@ FORMATS: dict[str, Callable[[Sequence[Table]], str]] = {
 
 
 def _grid(table: Table) -> list[list[str]]:
-    """The header, then the lines."""
-    several, compared = len({line.backbone for line in table.lines}) > 1, len(table.lines) > 1
-    grid = [["backbone"] * several + ["method"]]
+    """Returns the text of every cell: first the header, and then each line."""
+    several_backbones = len({line.backbone for line in table.lines}) > 1
+    compared = len(table.lines) > 1
+    header = ["backbone", "method"] if several_backbones else ["method"]
     for shot in table.shots:
-        grid[0] += [results.shot_name(shot)] + ["vs first"] * compared
+        header.append(results.shot_name(shot))
+        if compared:
+            header.append("vs first")
+    grid = [header]
     for line in table.lines:
-        cells = [line.backbone] * several + [line.method + " (transductive)" * line.rows[0]["transductive"]]
+        method = line.method + (" (transductive)" if line.rows[0]["transductive"] else "")
+        cells = [line.backbone, method] if several_backbones else [method]
         for shot in table.shots:
-            cells += [_figure(line.cells.get(shot))] + [_gap(table.difference(line, shot))] * compared
+            cells.append(_accuracy_text(line.cells.get(shot)))
+            if compared:
+                cells.append(_difference_text(table.difference(line, shot)))
         grid.append(cells)
     return grid
 
 
-def _figure(cell: Cell | None) -> str:
+def _accuracy_text(cell: Cell | None) -> str:
     if cell is None:
         return ""
     if cell.spread is None:
@@ -73,22 +81,28 @@ def _figure(cell: Cell | None) -> str:
     return f"{cell.accuracy:.2f} ± {cell.spread:.2f} sd ({len(cell.by_seed)} {kind})"
 
 
-def _gap(gap: Difference | None) -> str:
-    return f"{gap.mean:+z.2f} ± {gap.ci95:.2f} ({'un' * (not gap.paired)}paired {gap.over})" if gap else ""
+def _difference_text(gap: Difference | None) -> str:
+    if gap is None:
+        return ""
+    pairing = "paired" if gap.paired else "unpaired"
+    return f"{gap.mean:+z.2f} ± {gap.ci95:.2f} ({pairing} {gap.over})"
 
 
 def _caption(table: Table) -> str:
-    rows, backbones = table.rows, {line.backbone for line in table.lines}
-    first, counts = rows[0], " / ".join(dict.fromkeys(f"{row['episodes']:,}" for row in rows))
-    about = (
-        f"{'synthetic, ' * first.get('synthetic', False)}split: {first['split']}, images: {table.fingerprint}"
-    )
+    first = table.rows[0]
+    backbones = {line.backbone for line in table.lines}
+    counts = " / ".join(dict.fromkeys(f"{row['episodes']:,}" for row in table.rows))
+    synthetic = "synthetic, " if first.get("synthetic") else ""
+    about = f"{synthetic}split: {first['split']}, images: {table.fingerprint}"
+    with_backbone = f" with {min(backbones)}" if len(backbones) == 1 else ""
+    episodes = "disjoint episodes" if first.get("disjoint") else "episodes"
     sentences = [
-        f"On {first.get('data')} ({about}){f' with {min(backbones)}' * (len(backbones) == 1)}:",
-        f"{results.describe_episodes(first)}, {counts} {'disjoint ' * first.get('disjoint', False)}episodes.",
+        f"On {first.get('data')} ({about}){with_backbone}:",
+        f"{results.describe_episodes(first)}, {counts} {episodes}.",
         "Accuracy in %, ± the 95% interval over episodes, or the standard deviation (sd) over seeds.",
-        "A difference has a 95% interval over what it names." * (len(table.lines) > 1),
     ]
+    if len(table.lines) > 1:
+        sentences.append("A difference has a 95% interval over the seeds or episodes named beside it.")
     for line in table.lines:
         for row in line.rows:
             if row.get("seen_in_training"):
@@ -101,9 +115,12 @@ def _caption(table: Table) -> str:
 
 
 def _records(table: Table) -> Iterator[dict[str, Any]]:
+    """Yields the CSV's columns for each method and shot."""
     for line in table.lines:
         for shot, cell in line.cells.items():
-            row, gap, first = cell.entries[0].row, table.difference(line, shot), table.lines[0]
+            row = cell.entries[0].row
+            gap = table.difference(line, shot)
+            first = table.lines[0]
             yield {
                 **{name: row.get(name) for name in ("data", "split", "synthetic")},
                 "data_fingerprint": table.fingerprint,

@@ -1,4 +1,4 @@
-"""Which entries share a table, and which a line. Only seeds are ever pooled."""
+"""Groups entries into tables and lines. Entries are pooled only if they differ in nothing but seeds."""
 
 import dataclasses
 import json
@@ -13,11 +13,13 @@ from fsljax.report.table.cells import Cell, Difference
 from fsljax.report.table.entries import Entry
 
 Facts = dict[str, Any]
-_NAMED = 3  # Differing settings that a label spells out.
+_MAX_DIFFERENCES = 3  # The most differing settings that a label spells out.
 
 
 @dataclasses.dataclass(frozen=True)
 class Line:
+    """The results of one backbone recipe with one method."""
+
     backbone: str
     method: str
     cells: dict[int | None, Cell]  # By shot.
@@ -43,13 +45,15 @@ class Table:
         return sorted({shot for line in self.lines for shot in line.cells}, key=lambda shot: shot or 0)
 
     def difference(self, line: Line, shot: int | None) -> Difference | None:
-        """From the first line."""
+        """Returns `line` minus the first line at this shot, or None if there is nothing to compare."""
         first = self.lines[0]
         both = line is not first and shot in line.cells and shot in first.cells
         return line.cells[shot].minus(first.cells[shot]) if both else None
 
 
 def tabulate(entries: Sequence[Entry]) -> list[Table]:
+    """Returns a table for each set of images and kind of episode among the entries."""
+
     def setting(entry: Entry) -> Facts:
         kind = results.describe_episodes(entry.row), entry.row.get("disjoint", False), entry.row["split"]
         return {"data": entry.protocol["data_fingerprint"], "kind": kind}
@@ -58,22 +62,26 @@ def tabulate(entries: Sequence[Entry]) -> list[Table]:
 
 
 def _lines(entries: Sequence[Entry]) -> list[Line]:
-    lines, recipes = [], _groups(entries, lambda entry: entry.recipe.facts)
+    lines = []
+    recipes = _groups(entries, lambda entry: entry.recipe.facts)
     backbones = _labels([(own[0].recipe.name, own[0].recipe.facts) for own in recipes])
     for backbone, of_recipe in zip(backbones, recipes, strict=True):
         methods = _groups(of_recipe, _method_facts)
         labels = _labels([(own[0].row["method"], _method_facts(own[0])) for own in methods])
         for label, of_method in zip(labels, methods, strict=True):
-            lines.append(line := Line(backbone, label, {}))
+            line = Line(backbone, label, {})
+            lines.append(line)
             for entry in of_method:
                 line.cells.setdefault(entry.row["shot"], Cell()).add(entry)
     return lines
 
 
 def _method_facts(entry: Entry) -> Facts:
+    """Returns everything about an entry's method that must agree for two entries to share a line."""
     row, tuned = entry.row, "validation_trials" in entry.row
     facts = {"method": row["method"], "size": entry.protocol.get("input_resolution")}
-    # How many disjoint episodes fit depends on the shot, and what tuning chose on the seed too.
+    # Two things are left out: the number of disjoint episodes, which depends on the shot, and the settings
+    # that tuning chose, which also depend on the seed.
     facts |= {"episodes": None if row.get("disjoint") else row["episodes"], "repeats": row.get("repeats", 1)}
     facts |= settings.flatten({"views": row["params"]["views"]} if tuned else row["params"])
     parts: list[Any] = [
@@ -87,6 +95,7 @@ def _method_facts(entry: Entry) -> Facts:
 
 
 def _groups(entries: Iterable[Entry], facts: Callable[[Entry], Facts]) -> list[list[Entry]]:
+    """Groups the entries that have equal `facts`, in order of first appearance."""
     groups: dict[str, list[Entry]] = {}
     for entry in entries:
         groups.setdefault(json.dumps(facts(entry), sort_keys=True), []).append(entry)
@@ -94,12 +103,14 @@ def _groups(entries: Iterable[Entry], facts: Callable[[Entry], Facts]) -> list[l
 
 
 def _labels(things: Sequence[tuple[str, Facts]]) -> list[str]:
-    """Each name and, where several things have it, what sets them apart."""
+    """Returns a unique label for each name and its facts. Equal names get the facts that tell them apart."""
     labels: list[str] = []
     for name, facts in things:
         namesakes = [other for other_name, other in things if other_name == name]
         differing = [f"{k}={v}" for k, v in facts.items() if any(other.get(k) != v for other in namesakes)]
-        shown = differing[:_NAMED] + [f"{len(differing) - _NAMED} more"] * (len(differing) > _NAMED)
+        shown = differing[:_MAX_DIFFERENCES]
+        if len(differing) > _MAX_DIFFERENCES:
+            shown.append(f"{len(differing) - _MAX_DIFFERENCES} more")
         label = f"{name} ({', '.join(shown)})" if shown else name
         labels.append(f"{label} no. {len(labels) + 1}" if label in labels else label)
     return labels

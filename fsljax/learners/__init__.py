@@ -1,4 +1,7 @@
-"""Few-shot methods under one contract. Importing a method's file registers its name."""
+"""Few-shot methods that share one interface, which `contract.py` defines.
+
+Importing a method's module registers its name.
+"""
 
 from fsljax.learners import (  # noqa: F401
     adapt,

@@ -1,4 +1,17 @@
-"""The default of `predict`. docs/predict.md gives the evidence for each of its choices."""
+"""`adapt`, the default method of `predict`: linear discriminant analysis on several layers of a backbone.
+
+The backbone stays frozen, and everything is estimated from the support set:
+
+1. An image is described by several vectors, called layers here: summaries of intermediate feature maps (see
+   `models/readouts.py`), and last the backbone's output feature. Each is scaled to unit length.
+2. Each layer gets a weight that says how well it separates the support's classes, relative to the output
+   feature. Early layers help on images that are unlike natural photos, but can be distracted by backgrounds.
+3. The weighted layers are concatenated, and a Gaussian classifier with one shared, shrunk covariance is
+   fitted to them (see `methods/discriminant.py`).
+4. A query's score for a class falls with the logarithm of its Mahalanobis distance to that class.
+
+docs/predict.md gives the evidence for these choices.
+"""
 
 from typing import ClassVar, NamedTuple
 
@@ -12,46 +25,64 @@ from fsljax.learners.task import Rows, Task
 from fsljax.methods.discriminant import Discriminant, fit_discriminant, layer_weights, likeness
 from fsljax.methods.sphere import normalize
 
-_SHARPNESS = 7.5  # With one photo a class, this makes the softmax of the scores about as sure as it is right.
+# At one shot, this value makes the confidence of the scores' softmax about equal to its accuracy.
+_INVERSE_TEMPERATURE = 7.5
 
 
 class Adapted(NamedTuple):
-    layers: Float[Array, " layer"]  # The weight of each.
+    """The fitted state of `Adapt`."""
+
+    layers: Float[Array, " layer"]  # The weight of each layer's squared distances. The last is 1.
     discriminant: Discriminant
 
 
 @register("adapt")
 class Adapt(Learner):
-    """A discriminant on several layers, which discounts what varies within the support's classes."""
+    """Fits a linear discriminant to several layers of the backbone."""
 
-    shrinkage: Positive = 0.001
-    needs, normalizes, logits = Needs(readouts=True), True, True
+    shrinkage: Positive = 0.001  # The share of the total variance that is added to the covariance's diagonal.
+    needs = Needs(readouts=True)
+    normalizes = True
+    logits = True
     implies: ClassVar = {"views": "whole"}
 
     def fit(self, task: Task) -> Adapted:
-        # Of the backbone's own feature: after a transform that centres it, no photos are alike.
-        prior = likeness(task.support.readouts[-1], task.labels) / 2
+        # With few shots, a prior decides the weights: the more alike the output feature finds all the
+        # images, the more the earlier layers count. The prior uses the untransformed feature, because a
+        # transform that centres the features would drive their mean cosine to zero.
+        untransformed_features = task.support.readouts[-1]
+        prior = likeness(untransformed_features, task.labels) / 2
         weights = layer_weights(_layers(task.support), task.labels, task.way, prior)
-        x = _joined(task.support, weights)
+        x = _concatenated(task.support, weights)
         return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage))
 
     def score(self, state: Adapted, query: Rows) -> Scores:
-        # Ratios of distances, not differences: a query that is far from every class is sure of none.
-        to_classes, _ = state.discriminant.distances(_joined(query, state.layers))
-        # The more layers share a distance, the less it varies, and the more a small lead means.
-        return -_SHARPNESS * state.layers.sum() ** 0.25 * jnp.log(to_classes)
+        to_classes, _ = state.discriminant.distances(_concatenated(query, state.layers))
+        # The logarithm makes the softmax depend on ratios of distances and not on their differences, so a
+        # query that is far from every class gets low confidence. A distance that is summed over more layers
+        # varies less, so a small lead means more, and the scale grows with the layers' total weight.
+        return -_INVERSE_TEMPERATURE * state.layers.sum() ** 0.25 * jnp.log(to_classes)
 
     def familiarity(self, state: Adapted, query: Rows) -> Float[Array, " query"]:
-        # An odd photo of a known class is far from its mean too, but further still from the centre.
-        to_classes, to_centre = state.discriminant.distances(_joined(query, state.layers), shrunk=False)
-        expected = 1 + 1 / jnp.maximum(state.discriminant.shots, 1)  # A mean of few photos is itself off.
+        """Returns minus the squared distance to the nearest class, over the distance to the support's mean.
+
+        An unusual image of a known class is far from its class's mean too, but it is further still from the
+        mean of the whole support. The ratio therefore tells it from an image of an unknown class.
+        """
+        to_classes, to_centre = state.discriminant.distances(_concatenated(query, state.layers), shrunk=False)
+        # The error of a mean of n images inflates the expected squared distance to it by 1 + 1/n.
+        expected = 1 + 1 / jnp.maximum(state.discriminant.shots, 1)
         return -(to_classes / expected).min(1) / jnp.sqrt(to_centre)
 
 
 def _layers(rows: Rows) -> list[Float[Array, "row _"]]:
-    # The last readout is the feature, before the method's transform has acted on it.
-    return [normalize(x) for x in (*rows.readouts[:-1], rows.features)]
+    """Returns the summaries of the intermediate maps and then the output feature, each at unit length."""
+    # The last readout is the untransformed output feature. `rows.features` takes its place, so that the
+    # method's transform has an effect.
+    intermediate = rows.readouts[:-1]
+    return [normalize(x) for x in (*intermediate, rows.features)]
 
 
-def _joined(rows: Rows, weights: Float[Array, " layer"]) -> Float[Array, "row dim"]:
+def _concatenated(rows: Rows, weights: Float[Array, " layer"]) -> Float[Array, "row dim"]:
+    """Concatenates the layers, scaled so that each one's squared distances are multiplied by its weight."""
     return jnp.concatenate([x * jnp.sqrt(w) for x, w in zip(_layers(rows), weights, strict=True)], axis=1)

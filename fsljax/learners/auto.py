@@ -1,4 +1,4 @@
-"""The transform that validation classes choose."""
+"""`auto`, which stands for whichever transform is most accurate on the validation classes."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,8 @@ from fsljax.learners.contract import Needs, Transform
 from fsljax.learners.tcpr import SupportTcpr, Tcpr
 from fsljax.learners.transforms import Power, SimpleShot, Standardized, UnitLength
 
-_SHARES = (0.003, 0.01, 0.03, 0.1, 0.26, 0.5, 1.0)  # Of the bank, as k. The paper's is 0.26.
+# The values of TCPR's k that are tried, as shares of the bank's size. The paper's k is a share of 0.26.
+_SHARES = (0.003, 0.01, 0.03, 0.1, 0.26, 0.5, 1.0)
 
 
 @register("auto")
@@ -19,7 +20,7 @@ class Auto(Transform):
     needs = Needs(validation=True, solver=False)
 
     def candidates(self, shot: int) -> Sequence[Transform]:
-        """All are inductive. Ties go to the earlier one, and so to no transform."""
+        """Returns inductive transforms only. `l2` comes first, because a tie goes to the earlier one."""
         plain = [UnitLength(), Power(), Standardized(), SupportTcpr()]
         if self.given.bank is None:
             return plain

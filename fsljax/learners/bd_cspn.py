@@ -15,14 +15,21 @@ from fsljax.methods.sphere import normalize
 
 
 class Rectified(NamedTuple):
+    """The prototypes after rectification, and the shift that moves the queries onto the support."""
+
     prototypes: Float[Array, "way dim"]
-    shift: Float[Array, " dim"]  # For the unit queries.
+    shift: Float[Array, " dim"]  # Added to each query's unit feature.
     present: Bool[Array, " way"]
 
 
 def rectify(task: Task, scale: float) -> Rectified:
-    """A prototype averages its support and the queries nearest it, with weights exp(scale · cosine)."""
-    support, query, real = normalize(task.support.features), normalize(task.query.features), task.query.real
+    """Shifts the queries so that their mean is the support's, and recomputes the prototypes with them.
+
+    Each query is pseudo-labelled with its nearest class. A prototype is then the mean of its class's support
+    rows and queries, weighted by exp(scale · cosine with the class's mean).
+    """
+    support, query = normalize(task.support.features), normalize(task.query.features)
+    real = task.query.real
     shift = support.sum(0) / task.support.real.sum() - query.sum(0) / real.sum()
     x = jnp.concatenate([support, query + shift])
     similarity = jnp.where(task.present, cosines(x, task.class_means(support)), -2)
@@ -33,10 +40,11 @@ def rectify(task: Task, scale: float) -> Rectified:
 
 @register("bd-cspn")
 class BdCspn(Learner):
-    """BD-CSPN: shifts the queries onto the support, and lets them join the prototypes."""
+    """BD-CSPN shifts the queries onto the support, and refines the prototypes with them."""
 
     scale: Weight = 10.0  # The paper's ε.
-    needs, normalizes = Needs(queries=True, solver=False), True
+    needs = Needs(queries=True, solver=False)
+    normalizes = True
 
     def fit(self, task: Task) -> Rectified:
         return rectify(task, self.scale)

@@ -1,4 +1,8 @@
-"""Distribution Calibration (Yang et al. 2021), which borrows the spread of similar base classes."""
+"""Distribution Calibration (Yang et al. 2021), which borrows the covariance of similar base classes.
+
+Each support feature defines a Gaussian, from itself and from the statistics of its nearest base classes.
+Logistic regression is fitted to the support and to samples from those Gaussians.
+"""
 
 from typing import Annotated, ClassVar, NamedTuple, Self
 
@@ -17,17 +21,20 @@ from fsljax.methods.logistic_many import fit_logistic_on_many
 from fsljax.methods.prototypes import squared_distances
 from fsljax.methods.transforms import power_transform
 
-_CHUNK = 50  # Samples drawn at once. How many a row needs depends on its class's size, which is traced.
+# Samples are drawn in chunks of a static size, because the number that a row needs depends on its class's
+# size, which is traced.
+_CHUNK = 50
 
 
 class Gaussians(NamedTuple):
-    """Of the base classes. A covariance is `factor.T @ factor`."""
+    """The mean and covariance of each base class. A covariance is `factor.T @ factor`."""
 
     means: Float[Array, "base dim"]
     factors: Float[Array, "base rank dim"]
 
     @classmethod
     def of(cls, bank: Float[np.ndarray, "image dim"], labels: Int[np.ndarray, " image"]) -> Self:
+        """Estimates a Gaussian for each class of the bank."""
         counts, dim = np.unique(labels, return_counts=True)[1], bank.shape[1]
         means = np.zeros((len(counts), dim), np.float32)
         factors = np.zeros((len(counts), min(counts.max(), dim), dim), np.float32)
@@ -40,34 +47,40 @@ class Gaussians(NamedTuple):
 
 @register("calibration")
 class Calibration(Learner):
-    """Distribution Calibration: logistic regression on samples spread like the nearest base classes."""
+    """Distribution Calibration fits logistic regression to samples spread like similar base classes."""
 
-    samples: Annotated[int, Between(0, 10_000)] = 750  # For each class.
-    neighbours: Annotated[int, Between(1, 100)] = 2
+    samples: Annotated[int, Between(0, 10_000)] = 750  # The number drawn for each class.
+    neighbours: Annotated[int, Between(1, 100)] = 2  # The number of base classes for each support row.
     alpha: Weight = 0.21  # Added to every entry of the covariance.
-    exponent: Positive = 0.5
-    c: Positive = 1.0
+    exponent: Positive = 0.5  # The exponent of the power transform.
+    c: Positive = 1.0  # The inverse strength of the L2 penalty.
     base: ClassVar[Gaussians] = UNDECLARED
-    needs, implies, traced = Needs(bank=True), {"transform": "raw"}, ("base",)
+    needs = Needs(bank=True)
+    implies: ClassVar = {"transform": "raw"}
+    traced = ("base",)
 
     def bind(self, given: Given) -> Self:
         return self.replace(base=Gaussians.of(np.asarray(given.bank), np.asarray(given.bank_labels)))
 
     def fit(self, task: Task) -> Affine:
-        # One task's samples take megabytes, and fill a device without the help of other tasks.
+        # Under `vmap` the tasks run in turn. One task's samples take megabytes, and keep a device busy.
         return sequential_vmap(type(self)._fit)(self, task)
 
     def score(self, state: Affine, query: Rows) -> Scores:
         return state(power_transform(query.features, self.exponent))
 
     def augmented(self, task: Task) -> tuple[Float[Array, "n dim"], Int[Array, " n"]]:
-        """The transformed support, then the samples, and their labels. Padding is zero, and labelled -1."""
+        """Returns the power-transformed support followed by the samples, and the labels of both.
+
+        Rows of padding are zero, and are labelled -1.
+        """
         x, real = power_transform(task.support.features, self.exponent), task.support.real
         count = min(self.neighbours, len(self.base.means))
         nearest = jax.lax.top_k(-squared_distances(x, self.base.means), count)[1]
         means = (self.base.means[nearest].sum(1) + x) / (count + 1)
-        each = real * (self.samples // jnp.maximum(task.shots, 1))[task.labels]
-        ends, ranks = each.cumsum(), real.cumsum()
+        per_row = real * (self.samples // jnp.maximum(task.shots, 1))[task.labels]
+        ends = per_row.cumsum()  # Where each row's samples end in the output.
+        ranks = real.cumsum()  # Keys come from a row's rank among the real rows, so padding changes no draw.
 
         def draw_row(row: Array, drawn: Array) -> Array:
             factor = self.base.factors[nearest[row]].reshape(-1, x.shape[1]) / count**0.5
@@ -76,12 +89,12 @@ class Calibration(Learner):
             def draw_chunk(chunk: Array, drawn: Array) -> Array:
                 z = jax.random.normal(jax.random.fold_in(key, chunk), (_CHUNK, 1 + len(factor)), x.dtype)
                 fresh = means[row] + self.alpha**0.5 * z[:, :1] + z[:, 1:] @ factor
-                # The next row overwrites what is drawn beyond this row's number.
+                # The last chunk may hold too many samples. The next row overwrites the excess.
                 return jax.lax.dynamic_update_slice_in_dim(
-                    drawn, fresh, ends[row] - each[row] + chunk * _CHUNK, 0
+                    drawn, fresh, ends[row] - per_row[row] + chunk * _CHUNK, 0
                 )
 
-            return jax.lax.fori_loop(0, -(-each[row] // _CHUNK), draw_chunk, drawn)
+            return jax.lax.fori_loop(0, -(-per_row[row] // _CHUNK), draw_chunk, drawn)
 
         slots = task.way * self.samples + _CHUNK
         drawn = jax.lax.fori_loop(0, len(x), draw_row, jnp.zeros((slots, x.shape[1]), x.dtype))

@@ -1,4 +1,9 @@
-"""The contract that evaluation, validation, `predict` and saved classifiers all hold a method to."""
+"""The interface that every few-shot method implements.
+
+Evaluation, validation during training, `predict` and saved classifiers all use a method through it. A
+`Learner` fits a state to a task's support set, and then scores queries with that state. A `Transform` changes
+the features before the learner sees them, and `Chain` joins the two. `driver.py` runs them.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -17,16 +22,21 @@ Scores = Float[Array, "query way"]
 
 
 class Needs(NamedTuple):
-    """All that a driver asks of a learner or a transform."""
+    """Declares which optional inputs a learner or a transform uses, and how it may be scheduled.
 
-    views: bool = False  # It compares single views, and not only their pooled feature.
-    readouts: bool = False  # `Rows.readouts`.
-    pixels: bool = False  # `Rows.pixels` and `given.backbone`. Episodes then run one at a time.
-    queries: bool = False  # `Task.query`, which makes the method transductive.
-    bank: bool = False  # `given.bank`.
-    validation: bool = False  # It stands for its `candidates`, of which validation classes choose one.
-    solver: bool = True  # It may loop long or call LAPACK. Without, a CPU runs small chunks side by side.
-    trained: bool = False  # `given.trained`, which an objective has trained from `first_weights`.
+    The caller prepares only what is declared. `a | b` combines the needs of two parts.
+    """
+
+    views: bool = False  # Uses the feature of each view, and not only the pooled feature.
+    readouts: bool = False  # Uses `Rows.readouts`, the features of several layers of the backbone.
+    pixels: bool = False  # Uses `Rows.pixels` and `given.backbone`. Episodes then run one at a time.
+    queries: bool = False  # Uses `Task.query` in `fit`, which makes the method transductive.
+    bank: bool = False  # Uses `given.bank`, the features of the base (training) classes.
+    validation: bool = False  # Is replaced by the one of its `candidates` that is best on validation classes.
+    # May run a long loop or call a LAPACK routine, so calls must not overlap. False promises neither, and
+    # lets a CPU run small chunks of episodes in parallel threads.
+    solver: bool = True
+    trained: bool = False  # Uses `given.trained`, which an objective has trained from `first_weights`.
 
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(*(ours or theirs for ours, theirs in zip(self, other, strict=True)))
@@ -35,35 +45,49 @@ class Needs(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Given:
-    """What all episodes share. It stays outside `vmap`, and outside the state."""
+    """The resources that all episodes share. A learner finds them in `self.given`.
+
+    They are not batched by `vmap`, and are not part of the fitted state. An array or a backbone that `Needs`
+    does not ask for is None.
+    """
 
     bank: Float[Array, "base dim"] = UNDECLARED  # Raw features of the base classes' images.
     bank_labels: Int[Array, " base"] = UNDECLARED
     backbone: Backbone = UNDECLARED
-    bank_way: int = dataclasses.field(default=0, metadata={"static": True})
-    trained: Mapping[str, Array] = UNDECLARED  # The weights that the backbone carries, if any.
+    bank_way: int = dataclasses.field(default=0, metadata={"static": True})  # The number of base classes.
+    trained: Mapping[str, Array] = UNDECLARED  # Learner weights that were trained with the backbone.
 
 
 class Step(Part):
-    """`fit` sees one task and returns a state, which must be arrays. It runs under `jit` and `vmap`."""
+    """The base class of `Learner` and `Transform`: a part of a method that is fitted to each task."""
 
     needs: ClassVar[Needs] = Needs()
     given: ClassVar[Given] = Given()
     traced: ClassVar[tuple[str, ...]] = ("given",)
 
     def fit(self, task: Task) -> Any:
+        """Returns the state fitted to one task, which must be a pytree of arrays.
+
+        This method runs under `jit` and `vmap`.
+        """
         return ()
 
     def bind(self, given: Given) -> Self:
-        """Called once, outside `jit`. A setting whose default depends on the bank is resolved here."""
+        """Returns a copy that holds the shared resources in `given`.
+
+        This method is called once, outside `jit`. Override it to resolve a default that depends on the bank.
+        """
         return self.replace(given=given)
 
     def first_weights(self, dim: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """Where `given.trained` starts: vectors and matrices, whose names begin with the part's."""
+        """Returns the initial values of `given.trained`, for features of width `dim`.
+
+        Each value is a vector or a matrix, and each name begins with the name of this part.
+        """
         return {}
 
     def candidates(self, shot: int) -> Sequence["Step"]:
-        """What `auto` tries in its place on validation classes."""
+        """Returns the alternatives to this part that `auto` compares on validation classes."""
         return ()
 
 
@@ -71,39 +95,50 @@ class Learner(Step):
     """A few-shot classifier."""
 
     kinds = Registry("classifier")
-    normalizes: ClassVar[bool] = False  # It scales features to unit length itself, which spares `l2`.
-    logits: ClassVar[bool] = False  # The softmax of its scores is about right, so calibration starts there.
+    # True if the learner scales features to unit length itself, so that the `l2` transform can be skipped.
+    normalizes: ClassVar[bool] = False
+    # True if the softmax of the scores is already roughly calibrated. Temperature scaling then starts there.
+    logits: ClassVar[bool] = False
 
     def score(self, state: Any, query: Rows) -> Scores:
-        """The highest wins. Classes that have no support row may get any score."""
+        """Returns a score for each query and class. The class with the highest score is the prediction.
+
+        A class that has no support row may get any score, because the driver replaces it with -inf.
+        """
         raise NotImplementedError
 
     def explain(self, state: Any, query: Rows) -> Int[Array, "query way"] | None:
-        """The view of each query that counted most for each class, if one did."""
+        """Returns the index of the query's view that counted most for each class, or None if none did."""
         return None
 
     def familiarity(self, state: Any, query: Rows) -> Float[Array, " query"] | None:
-        """Low for a query of none of the classes. Without it, `predict` takes a cosine with their means."""
+        """Returns an in-distribution score, which is low for a query that belongs to none of the classes.
+
+        If this method returns None, `predict` uses the query's largest cosine with a class mean.
+        """
         return None
 
     def stand_in(self) -> "Learner | None":
-        """A cheaper learner with scores of the same scale, for `predict` to cross-validate in its place."""
+        """Returns a cheaper learner for `predict` to cross-validate in place of this one, or None.
+
+        The scores of the two learners must have the same scale.
+        """
         return None
 
 
 class Transform(Step):
-    """A change of the features, before a classifier sees them."""
+    """A transformation of the features, applied before a classifier sees them."""
 
     kinds = Registry("transform")
-    only_normalizes: ClassVar[bool] = False
+    only_normalizes: ClassVar[bool] = False  # True if `apply` does nothing but scale to unit length.
 
     def apply(self, state: Any, rows: Rows) -> Rows:
-        """Most often `rows.mapped(function)`."""
+        """Returns the transformed rows, usually as `rows.mapped(function)`."""
         raise NotImplementedError
 
 
 class Chain(Learner):
-    """A transform and then a classifier."""
+    """A learner that applies a transform, and then passes the result to a classifier."""
 
     transform: Transform
     classifier: Learner
@@ -126,6 +161,7 @@ class Chain(Learner):
 
     def fit(self, task: Task) -> Any:
         state = self.transform.fit(task)
+        # `task.query` is None unless the method is transductive.
         support, query = (rows and self._apply(state, rows) for rows in (task.support, task.query))
         task = dataclasses.replace(task, support=support, query=query)
         return {"transform": state, "classifier": self.classifier.fit(task)}
@@ -140,8 +176,9 @@ class Chain(Learner):
         return self.classifier.familiarity(state["classifier"], self._apply(state["transform"], query))
 
     def stand_in(self) -> Learner | None:
-        return (cheaper := self.classifier.stand_in()) and self.replace(classifier=cheaper)
+        cheaper = self.classifier.stand_in()
+        return self.replace(classifier=cheaper) if cheaper else None
 
     def _apply(self, state: Any, rows: Rows) -> Rows:
-        needless = self.transform.only_normalizes and self.classifier.normalizes
-        return rows if needless else self.transform.apply(state, rows)
+        redundant = self.transform.only_normalizes and self.classifier.normalizes
+        return rows if redundant else self.transform.apply(state, rows)

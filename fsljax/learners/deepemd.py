@@ -1,4 +1,4 @@
-"""DeepEMD (Zhang et al. 2020), with an image's views as its nodes."""
+"""DeepEMD (Zhang et al. 2020), with an image's views as the nodes of the transport problem."""
 
 from typing import Annotated, ClassVar
 
@@ -16,24 +16,29 @@ from fsljax.methods.transport import best_flow
 
 Nodes = Float[Array, "way view dim"]
 _BATCH = 4
-_FLOATS = 2**18  # Of the solver's bases at once, so that they stay in a CPU's cache.
+_FLOATS = 2**18  # The size of the simplex bases that are held at once, chosen to stay in a CPU's cache.
 
 
 @register("deepemd")
 class DeepEmd(Learner):
-    """DeepEMD: the best transport between the views of a query and of a class."""
+    """DeepEMD scores the optimal transport between the views of a query and those of a class."""
 
-    epochs: Annotated[int, Between(0, 10_000)] = 100  # Of the class's nodes on a support of several shots.
+    epochs: Annotated[int, Between(0, 10_000)] = 100  # For training the classes' nodes. Unused at one shot.
     learning_rate: Positive = 100.0
     scale: Positive = 12.5
     needs = Needs(views=True, solver=False)
     implies: ClassVar = {"views": "crops", "transform": "raw"}
 
     def fit(self, task: Task) -> Nodes:
-        """The paper's structured fully connected layer."""
+        """Returns each class's nodes, which are the paper's structured fully connected layer.
+
+        The nodes start as the class's mean of each view. With more than one shot, SGD then trains them on the
+        support.
+        """
         views, present = task.support.views, task.present
         start = task.class_means(views)
-        if task.buckets[0][1] == 1 or not self.epochs:
+        _, most_shots = task.buckets[0]
+        if most_shots == 1 or not self.epochs:
             return start
 
         def loss(nodes: Nodes, batch: Array, targets: Array, shares: Array) -> Array:
@@ -54,10 +59,14 @@ class DeepEmd(Learner):
 
 
 def _similarity(images: Float[Array, "image view dim"], classes: Nodes) -> Float[Array, "image way"]:
-    """The mean cosine under the best flow. A node weighs as much as it agrees with the other side's mean."""
-    ours = jnp.einsum("ivd,cd->icv", images, classes.mean(1))
-    theirs = jnp.einsum("id,cwd->icw", images.mean(1), classes)
-    supply, demand = (w / w.sum(-1, keepdims=True) for w in (jax.nn.relu(w) + 1e-3 for w in (ours, theirs)))
+    """Returns the mean cosine between the nodes of each image and each class, under the optimal flow.
+
+    A node's weight grows with its dot product with the mean node of the other side.
+    """
+    image_weights = jnp.einsum("ivd,cd->icv", images, classes.mean(1))
+    class_weights = jnp.einsum("id,cwd->icw", images.mean(1), classes)
+    positive = (jax.nn.relu(w) + 1e-3 for w in (image_weights, class_weights))
+    supply, demand = (w / w.sum(-1, keepdims=True) for w in positive)
     centred = (normalize(x - x.mean(-1, keepdims=True)) for x in (images, classes))
     cosines = jnp.einsum("ivd,cwd->icvw", *centred)
     return (cosines * best_flow(cosines, supply, demand)).sum((2, 3))

@@ -1,4 +1,14 @@
-"""Runs any learner: pads its input to a few shapes, so that little is compiled, and masks its output."""
+"""Runs any learner on a task.
+
+JAX compiles a function again for each new shape of its input, and real tasks come in many shapes. The driver
+hides this from learners. It describes a task by rounded sizes (`Shape`), zeroes the rows of padding before
+`fit`, and sets the scores of classes that have no support row to -inf after `score`.
+
+There are two ways in:
+
+- `answer` fits and scores one episode. Evaluation and episodic training call it under `jit` and `vmap`.
+- `Fitted` pads one support set, fits it once, and scores queries as they arrive. `predict` uses it.
+"""
 
 import copy
 import dataclasses
@@ -19,83 +29,146 @@ from fsljax.learners.task import UNDECLARED, Rows, Task
 
 logger = logging.getLogger(__name__)
 
-_BLOCK = 64  # Queries in every call but that for a lone one, so that little is compiled.
-# On a CPU, LAPACK's routines wait for XLA's threads, and two callers can hold them all.
-_ALONE = threading.Lock()
+# Queries are scored in blocks of a fixed size, so that any number of them shares one compiled program.
+_QUERY_BLOCK = 64
+_PIXEL_QUERY_BLOCK = 8  # For a learner that runs the backbone on each query.
+# Five shots are the most that SOC searches exactly, so classes this small are not bucketed with those of six
+# to eight rows.
+_SMALL_CLASS = 5
+# On a CPU, LAPACK's routines wait for XLA's threads. Two concurrent callers can occupy all of those threads
+# and deadlock, so only one fit or score runs at a time.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Shape(NamedTuple):
-    """The static part of a `Task`."""
+    """The static sizes of a `Task`. Tasks of one shape and one number of rows can share a compiled program.
 
-    way: int
-    buckets: tuple[tuple[int, int], ...]
-    even: bool = False
+    `Task.map_classes` needs a static size for each class. Padding every class to the largest would waste time
+    and memory, so classes of similar size are grouped into buckets, and each is padded to its bucket's size.
+    For example, classes of 40, 33, 9, 5, 1 and 1 rows give the buckets `((2, 48), (1, 9), (3, 5))`: two
+    classes of at most 48 rows, one of at most 9, and three of at most 5.
+    """
+
+    way: int  # The number of classes, including any that have no row.
+    buckets: tuple[tuple[int, int], ...]  # Pairs of (number of classes, most rows in each), largest first.
+    even: bool = False  # True if all classes have the same size and there is no padding.
 
     @classmethod
     def of(cls, labels: Int[np.ndarray, "task row"], way: int) -> "Shape":
-        """One that serves all of these tasks."""
-        cells = (labels + way * np.arange(len(labels))[:, None])[labels >= 0]
-        shots = np.bincount(cells, minlength=way * len(labels)).reshape(-1, way)
-        sizes, buckets, done = np.sort(shots).max(0)[::-1].tolist(), [], 0
-        while done < way:
-            # Five shots are the most that SOC searches exactly, so they are not padded to eight.
-            above = 0 if sizes[done] <= 5 else max(2 ** ((sizes[done] - 1).bit_length() - 1), 5)
-            stop = min(padded(sum(size > above for size in sizes), 1), way) if above else way
-            buckets.append((stop - done, max(padded(sizes[done], 16), 1)))
-            done = stop
-        return cls(way, tuple(buckets), bool((shots * way == labels.shape[1]).all()))
+        """Returns one shape that is large enough for each of the tasks. A label of -1 marks padding."""
+        tasks, rows = labels.shape
+        # Numbering the classes of all tasks consecutively lets one `bincount` count the rows of each.
+        class_ids = (labels + way * np.arange(tasks)[:, None])[labels >= 0]
+        shots = np.bincount(class_ids, minlength=way * tasks).reshape(-1, way)  # [task, way]
+        # No task's n-th largest class has more than `sizes[n]` rows.
+        sizes = np.sort(shots, axis=1).max(axis=0)[::-1].tolist()
+        even = bool((shots * way == rows).all())
+        return cls(way=way, buckets=_buckets(sizes), even=even)
+
+
+def _buckets(sizes: list[int]) -> tuple[tuple[int, int], ...]:
+    """Groups class sizes, given in descending order, into pairs of (number of classes, most rows in each).
+
+    A bucket starts at the largest class that is left, and takes the classes that exceed the next lower power
+    of two. The small classes that then remain share one last bucket. Both numbers of a pair are rounded up,
+    so that similar tasks get the same buckets.
+    """
+    way = len(sizes)
+    buckets = []
+    start = 0
+    while start < way:
+        largest = sizes[start]
+        if largest <= _SMALL_CLASS:
+            stop = way
+        else:
+            lower_power_of_two = 2 ** ((largest - 1).bit_length() - 1)
+            threshold = max(lower_power_of_two, _SMALL_CLASS)
+            classes_above = sum(size > threshold for size in sizes)  # This includes the earlier buckets.
+            stop = min(padded(classes_above, exact=1), way)
+        most_rows = max(padded(largest, exact=16), 1)
+        buckets.append((stop - start, most_rows))
+        start = stop
+    return tuple(buckets)
 
 
 class Answers(NamedTuple):
+    """The results of `Learner.score`, `Learner.explain` and `Learner.familiarity` for some queries."""
+
     scores: Float[np.ndarray, "query way"]
-    views: Int[np.ndarray, "query way"] | None  # From `Learner.explain`.
-    familiarity: Float[np.ndarray, " query"] | None
+    views: Int[np.ndarray, "query way"] | None  # The view of the query that counted most for each class.
+    familiarity: Float[np.ndarray, " query"] | None  # Low for a query that belongs to none of the classes.
 
 
 def padded(count: int, exact: int = 0) -> int:
-    """The next of 2, 3, 4, 6, 8, 12, 16, 24..., or `count` itself up to `exact`."""
-    return count if count <= exact else count + -count % 2 ** max(count.bit_length() - 2, 0)
+    """Rounds `count` up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24..., unless it is at most `exact`."""
+    if count <= exact:
+        return count
+    step = 2 ** max(count.bit_length() - 2, 0)  # Rounding up to a multiple of this leaves two leading bits.
+    return count + -count % step
 
 
 def nan_scores(method: str) -> UserError:
+    """Returns the error to raise when a method's scores hold NaN."""
     return UserError(f"{method} gives NaN scores on these features. Check the method's settings.")
 
 
 def answer(learner: Learner, task: Task) -> Scores:
-    """One whole task with its queries, to be run under `jit` and `vmap`."""
-    return _score(learner, *_fit(learner, task, task.query), task.query)[0]
+    """Fits `learner` to the task and returns the scores of its queries. Call it under `jit` and `vmap`."""
+    state, present = _fit(learner, task, task.query)
+    scores, _, _ = _score(learner, state, present, task.query)
+    return scores
 
 
 def _fit(learner: Learner, task: Task, query: Rows) -> tuple[Any, Bool[Array, " way"]]:
-    if task.even:  # As constants, the labels spare XLA all masks and searches.
+    """Returns the learner's fitted state, and a mask of the classes that have a support row."""
+    if task.even:
+        # The labels of an even task follow from its shape. As constants, they let XLA drop all masks and
+        # searches.
         task = dataclasses.replace(task, labels=jnp.arange(task.way).repeat(len(task.labels) // task.way))
     support = task.support.only(task.even or task.labels >= 0)
+    # An inductive learner must not see the queries while it is fitted.
     task = dataclasses.replace(task, support=support, query=query if learner.needs.queries else UNDECLARED)
     with jax.default_matmul_precision("highest"):
         return learner.fit(task), task.present
 
 
 def _score(learner: Learner, state: Any, present: Array, query: Rows) -> tuple[Any, ...]:
+    """Returns the fields of `Answers`. A class that is not `present` scores -inf."""
     with jax.default_matmul_precision("highest"):
         scores = jnp.where(present, learner.score(state, query), -jnp.inf)
         return scores, learner.explain(state, query), learner.familiarity(state, query)
 
 
-_fit_once, _score_block = jax.jit(_fit), jax.jit(_score)
+_fit_once = jax.jit(_fit)
+_score_block = jax.jit(_score)
 
 
 class Fitted:
-    """A learner and one support, for queries that come later. Rows labelled -1 are left out."""
+    """A learner with one support set. Calling it scores queries.
+
+    An inductive learner is fitted once, when its state is first needed. A transductive learner is fitted
+    again in each call, because its fit depends on the queries. Support rows labelled -1 are left out.
+    """
 
     def __init__(self, learner: Learner, support: Rows, labels: Int[np.ndarray, " row"]):
-        self.learner, self.way, rows = jax.device_put(learner), int(labels.max()) + 1, padded(len(labels))
-        shape = Shape.of(labels[None], padded(self.way))._replace(even=False)
+        self.learner = jax.device_put(learner)
+        self.way = int(labels.max()) + 1
+        rows = padded(len(labels))
+        shape = Shape.of(labels[None], padded(self.way))
         labels = np.pad(labels.astype(np.int32), (0, rows - len(labels)), constant_values=-1)
-        support = _padded_rows(support, rows)
-        self._task = Task(support, jax.device_put(labels), jax.random.key(0), UNDECLARED, *shape)
+        self._task = Task(
+            support=_padded_rows(support, rows),
+            labels=jax.device_put(labels),
+            key=jax.random.key(0),
+            query=UNDECLARED,
+            way=shape.way,
+            buckets=shape.buckets,
+            even=False,  # The rows may be padded, and `without` turns more of them into padding.
+        )
 
     @functools.cached_property
     def _state(self) -> tuple[Any, Array]:
+        """The fitted state of an inductive learner, and the mask of the classes that have a support row."""
         return self._fit(UNDECLARED)
 
     def _fit(self, query: Rows) -> tuple[Any, Array]:
@@ -103,52 +176,69 @@ class Fitted:
             logger.info(
                 "Fitting %s to the support's images. On a CPU that can take minutes.", self.learner.name
             )
-        with _ALONE:
+        with _ONE_AT_A_TIME:
             return jax.block_until_ready(_fit_once(self.learner, self._task, query))
 
     def __call__(self, query: Rows) -> Answers:
-        together = self.learner.needs.queries
-        usual = 8 if self.learner.needs.pixels else _BLOCK
-        size = padded(len(query)) if together or len(query) == 1 else usual
+        transductive = self.learner.needs.queries
+        if transductive or len(query) == 1:
+            # A transductive learner must see all queries at once, and a lone query needs no full block.
+            size = padded(len(query))
+        else:
+            size = _PIXEL_QUERY_BLOCK if self.learner.needs.pixels else _QUERY_BLOCK
         results = []
         for start in range(0, len(query), size):
             block = _padded_rows(query[start : start + size], size)
-            state = self._fit(block) if together else self._state
-            with _ALONE:
-                result = jax.device_get(_score_block(self.learner, *state, block))
-            if np.isnan(result[0][block.real]).any():
+            state, present = self._fit(block) if transductive else self._state
+            with _ONE_AT_A_TIME:
+                result = jax.device_get(_score_block(self.learner, state, present, block))
+            block_scores = result[0]
+            if np.isnan(block_scores[block.real]).any():
                 raise nan_scores("The classifier")
             results.append(result)
-        *by_class, familiarity = jax.tree.map(lambda *x: np.concatenate(x)[: len(query)], *results)
-        scores, views = jax.tree.map(lambda x: x[:, : self.way], by_class)
+        # Join the blocks, and drop the padding of queries and of classes. `tree.map` passes over a None.
+        scores, views, familiarity = jax.tree.map(lambda *x: np.concatenate(x)[: len(query)], *results)
+        scores, views = jax.tree.map(lambda x: x[:, : self.way], (scores, views))
         return Answers(scores, views, familiarity)
 
     def scorer(self) -> Callable[[Rows], Scores]:
-        """A pure function with no padding, which can be traced."""
-        state = self._state
-        return lambda query: _score(self.learner, *state, query)[0][:, : self.way]
+        """Returns a pure function from queries to scores. It does not pad the queries, and can be traced."""
+        state, present = self._state
+        return lambda query: _score(self.learner, state, present, query)[0][:, : self.way]
 
     def without(self, rows: Bool[np.ndarray, " row"]) -> "Fitted":
-        """Those rows become padding, so all folds of a cross-validation share their compilations."""
+        """Returns a copy that leaves out the marked support rows, and will be fitted afresh.
+
+        The rows become padding and no shape changes, so all folds of a cross-validation share their
+        compilations.
+        """
         labels = np.array(self._task.labels)
         labels[np.flatnonzero(rows)] = -1
         other = copy.copy(self)
         other._task = dataclasses.replace(self._task, labels=jnp.asarray(labels))
-        vars(other).pop("_state", None)
+        vars(other).pop("_state", None)  # The cached fit is that of the whole support.
         return other
 
     def state(self) -> dict[str, np.ndarray]:
-        """By key path. A transductive learner has none until it meets its queries."""
+        """Returns the arrays of the fitted state, named by their paths in the pytree.
+
+        The result is empty for a transductive learner, which has no state until it is given queries.
+        """
         return {} if self.learner.needs.queries else _by_path(jax.device_get(self._state))
 
     def restore(self, stored: Mapping[str, np.ndarray]) -> None:
-        """Takes a `state()` in place of fitting, if it still has the form that `fit` gives."""
-        if stored:
-            like = jax.eval_shape(_fit, self.learner, self._task, None)
-            old, new = ({path: (x.shape, x.dtype) for path, x in s.items()} for s in (stored, _by_path(like)))
-            if old == new:
-                leaves = jax.device_put([stored[path] for path in _by_path(like)])
-                self._state = jax.tree.unflatten(jax.tree.structure(like), leaves)
+        """Adopts a result of `state`, so that the learner need not be fitted again.
+
+        The stored arrays are ignored unless their names, shapes and types are those that `fit` now gives.
+        """
+        if not stored:
+            return
+        template = jax.eval_shape(_fit, self.learner, self._task, None)
+        expected = {path: (x.shape, x.dtype) for path, x in _by_path(template).items()}
+        found = {path: (x.shape, x.dtype) for path, x in stored.items()}
+        if found == expected:
+            leaves = jax.device_put([stored[path] for path in expected])
+            self._state = jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
 def _by_path(state: Any) -> dict[str, Any]:
@@ -157,6 +247,7 @@ def _by_path(state: Any) -> dict[str, Any]:
 
 
 def _padded_rows(rows: Rows, count: int) -> Rows:
+    """Appends zeros until there are `count` rows. The zeros in `Rows.real` mark the new rows as padding."""
     if len(rows) == count:
         return rows
     return jax.tree.map(lambda x: np.pad(x, [(0, count - len(x))] + [(0, 0)] * (x.ndim - 1)), rows)

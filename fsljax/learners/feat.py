@@ -1,4 +1,4 @@
-"""FEAT (Ye et al. 2020): attention among the classes' means, learnt with the backbone."""
+"""FEAT (Ye et al. 2020), which adapts the class means by self-attention that is trained with the backbone."""
 
 from typing import ClassVar, Self
 
@@ -20,7 +20,10 @@ _MATRICES = "feat_query", "feat_key", "feat_value", "feat_output"
 
 @register("feat")
 class Feat(Learner):
-    """FEAT: the distance to each class's mean, after attention among the means. Needs a run of `feat`."""
+    """FEAT applies attention to the class means, and needs a backbone trained with `feat`.
+
+    A query's score is minus its squared distance to each adapted mean, divided by `temperature`.
+    """
 
     temperature: Positive = 64.0
     needs = Needs(trained=True, solver=False)
@@ -46,16 +49,20 @@ class Feat(Learner):
         return -squared_distances(query.features, state) / self.temperature
 
     def attend(self, x: Set, present: Bool[Array, " member"], key: PRNGKeyArray) -> Set:
-        """Eq. 4 and 5 with one head, then the residual and the layer norm of the authors' code."""
+        """Applies self-attention to the members of a set. Only those that are `present` are attended to.
+
+        This is Eq. 4 and 5 with one head, followed by the residual connection and the layer norm of the
+        authors' code.
+        """
         weights, keys = self.given.trained, jax.random.split(key)
-        query, seen, value, output = (weights[name] for name in _MATRICES)
-        shares = jax.nn.softmax((x @ query) @ (x @ seen).T * x.shape[1] ** -0.5, where=present)
-        change = self.dropout(shares, 0.1, keys[0]) @ (x @ value) @ output + weights["feat_bias"]
+        w_query, w_key, w_value, w_output = (weights[name] for name in _MATRICES)
+        attention = jax.nn.softmax((x @ w_query) @ (x @ w_key).T * x.shape[1] ** -0.5, where=present)
+        change = self.dropout(attention, 0.1, keys[0]) @ (x @ w_value) @ w_output + weights["feat_bias"]
         x = x + self.dropout(change, 0.5, keys[1])
         x = x - x.mean(1, keepdims=True)
         x = x * jax.lax.rsqrt(jnp.square(x).mean(1, keepdims=True) + 1e-5)
         return x * weights["feat_gain"] + weights["feat_shift"]
 
     def dropout(self, x: Array, rate: float, key: PRNGKeyArray) -> Array:
-        """Only training has any."""
+        """Returns `x` unchanged. The training objective overrides this method to apply dropout."""
         return x

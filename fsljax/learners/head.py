@@ -1,4 +1,4 @@
-"""The head that TCPR's authors train on each support."""
+"""The cosine classifier that TCPR's authors train on each support set."""
 
 from typing import Annotated, ClassVar
 
@@ -13,7 +13,7 @@ from fsljax.methods.cosine_head import train_cosine_head
 
 @register("head")
 class CosineHead(Learner):
-    """TCPR's cosine classifier, trained on the support."""
+    """Trains TCPR's cosine classifier on the support."""
 
     epochs: Annotated[int, Between(1, 10_000)] = 100
     scale: Positive = 5.0
@@ -22,8 +22,16 @@ class CosineHead(Learner):
 
     def fit(self, task: Task) -> Float[Array, "way dim"]:
         # The features are not normalised here: the transform has decided on their length.
-        settings = self.epochs, 4, self.scale, self.learning_rate
-        return train_cosine_head(task.support.features, task.labels, task.way, task.key, *settings)
+        return train_cosine_head(
+            task.support.features,
+            task.labels,
+            task.way,
+            task.key,
+            epochs=self.epochs,
+            batch_size=4,
+            scale=self.scale,
+            learning_rate=self.learning_rate,
+        )
 
     def score(self, state: Float[Array, "way dim"], query: Rows) -> Scores:
         return query.features @ state.T

@@ -1,4 +1,4 @@
-"""LaplacianShot (Ziko et al. 2020), which asks neighbouring queries to agree."""
+"""LaplacianShot (Ziko et al. 2020), which encourages neighbouring queries to take the same label."""
 
 from typing import Annotated, ClassVar
 
@@ -18,14 +18,15 @@ from fsljax.methods.sphere import normalize
 
 @register("laplacianshot")
 class LaplacianShot(Learner):
-    """LaplacianShot: the nearest prototype, smoothed over the graph of the queries."""
+    """LaplacianShot smooths nearest-prototype scores over the graph of neighbouring queries."""
 
     weight: Weight = 0.7  # The paper's λ.
     neighbours: Annotated[int, Between(1, 100)] = 2  # The authors' 3 counts the query itself.
     steps: Annotated[int, Between(0, 10_000)] = 20
-    rectify: bool = True  # BD-CSPN's prototypes and shift, in place of class means.
+    rectify: bool = True  # Uses BD-CSPN's prototypes and shift in place of the class means.
     scale: Weight = 10.0  # BD-CSPN's ε.
-    needs, normalizes = Needs(queries=True, solver=False), True
+    needs = Needs(queries=True, solver=False)
+    normalizes = True
     authors_imply: ClassVar = {"transform": "simpleshot"}
 
     def fit(self, task: Task) -> bd_cspn.Rectified:
@@ -37,7 +38,9 @@ class LaplacianShot(Learner):
     def score(self, state: bd_cspn.Rectified, query: Rows) -> Scores:
         x = normalize(query.features)
         unary = jnp.where(state.present, -squared_distances(x + state.shift, state.prototypes), -jnp.inf)
-        neighbours, unary = _neighbours(x, query.real, self.neighbours).T, unary.T  # Queries vectorise best.
+        # The loop vectorises best with the queries on the last axis.
+        neighbours = _neighbours(x, query.real, self.neighbours).T
+        unary = unary.T
 
         def step(_: Array, logits: Array) -> Array:
             votes = jax.nn.softmax(logits, 0).take(neighbours, 1, mode="fill", fill_value=0)
@@ -52,17 +55,20 @@ class LaplacianShot(Learner):
 def _neighbours(
     x: Float[Array, "query dim"], real: Bool[Array, " query"], count: int
 ) -> Int[Array, "query count"]:
-    """Of each unit feature. Where there are too few, the rest lie past the last query."""
-    places = jnp.arange(len(x))
+    """Returns the indices of each query's `count` nearest real queries, given unit features.
 
-    def take_nearest(nearness: Array, _: None) -> tuple[Array, Array]:
-        chosen = jnp.where((nearness == nearness.max()) & (nearness > -jnp.inf), places, len(x)).min()
-        return jnp.where(places == chosen, -jnp.inf, nearness), chosen
+    If there are too few, the remaining indices are `len(x)`, which is out of bounds.
+    """
+    indices = jnp.arange(len(x))
 
-    def of(row: Array, own: Array) -> Array:
-        # On a CPU, `top_k` sorts every row.
-        return jax.lax.scan(take_nearest, jnp.where(real & (places != own), x @ row, -jnp.inf), length=count)[
-            1
-        ]
+    def take_nearest(cosines: Array, _: None) -> tuple[Array, Array]:
+        chosen = jnp.where((cosines == cosines.max()) & (cosines > -jnp.inf), indices, len(x)).min()
+        return jnp.where(indices == chosen, -jnp.inf, cosines), chosen
 
-    return map_in_blocks(of, (x, places), len(x))
+    def neighbours_of(row: Array, own_index: Array) -> Array:
+        cosines = jnp.where(real & (indices != own_index), x @ row, -jnp.inf)
+        # The neighbours are taken one at a time, because on a CPU `top_k` sorts the whole row.
+        _, chosen = jax.lax.scan(take_nearest, cosines, length=count)
+        return chosen
+
+    return map_in_blocks(neighbours_of, (x, indices), len(x))

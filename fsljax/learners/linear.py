@@ -18,20 +18,22 @@ _BATCH, _WEIGHT_DECAY = 4, 1e-3
 
 @register("linear")
 class Linear(Learner):
-    """The Baseline's linear layer, trained on the support's raw features."""
+    """Trains the Baseline's linear layer on the support's raw features."""
 
     epochs: Annotated[int, Between(1, 10_000)] = 100
     learning_rate: Positive = 0.01
     implies: ClassVar = {"transform": "raw"}
 
     def fit(self, task: Task) -> Layer:
-        x, (start_key, order_key) = _with_ones(task.support), jax.random.split(task.key)
+        x = _with_ones(task.support)
+        start_key, order_key = jax.random.split(task.key)
         bound = (x.shape[1] - 1) ** -0.5
         start = jax.random.uniform(start_key, (task.way, x.shape[1]), jnp.float32, -bound, bound)
         order = shuffles(order_key, task.labels >= 0, self.epochs)
         if len(x) + task.way >= x.shape[1]:
             return self._train(task, x, start, order)
-        # The weights never leave the span of the support and their start, so they are trained in it.
+        # The weights never leave the span of the support and their initial values, so they are trained in a
+        # basis of that smaller space.
         basis, coordinates = jnp.linalg.qr(jnp.concatenate([x, start]).T)
         return self._train(task, coordinates.T[: len(x)], coordinates.T[len(x) :], order) @ basis.T
 
@@ -49,4 +51,5 @@ class Linear(Learner):
 
 
 def _with_ones(rows: Rows) -> Float[Array, "row dim+1"]:
+    """Appends a column for the bias, which is 1 in real rows and 0 in padding."""
     return jnp.concatenate([rows.features, rows.real[:, None].astype(jnp.float32)], 1)

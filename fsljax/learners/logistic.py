@@ -10,9 +10,9 @@ from fsljax.methods.sphere import normalize
 
 @register("logistic")
 class Logistic(Learner):
-    """Logistic regression."""
+    """Fits logistic regression to the support's unit features."""
 
-    c: Positive = 1.0
+    c: Positive = 1.0  # The inverse strength of the L2 penalty.
     normalizes = True
 
     def fit(self, task: Task) -> Affine:

@@ -13,16 +13,20 @@ from fsljax.methods.prototypes import cosines
 
 @register("matching")
 class Matching(Learner):
-    """Matching Networks: each class's share of a softmax over the support's images."""
+    """Matching Networks give each class its share of a softmax over the support's images."""
 
     scale: Positive = 1.0
-    needs, normalizes = Needs(solver=False), True
+    needs = Needs(solver=False)
+    normalizes = True
 
     def fit(self, task: Task) -> Memory:
         return Memory.of(task)
 
     def score(self, state: Memory, query: Rows) -> Scores:
-        """The share's logarithm, but for a constant. At a large scale the share itself would round to 0."""
+        """Returns the logarithm of each class's share, up to a constant for each query.
+
+        At a large `scale` the share itself would round to 0.
+        """
         logits = self.scale * cosines(query.features, state.features).T
         peaks = state.class_maxima(logits)
         sums = jax.ops.segment_sum(jnp.exp(logits - peaks[state.labels]), state.labels, len(peaks))

@@ -11,7 +11,10 @@ from fsljax.learners.task import Task
 
 @register("meta-baseline")
 class MetaBaseline(Prototypes):
-    """The cosine with the mean of each class's raw features, in which a longer one counts for more."""
+    """Scores the cosine with the mean of each class's raw features.
+
+    The features are not normalised first, so a longer one counts for more in the mean.
+    """
 
     normalizes = False
     implies: ClassVar = {"transform": "raw"}

@@ -1,4 +1,4 @@
-"""The nearest neighbour."""
+"""The nearest-neighbour classifier."""
 
 from typing import NamedTuple, Self
 
@@ -28,7 +28,7 @@ class Memory(NamedTuple):
 
 @register("nearest")
 class Nearest(Learner):
-    """The distance to each class's nearest image."""
+    """Chooses the class of the nearest support image."""
 
     needs = Needs(solver=False)
 

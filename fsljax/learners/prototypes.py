@@ -11,9 +11,10 @@ from fsljax.methods.sphere import normalize
 
 @register("proto")
 class Prototypes(Learner):
-    """The cosine with each class's mean."""
+    """Scores the cosine with each class's mean."""
 
-    needs, normalizes = Needs(solver=False), True
+    needs = Needs(solver=False)
+    normalizes = True
 
     def fit(self, task: Task) -> Float[Array, "way dim"]:
         return task.class_means(normalize(task.support.features))
@@ -24,7 +25,7 @@ class Prototypes(Learner):
 
 @register("euclidean")
 class NearestMean(Prototypes):
-    """The distance to each class's mean."""
+    """Chooses the class with the nearest mean, by Euclidean distance."""
 
     def score(self, state: Float[Array, "way dim"], query: Rows) -> Scores:
         return -squared_distances(normalize(query.features), state)

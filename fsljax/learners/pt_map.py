@@ -1,4 +1,4 @@
-"""PT-MAP (Hu et al. 2021), which takes every class to have as many queries."""
+"""PT-MAP (Hu et al. 2021), which assumes that every class has the same number of queries."""
 
 from typing import Annotated, NamedTuple
 
@@ -14,24 +14,28 @@ from fsljax.learners.task import Rows, Task
 from fsljax.methods.sphere import normalize
 from fsljax.methods.transforms import power_transform
 
-_TOLERANCE, _MOST_SWEEPS = 1e-4, 1000  # Sinkhorn stops when every class is this near its share.
-_FLOOR = -50.0  # On a logit, so that a class which no query is near can still be scaled up in float32.
+_TOLERANCE = 1e-4  # Sinkhorn stops when every class's relative error from its share is at most this.
+_MOST_SWEEPS = 1000
+_FLOOR = -50.0  # The lowest logit, so that a class which no query is near can still be scaled up in float32.
 
 
 class Mixture(NamedTuple):
+    """The fitted state of `PtMap`."""
+
     centres: Float[Array, "way dim"]
-    priors: Float[Array, " way"]  # Sinkhorn's scaling of the classes. 0 for an absent one.
+    priors: Float[Array, " way"]  # Sinkhorn's scaling factor for each class. It is 0 for an absent class.
 
 
 @register("pt-map")
 class PtMap(Learner):
-    """PT-MAP: a power transform, then class means refined by optimal transport of the queries."""
+    """PT-MAP applies a power transform, and refines the class means by optimal transport of the queries."""
 
     steps: Annotated[int, Between(0, 10_000)] = 20
     rate: Fraction = 0.2
     scale: Positive = 10.0  # The paper's λ.
     exponent: Positive = 0.5
-    needs, normalizes = Needs(queries=True, solver=False), True
+    needs = Needs(queries=True, solver=False)
+    normalizes = True
 
     def fit(self, task: Task) -> Mixture:
         support, query = self._prepared(task.support), self._prepared(task.query)
@@ -49,15 +53,15 @@ class PtMap(Learner):
         return Mixture(state.centres, transported(state)[1])
 
     def score(self, state: Mixture, query: Rows) -> Scores:
-        """The logarithm of the transport plan, but for a constant."""
+        """Returns the logarithm of the transport plan, up to a constant for each query."""
         return jnp.log(state.priors) + self._logits(self._prepared(query), state.centres).T
 
     def _logits(self, x: Float[Array, "query dim"], centres: Array) -> Float[Array, "way query"]:
-        """From squared distances, less the query's own length, which is the same for every class."""
+        """Returns -scale · squared distance, without the query's squared length, which all classes share."""
         return self.scale * (2 * centres @ x.T - jnp.square(centres).sum(1, keepdims=True))
 
     def _prepared(self, rows: Rows) -> Float[Array, "row dim"]:
-        """The support and the queries are each centred on their own mean."""
+        """Power-transforms, centres and normalises the features. The rows are centred on their own mean."""
         real = rows.real[:, None]
         x = normalize(power_transform(rows.features + 1e-6, self.exponent)) * real
         return normalize(x - x.sum(0) / real.sum()) * real
@@ -69,8 +73,11 @@ def _sinkhorn(
     present: Bool[Array, " way"],
     priors: Float[Array, " way"],
 ) -> tuple[Scores, Float[Array, " way"]]:
-    """exp(logits), scaled so that each query sums to 1 and all classes alike. Also the classes' scaling,
-    from which the next call starts."""
+    """Scales exp(logits) so that each query's entries sum to 1 and all classes have the same total.
+
+    Returns this transport plan and the classes' scaling factors. `priors` holds the factors to start from,
+    which are those of the previous call.
+    """
     peaks = logits.max(0, where=present[:, None], initial=-jnp.inf)
     kernel, share = jnp.exp(jnp.clip(logits - peaks, _FLOOR, 0)), real.sum() / present.sum()
 

@@ -18,14 +18,14 @@ Centres = Float[Array, "way dim"]
 def joint_means(
     task: Task, support: Float[Array, "row dim"], query: Float[Array, "query dim"], shares: Scores
 ) -> Centres:
-    """Each class's mean over its support and its share of each query."""
+    """Returns each class's mean over its support rows and the queries, which `shares` assigns softly."""
     totals = task.shots + shares.sum(0)
     return (task.class_sums(support) + shares.T @ query) / jnp.maximum(totals, 1)[:, None]
 
 
 @register("soft-kmeans")
 class SoftKMeans(Learner):
-    """Class means, refined by soft labels of the queries."""
+    """Refines the class means with soft labels of the queries."""
 
     scale: Positive = 10.0  # The paper has 1, on features whose length was learnt.
     steps: Annotated[int, Between(0, 10_000)] = 1

@@ -1,4 +1,4 @@
-"""What a learner is shown: rows of images, and a task made of them."""
+"""The inputs of a learner: the features of a set of images (`Rows`), and a few-shot task (`Task`)."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -12,35 +12,47 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped, UInt8
 from fsljax.methods.blocks import map_in_blocks
 from fsljax.methods.sphere import unit
 
-UNDECLARED: Any = None  # What a learner finds in place of something that its `Needs` does not ask for.
+# The value of an input that a learner's `Needs` does not ask for. It is typed as `Any`, so that a learner
+# that does ask for the input need not check for None.
+UNDECLARED: Any = None
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """One image a row. Outside a learner the arrays are NumPy's."""
+    """The embeddings of a set of images, with one image in each row of every array.
 
-    views: Float[Array, "row view dim"]
-    features: Float[Array, "row dim"]  # The views pooled.
-    boxes: Float[Array, "row view 4"]  # (x0, y0, x1, y1) from 0 to 1. NaN where a file does not say.
-    real: Bool[Array, " row"]  # False for padding, which is zero throughout.
-    readouts: tuple[Float[Array, "row _"], ...] = ()  # The backbone's layers, if `Needs` asks.
-    pixels: UInt8[Array, "row size size 3"] = UNDECLARED  # RGB, of the first view, if `Needs` asks.
+    A view is one crop of an image. The arrays are JAX's inside a learner, and NumPy's elsewhere.
+    """
+
+    views: Float[Array, "row view dim"]  # The feature of each view.
+    features: Float[Array, "row dim"]  # One feature for each image, pooled over its views.
+    boxes: Float[Array, "row view 4"]  # Each view's (x0, y0, x1, y1), from 0 to 1. NaN if unknown.
+    real: Bool[Array, " row"]  # The padding mask: True for an image, False for a row of zeros.
+    # If `Needs` asks: features from several layers, with the backbone's output feature last.
+    readouts: tuple[Float[Array, "row _"], ...] = ()
+    pixels: UInt8[Array, "row size size 3"] = UNDECLARED  # If `Needs` asks: the first view, in RGB.
 
     @classmethod
     def of(cls, views: Any, boxes: Any = None, readouts: Any = (), pixels: Any = None) -> Self:
+        """Builds unpadded rows from the features of each image's views, and pools those features."""
         if boxes is None:
             boxes = np.broadcast_to(np.float32(np.nan), (*views.shape[:2], 4))
-        columns: Any = views, pool_views(views), boxes, np.ones(len(views), bool), tuple(readouts), pixels
-        return cls(*columns)
+        # The fields are annotated as JAX arrays, but outside a learner they hold NumPy's.
+        features: Any = pool_views(views)
+        real: Any = np.ones(len(views), bool)
+        return cls(
+            views=views, features=features, boxes=boxes, real=real, readouts=tuple(readouts), pixels=pixels
+        )
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Rebuilds rows from the named arrays that `arrays` returns."""
         readouts = [arrays[f"readout{i}"] for i in range(sum(n.startswith("readout") for n in arrays))]
         return cls.of(arrays["vectors"], arrays.get("boxes"), readouts, arrays.get("pixels"))
 
     def arrays(self) -> dict[str, Any]:
-        """As files hold them."""
+        """Returns the arrays under the names that files store them by."""
         named = {"vectors": self.views, "boxes": self.boxes, "pixels": self.pixels}
         named |= {f"readout{i}": readout for i, readout in enumerate(self.readouts)}
         return {name: array for name, array in named.items() if array is not None}
@@ -52,16 +64,23 @@ class Rows:
         return jax.tree.map(lambda x: x[rows], self)
 
     def joined(self, *others: Self) -> Self:
+        """Returns these rows followed by those of `others`, as NumPy arrays."""
         return jax.tree.map(lambda *columns: np.concatenate(columns), self, *others)
 
     def only(self, kept: Bool[Array, " row"] | Literal[True]) -> Self:
-        """The other rows become padding. A plain True lets XLA drop all later masking."""
+        """Returns a copy in which the rows where `kept` is False have become padding.
+
+        A Python `True` marks every row as real with a constant mask, which lets XLA drop all later masking.
+        """
         if kept is True:
             return dataclasses.replace(self, real=jnp.ones(len(self), bool))
         return jax.tree.map(lambda x: jnp.where(_along(kept, x), x, jnp.zeros((), x.dtype)), self)
 
     def mapped(self, function: Callable[[Float[Array, "*batch dim"]], Float[Array, "*batch new"]]) -> Self:
-        """With `function` applied to every view and every pooled feature. Padding stays zero."""
+        """Applies `function` to the feature of every view and to every pooled feature.
+
+        Padding stays zero, and the readouts do not change.
+        """
         views, features = (
             jnp.where(_along(self.real, x), function(x), 0) for x in (self.views, self.features)
         )
@@ -71,16 +90,20 @@ class Rows:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A labelled support. Classes may be of any size, and some of the `way` may have no row."""
+    """One few-shot task: a labelled support set and, for a transductive method, the queries.
+
+    Classes may have any number of rows. `way` counts classes of padding too, which have none.
+    """
 
     support: Rows
-    labels: Int[Array, " row"]  # Sorted, but for the -1 of padding, which may lie anywhere.
+    labels: Int[Array, " row"]  # In ascending order, except that padding is -1 and may lie anywhere.
     key: PRNGKeyArray
-    query: Rows  # If `Needs` asks.
+    query: Rows  # None unless `Needs` asks for the queries.
     way: int = dataclasses.field(metadata={"static": True})
-    # Upper bounds on the classes' sizes, largest first: how many classes, and how many rows each.
+    # Pairs of (number of classes, most rows in each), with the largest classes first. See `driver.Shape`.
     buckets: tuple[tuple[int, int], ...] = dataclasses.field(metadata={"static": True})
-    even: bool = dataclasses.field(metadata={"static": True})  # Classes of one size, and no padding.
+    # True if all classes have the same size and there is no padding.
+    even: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def onehot(self) -> Float[Array, "row way"]:
@@ -88,14 +111,16 @@ class Task:
 
     @property
     def shots(self) -> Int[Array, " way"]:
+        """The number of support rows in each class."""
         return self.class_sums(jnp.ones(len(self.labels), jnp.int32))
 
     @property
     def present(self) -> Bool[Array, " way"]:
+        """Whether each class has at least one support row."""
         return self.shots > 0
 
     def class_sums(self, x: Shaped[Array, "row *shape"]) -> Shaped[Array, "way *shape"]:
-        """`onehot.T @ x`, at a cost that does not grow with the way."""
+        """Sums `x` over each class's rows. Unlike `onehot.T @ x`, its cost does not grow with the way."""
         if self.even:
             return x.reshape(self.way, -1, *x.shape[1:]).sum(1)
         return jax.ops.segment_sum(x, self.labels, self.way)
@@ -106,9 +131,11 @@ class Task:
     def map_classes(
         self, function: Callable[[Float[Array, "shot view dim"], Bool[Array, " shot"]], Any], floats: int = 0
     ) -> Any:
-        """`function(views, mask)` for each class, stacked. A class is padded only to those of like size.
+        """Calls `function(views, mask)` on the support rows of each class, and stacks the results.
 
-        `floats` is the memory that one call takes, if that is much more than its input.
+        `mask` marks the real rows. A class is padded to the size of its bucket, and not to that of the
+        largest class. Give `floats`, the number of floats that one call holds in memory, if that is much more
+        than the size of its input.
         """
         views, shots = self.support.views, self.shots
         if self.even:
@@ -118,18 +145,28 @@ class Task:
         def gathered(rows: Array, mask: Array) -> Any:
             return function(jnp.where(mask[:, None, None], views[rows], 0), mask)
 
+        # `order` lists the rows class by class, with the padding last. Class c begins at `starts[c]`.
         order = jnp.argsort(jnp.where(self.labels < 0, self.way, self.labels))
-        starts, by_size = shots.cumsum() - shots, jnp.argsort(-shots)
+        starts = shots.cumsum() - shots
+        by_size = jnp.argsort(-shots)
         results, done = [], 0
         for count, size in self.buckets:
-            classes, places, done = by_size[done : done + count, None], jnp.arange(size), done + count
-            inputs = order.take(starts[classes] + places, mode="clip"), places < shots[classes]
-            results.append(map_in_blocks(gathered, inputs, max(floats, size * views[0].size)))
+            classes = by_size[done : done + count, None]
+            offsets = jnp.arange(size)
+            rows = order.take(starts[classes] + offsets, mode="clip")
+            mask = offsets < shots[classes]
+            results.append(map_in_blocks(gathered, (rows, mask), max(floats, size * views[0].size)))
+            done += count
+        # The results come in order of class size, and must be returned in order of label.
         return jax.tree.map(lambda *parts: jnp.concatenate(parts)[jnp.argsort(by_size)], *results)
 
 
 def pool_views(x: Float[np.ndarray, "image view dim"]) -> Float[np.ndarray, "image dim"]:
-    """The direction of the mean unit feature, at the views' mean length, since some transforms use length."""
+    """Pools each image's views into one feature.
+
+    The result has the direction of the mean of the unit features. It has the views' mean length, because some
+    transforms use a feature's length.
+    """
     if x.shape[1] == 1:
         return x[:, 0]
     lengths = np.sqrt(np.einsum("ivd,ivd->iv", x, x))
@@ -137,4 +174,5 @@ def pool_views(x: Float[np.ndarray, "image view dim"]) -> Float[np.ndarray, "ima
 
 
 def _along(column: Array, x: Array) -> Array:
+    """Reshapes `column`, which has one value for each row, so that it broadcasts against `x`."""
     return column.reshape(-1, *[1] * (x.ndim - 1))

@@ -1,4 +1,4 @@
-"""TCPR (Xu et al. 2022), with each way to estimate the task's centroid."""
+"""Task Centroid Projection Removing, or TCPR (Xu et al. 2022), with four estimates of the centroid."""
 
 from typing import ClassVar, Self
 
@@ -18,15 +18,15 @@ _REFERENCE = {"reference": True}
 
 
 def default_k(bank_size: int) -> int:
-    """The paper's 10,000 of miniImageNet's 38,400, and the same share of a smaller bank."""
+    """Returns the paper's k of 10,000, or the same share of a bank smaller than miniImageNet's 38,400."""
     return max(min(10_000, round(bank_size * 10_000 / 38_400)), 1)
 
 
 class ProjectionRemoval(Transform):
-    """Takes the centroid that `fit` finds out of every feature (Eq. 6)."""
+    """Removes from every feature its projection on the centroid that a subclass's `fit` returns (Eq. 6)."""
 
     implies: ClassVar = {"classifier": "head"}
-    reference = False  # A subclass that declares it makes it a setting.
+    reference = False  # Follows the authors' code. A subclass makes this a setting by annotating it.
 
     def apply(self, state: Centroid, rows: Rows) -> Rows:
         if self.reference:
@@ -34,18 +34,24 @@ class ProjectionRemoval(Transform):
         return rows.mapped(lambda x: remove_projection(x, state))
 
     def seen(self, features: Float[Array, "n dim"]) -> Float[Array, "m dim"]:
-        """The authors' code takes a power first, and averages before it normalises."""
+        """Returns the features that the centroid is estimated from.
+
+        The authors' code applies a power transform first, and averages the features before it normalises
+        them. With `reference`, the result is therefore one summed row.
+        """
         return power_transform(features).sum(0, keepdims=True) if self.reference else features
 
 
 @register("tcpr")
 class Tcpr(ProjectionRemoval):
-    """TCPR, with the centroid of the k nearest base features."""
+    """TCPR projects out the task's centroid, estimated from the k nearest base features."""
 
-    k: Natural = 0  # With 0, `default_k`.
-    p: Weight = 0.5
+    k: Natural = 0  # 0 means `default_k` of the bank's size.
+    p: Weight = 0.5  # Each neighbour is weighted by its cosine to this power.
     reference: bool = False
-    needs, authors, traced = Needs(bank=True), _REFERENCE, ("k",)
+    needs = Needs(bank=True)
+    authors = _REFERENCE
+    traced = ("k",)
 
     def bind(self, given: Given) -> Self:
         return super().bind(given).replace(k=min(self.k, len(given.bank)) or default_k(len(given.bank)))
@@ -56,7 +62,10 @@ class Tcpr(ProjectionRemoval):
 
 @register("tcpr-adaptive")
 class AdaptiveTcpr(ProjectionRemoval):
-    """TCPR, with k chosen for each task: the power of four whose centroid is nearest the support's mean."""
+    """Applies TCPR with a k that is chosen for each task.
+
+    The chosen k is the power of four whose centroid is nearest the support's mean.
+    """
 
     p: Weight = 0.5
     needs = Needs(bank=True)
@@ -70,10 +79,11 @@ class AdaptiveTcpr(ProjectionRemoval):
 
 @register("tcpr-support")
 class SupportTcpr(ProjectionRemoval):
-    """TCPR, with the support's mean as the centroid. Needs no base set."""
+    """Applies TCPR with the support's mean as the centroid, and so needs no base set."""
 
     reference: bool = False
-    needs, authors = Needs(solver=False), _REFERENCE
+    needs = Needs(solver=False)
+    authors = _REFERENCE
 
     def fit(self, task: Task) -> Centroid:
         return mean_centroid(self.seen(task.support.features))
@@ -81,7 +91,7 @@ class SupportTcpr(ProjectionRemoval):
 
 @register("tcpr-transductive")
 class TransductiveTcpr(SupportTcpr):
-    """TCPR, with the mean of support and queries as the centroid."""
+    """Applies TCPR with the mean of the support and the queries as the centroid."""
 
     needs = Needs(queries=True, solver=False)
 

@@ -20,21 +20,22 @@ _ABSENT = -1e9  # A logit of -inf would make the entropies' gradients NaN.
 
 @register("tim")
 class Tim(Learner):
-    """TIM: fits the support while making the queries' answers confident and balanced."""
+    """TIM fits the support while making its predictions for the queries confident and balanced."""
 
     steps: Annotated[int, Between(0, 100_000)] = 1000
     learning_rate: Positive = 1e-4
     scale: Positive = 7.5  # Half of the paper's τ.
-    # The weights of the support's cross-entropy, of the mean answer's entropy, and of each answer's.
-    supervised: Weight = 0.1
-    marginal: Weight = 1.0
-    conditional: Weight = 0.1
-    needs, normalizes = Needs(queries=True, solver=False), True
+    supervised: Weight = 0.1  # The weight of the support's cross-entropy.
+    marginal: Weight = 1.0  # The weight of the entropy of the queries' mean prediction, which is maximised.
+    conditional: Weight = 0.1  # The weight of the entropy of each query's prediction, which is minimised.
+    needs = Needs(queries=True, solver=False)
+    normalizes = True
 
     def fit(self, task: Task) -> Weights:
         support, present = normalize(task.support.features), task.present[:, None]
         x = jnp.concatenate([support, normalize(task.query.features)])
-        # Each row's share of a mean over the support, and of one over the queries.
+        # Both span all rows of `x`. A sum weighted by `targets` is a mean over the support, and a sum
+        # weighted by `shares` is a mean over the queries.
         targets = jnp.pad(task.onehot.T / task.support.real.sum(), ((0, 0), (0, len(task.query))))
         shares = jnp.pad(task.query.real / task.query.real.sum(), (len(support), 0))
 
@@ -50,7 +51,8 @@ class Tim(Learner):
             updates, moments = adam.update(jax.grad(loss)(state[0]), state[1])
             return state[0] + updates, moments
 
-        adam, start = optax.adam(self.learning_rate), task.class_means(support)
+        adam = optax.adam(self.learning_rate)
+        start = task.class_means(support)
         return jax.lax.fori_loop(0, self.steps, step, (start, adam.init(start)))[0]
 
     def score(self, state: Weights, query: Rows) -> Scores:

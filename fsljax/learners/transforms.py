@@ -1,6 +1,6 @@
 """The feature transforms that TCPR is compared with."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxtyping import Array, Float
 
@@ -14,9 +14,10 @@ from fsljax.methods.transforms import power_transform, simpleshot, z_normalize
 
 @register("l2")
 class UnitLength(Transform):
-    """Unit length."""
+    """Scales each feature to unit length."""
 
-    needs, only_normalizes = Needs(solver=False), True
+    needs = Needs(solver=False)
+    only_normalizes = True
 
     def apply(self, state: Any, rows: Rows) -> Rows:
         return rows.mapped(normalize)
@@ -24,7 +25,7 @@ class UnitLength(Transform):
 
 @register("raw")
 class Raw(Transform):
-    """The features as the backbone gives them."""
+    """Leaves the features as the backbone gives them."""
 
     needs = Needs(solver=False)
 
@@ -34,7 +35,7 @@ class Raw(Transform):
 
 @register("power")
 class Power(Transform):
-    """The signed power of each component."""
+    """Raises each component to a power, keeps its sign, and scales the feature to unit length."""
 
     exponent: Positive = 0.7
     needs = Needs(solver=False)
@@ -57,7 +58,8 @@ class Standardized(Transform):
 class SimpleShot(Transform):
     """Subtracts the base set's mean."""
 
-    needs, implies = Needs(bank=True), {"classifier": "euclidean"}
+    needs = Needs(bank=True)
+    implies: ClassVar = {"classifier": "euclidean"}
 
     def fit(self, task: Task) -> Float[Array, " dim"]:
         return self.given.bank.mean(0)

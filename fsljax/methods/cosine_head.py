@@ -26,14 +26,15 @@ def cosine_head_scores(
     learning_rate: Real[ArrayLike, ""] = 0.01,
     normalize_input: bool = True,
 ) -> Float[Array, "query way"]:
-    """The logits scale·x·W/‖W‖ of a head trained on the support with cross-entropy.
+    """Trains a cosine head on the support with cross-entropy, and returns the queries' logits scale·x·W/‖W‖.
 
-    The paper gives no recipe, so this is its released code's: weights start at U(±1/√dim), and PyTorch's
-    SGD (momentum 0.9, dampening 0.9, weight decay 1e-3) runs on reshuffled batches, the short last one
-    kept. That code trains on features that TCPR left shorter than 1, as `normalize_input=False` does.
+    The TCPR paper gives no recipe, so this function follows its released code. The weights start at
+    U(±1/√dim), and PyTorch's SGD (momentum 0.9, dampening 0.9, weight decay 1e-3) runs on reshuffled batches,
+    including the short last one. That code trains on features that TCPR left shorter than 1, as
+    `normalize_input=False` does.
 
-    `key` draws the start and the batch order. `mask` marks the real images: padding changes no result,
-    and a class with no real image scores -inf.
+    `key` draws the initial weights and the batch order. `mask` marks the real images: padding changes no
+    result, and a class with no real image scores -inf.
     """
     x, queries = jnp.asarray(support, jnp.float32), jnp.asarray(query, jnp.float32)
     way, shot, dim = x.shape
@@ -41,8 +42,16 @@ def cosine_head_scores(
     x = jnp.where(real[..., None], x, 0)
     if normalize_input:
         x, queries = normalize(x), normalize(queries)
-    settings = epochs, batch_size, scale, learning_rate
-    weights = train_cosine_head(x.reshape(-1, dim), flat_labels(real), way, key, *settings)
+    weights = train_cosine_head(
+        x.reshape(-1, dim),
+        flat_labels(real),
+        way,
+        key,
+        epochs=epochs,
+        batch_size=batch_size,
+        scale=scale,
+        learning_rate=learning_rate,
+    )
     return jnp.where(real.any(axis=1), jnp.matmul(queries, weights.T, precision=HIGHEST), -jnp.inf)
 
 
@@ -56,7 +65,7 @@ def train_cosine_head(
     scale: Real[ArrayLike, ""],
     learning_rate: Real[ArrayLike, ""],
 ) -> Float[Array, "way dim"]:
-    """scale·W/‖W‖. Rows of padding are zero, and labelled -1."""
+    """Trains a cosine head and returns scale·W/‖W‖. Rows of padding must be zero, and labelled -1."""
     scale, learning_rate = jnp.asarray(scale, jnp.float32), jnp.asarray(learning_rate, jnp.float32)
     start_key, order_key = jax.random.split(key)
     start = jax.random.uniform(start_key, (way, x.shape[1]), jnp.float32, -1, 1) / x.shape[1] ** 0.5
@@ -73,11 +82,12 @@ def _train(
     scale: Float[Array, ""],
     learning_rate: Float[Array, ""],
 ) -> Float[Array, "way dim"]:
-    """The weights after training from `start`, taking the support in `order`.
+    """Returns the weights after SGD from `start`, which visits the support's rows in `order`.
 
-    Every gradient is a mix of support features and the weights themselves, so the weights never leave the
-    span of the support and their start. SGD sees only dot products, so it runs as well on the rows of that
-    set's Cholesky factor, which have the same ones: 30 numbers a vector at 5-way 5-shot, in place of 640.
+    Every gradient is a linear combination of support features and the weights themselves, so the weights
+    never leave the span of the support and `start`. SGD depends only on dot products. It can therefore run on
+    the rows of the Cholesky factor of those vectors' Gram matrix, which have the same dot products. At 5-way
+    5-shot a vector then has 30 components in place of 640.
     """
     way, dim = start.shape
     rows = jnp.concatenate([x, start])
@@ -85,7 +95,8 @@ def _train(
         if len(rows) >= dim:
             return _sgd(x, labels, start, order, batch_size, scale, learning_rate)
         gram = rows @ rows.T
-        # Repeated and zero rows make it singular. A ridge the size of its rounding error mends that.
+        # Repeated and zero rows make the Gram matrix singular. A ridge as large as its rounding error is
+        # enough to prevent that.
         ridge = jnp.diag(gram) * (len(rows) + 32) * jnp.finfo(jnp.float32).eps + 1e-20
         factor = jnp.linalg.cholesky(gram + jnp.diag(ridge))
         small = _sgd(factor[:-way], labels, factor[-way:], order, batch_size, scale, learning_rate)
@@ -101,6 +112,7 @@ def _sgd(
     scale: Float[Array, ""],
     learning_rate: Float[Array, ""],
 ) -> Float[Array, "way dim"]:
+    """Runs SGD on the cosine head's cross-entropy and weight decay, with the gradient written out by hand."""
     classes = jnp.arange(len(start))[:, None]
     present = jnp.zeros(len(start) + 1, bool).at[labels].set(True)[:-1, None]
 
@@ -109,7 +121,7 @@ def _sgd(
         cosine = weights @ x[batch].T * shrink
         probability = jax.nn.softmax(scale * cosine, axis=0, where=present)
         error = (probability - (targets == classes)) * share * scale * shrink
-        # Dividing by ‖W‖ takes out of the gradient its part along W.
+        # The logits do not depend on ‖W‖, so the loss's gradient has no component along W.
         radial = jnp.sum(error * cosine, axis=1, keepdims=True) * shrink
         return error @ x[batch] + (_WEIGHT_DECAY - radial) * weights
 

@@ -1,4 +1,4 @@
-"""The SGD with which CloserLook's code, and much after it, trains a head on each episode's support."""
+"""SGD with dampened momentum, as CloserLook's code and its successors use to train a head on a support."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ _DAMPENING = 0.9
 
 
 def shuffles(key: PRNGKeyArray, real: Bool[Array, " n"], epochs: int) -> Int[Array, "epoch n"]:
-    """A random order of the real images for each epoch, with the padding after them."""
+    """Returns a random order of the real images for each epoch, with the padding after them."""
     # The i-th real image takes the i-th row of draws, wherever the padding lies.
     draws = jax.random.bits(key, (len(real), epochs), jnp.uint32)[jnp.cumsum(real) - 1].T
     draws = jnp.where(real, draws >> 1, jnp.uint32(1 << 31))
@@ -29,9 +29,11 @@ def damped_sgd(
     batch_size: int,
     learning_rate: Real[Array, ""] | float,
 ) -> Float[Array, "way *shape"]:
-    """PyTorch's SGD with momentum and dampening of 0.9, the short last batch kept. Padding is labelled -1.
+    """Returns the weights after PyTorch's SGD with a momentum and a dampening of 0.9.
 
-    `gradient(weights, rows, their labels, shares)` is that of the batch's loss, weighted by the shares.
+    `order` comes from `shuffles`, and padding is labelled -1. An epoch's short last batch is kept.
+    `gradient(weights, rows, targets, shares)` must return the gradient of one batch's loss, where `rows` are
+    the batch's indices, `targets` are their labels, and `shares` weight each row's loss.
     """
     epochs, n = order.shape
     # Batches have one shape. A slot's share of its batch's mean loss is 0 past the last real image.

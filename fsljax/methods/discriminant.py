@@ -1,4 +1,14 @@
-"""A linear discriminant whose means and covariance are shrunk, so that one row a class is enough."""
+"""Linear discriminant analysis (LDA) with shrinkage, which works with as little as one row in each class.
+
+LDA models each class as a Gaussian with its own mean and a covariance that all classes share. A query belongs
+to the class at the smallest Mahalanobis distance, which discounts the directions in which the rows vary
+within their classes. A support set has too few rows for the plain estimates, so `fit_discriminant` shrinks
+the covariance towards the identity, and each class's mean towards the mean of all rows. That overall mean is
+called the centre here.
+
+`layer_weights` and `likeness` decide how much each of a backbone's layers counts in the vectors that
+`learners/adapt.py` fits the discriminant to. In every function, a label of -1 marks a row of padding.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,28 +21,38 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from fsljax.methods.sphere import HIGHEST, normalize
 
-_TINY = 1e-8  # Unit vectors whose variance is less are the same but for rounding.
-_PRIOR_ROWS = 20  # The layers' prior weights count as much as this many rows.
-_MOST_WEIGHT = 2.0
-_CLASSES_AT_ONCE = 512
+_TINY = 1e-8  # Unit vectors whose variance is below this differ only by rounding.
+_PRIOR_ROWS = 20  # The prior on a layer's weight counts as much as this many rows of evidence.
+_MOST_WEIGHT = 2.0  # The cap on a layer's Fisher ratio, relative to the last layer's.
+_CLASSES_AT_ONCE = 512  # Bounds the memory that the distances between all pairs of classes take.
 
 
 class Discriminant(NamedTuple):
-    """Gaussian classes of one covariance C, where C⁻¹ = I - nuisanceᵀ nuisance."""
+    """A fitted discriminant: Gaussian classes that share one covariance C.
 
-    centre: Float[Array, " dim"]
-    variance: Float[Array, ""]  # Of all rows, summed over the components.
-    nuisance: Float[Array, "rank dim"]  # What varies within the classes.
+    C is scaled to be 1 in the directions in which no class varies. It is stored as a low-rank correction of
+    the identity, C⁻¹ = I - nuisanceᵀ nuisance. The class means are measured from the centre.
+    """
+
+    centre: Float[Array, " dim"]  # The mean of all rows.
+    variance: Float[Array, ""]  # The total variance of all rows, summed over the components.
+    nuisance: Float[Array, "rank dim"]  # Spans the directions in which the rows vary within their classes.
     weights: Float[Array, "way dim"]  # C⁻¹ times each class's mean.
     lengths: Float[Array, " way"]  # The squared length of each mean under C⁻¹.
-    shots: Float[Array, " way"]
-    shares: Float[Array, " way"]  # How much of each mean's way from the centre is believed.
+    shots: Float[Array, " way"]  # The number of rows in each class.
+    shares: Float[Array, " way"]  # The factor that shrinks each mean towards the centre. 1 is no shrinkage.
 
     def distances(
         self, x: Float[Array, "query dim"], shrunk: bool = True
     ) -> tuple[Float[Array, "query way"], Float[Array, " query"]]:
-        """Squared Mahalanobis distances to each class and to the centre, in units of the variance."""
-        x, shares = x - self.centre, self.shares if shrunk else 1
+        """Returns the squared Mahalanobis distances from each query to each class's mean, and to the centre.
+
+        Both are divided by the total variance. A class that has no row is infinitely far. With
+        `shrunk=False`, the means are not shrunk towards the centre.
+        """
+        x = x - self.centre
+        shares = self.shares if shrunk else 1
+        # For a mean m with share s, (x - s·m)ᵀ C⁻¹ (x - s·m) = xᵀ C⁻¹ x - 2s · xᵀ C⁻¹ m + s² · mᵀ C⁻¹ m.
         to_centre = (x * x).sum(1) - (_dots(x, self.nuisance) ** 2).sum(1)
         to_classes = to_centre[:, None] - 2 * shares * _dots(x, self.weights) + shares**2 * self.lengths
         to_classes = jnp.where(self.shots > 0, to_classes, jnp.inf)
@@ -42,62 +62,82 @@ class Discriminant(NamedTuple):
 def fit_discriminant(
     x: Float[Array, "row dim"], labels: Int[Array, " row"], way: int, shrinkage: Float[ArrayLike, ""]
 ) -> Discriminant:
-    """The covariance is that within the classes plus `shrinkage` · variance · I. Padding is labelled -1.
+    """Fits the shared covariance and the class means to the labelled rows `x`.
 
-    Woodbury's identity inverts it through a Gram matrix of at most dim by dim.
+    The covariance is the pooled within-class covariance plus `shrinkage` · total variance · I. With one row
+    in each class the first term is zero, and the distances are Euclidean.
 
-    Each class's mean counts the centre as one more row, or the noisy mean of a small class would be far from
-    everything. It moves at most half as far as its nearest neighbour lies, so it keeps its own place.
+    Each class's mean is shrunk as if the centre were one more of its rows. Otherwise the noisy mean of a
+    small class would be far from every query. A mean moves by at most half of the distance to the nearest
+    other mean, so that the classes stay apart.
     """
     centre, shots, means, residuals, variances = _moments(x, labels, way)
     variance = jnp.maximum(variances.sum(), _TINY)
+
+    # With R the residuals and λ = shrinkage · variance · rows, C = I + RᵀR / λ. Woodbury's identity gives
+    # C⁻¹ = I - Rᵀ (RRᵀ + λI)⁻¹ R, which needs only a Gram matrix of at most dim by dim.
     if len(residuals) > x.shape[1]:
-        residuals = jnp.linalg.qr(residuals, mode="r")  # Fewer rows, of the same scatter.
+        residuals = jnp.linalg.qr(residuals, mode="r")  # This leaves `dim` rows with the same RᵀR.
     gram = _dots(residuals, residuals) + shrinkage * variance * shots.sum() * jnp.eye(len(residuals))
     nuisance = solve_triangular(jnp.linalg.cholesky(gram), residuals, lower=True)
     weights = means - _dots(_dots(means, nuisance), nuisance.T)
     lengths = (weights * means).sum(1)
 
     def to_nearest(label: Array) -> Array:
+        """Returns the squared Mahalanobis distance from this class's mean to the nearest other mean."""
         apart = lengths[label] + lengths - 2 * jnp.matmul(means, weights[label], precision=HIGHEST)
         return apart.min(where=(shots > 0) & (jnp.arange(way) != label), initial=jnp.inf)
 
     nearest = jax.lax.map(to_nearest, jnp.arange(way), batch_size=min(way, _CLASSES_AT_ONCE))
-    room = jnp.sqrt(jnp.maximum(nearest, 0) / jnp.maximum(lengths, _TINY)) / 2
-    shares = 1 - jnp.minimum(1 / (shots + 1), room)
+    # Half of the distance to the nearest other mean, as a share of this mean's distance from the centre.
+    most_shrinkage = jnp.sqrt(jnp.maximum(nearest, 0) / jnp.maximum(lengths, _TINY)) / 2
+    shares = 1 - jnp.minimum(1 / (shots + 1), most_shrinkage)
     return Discriminant(centre, variance, nuisance, weights, lengths, shots, shares)
 
 
 def layer_weights(
     layers: Sequence[Float[Array, "row _"]], labels: Int[Array, " row"], way: int, prior: Float[ArrayLike, ""]
 ) -> Float[Array, " layer"]:
-    """How much the squared distances of each layer of unit vectors count, where the last one's count 1.
+    """Returns a weight for the squared distances of each layer of unit vectors. The last layer's weight is 1.
 
-    The evidence is a layer's Fisher ratio over the last one's. One row a class gives none, and leaves
-    the others at `prior`.
+    A layer's Fisher ratio, its variance between the classes over its variance within them, measures how well
+    it separates the classes. The evidence for a layer is its Fisher ratio divided by the last layer's. Its
+    weight is a weighted mean of that evidence and `prior`, in which the evidence counts for more as the
+    classes get more rows. One row in each class gives no evidence, and every layer but the last then gets
+    `prior`.
     """
     _, shots, _, residuals, variances = _moments(jnp.concatenate(layers, axis=1), labels, way)
-    # The degrees of freedom within the classes. A class of nothing but copies has none.
+    # The within-class degrees of freedom: n - 1 for a class of n rows, and none if its rows are all copies.
     freedom = (1 - 1 / jnp.maximum(shots[labels], 1)).sum(where=(residuals**2).sum(1) > _TINY)
-    both = jnp.stack([variances, (residuals**2).sum(0) / jnp.maximum(freedom, 1)], axis=1)
-    layer_of = np.repeat(np.arange(len(layers)), [x.shape[1] for x in layers])
-    total, within = jnp.maximum(jax.ops.segment_sum(both, layer_of, len(layers)), _TINY).T
-    fisher = jnp.maximum(total / within - 1, _TINY)
+    within_variances = (residuals**2).sum(0) / jnp.maximum(freedom, 1)
+    # Sum the total and the within-class variance over the components of each layer.
+    by_component = jnp.stack([variances, within_variances], axis=1)
+    layer_of_component = np.repeat(np.arange(len(layers)), [x.shape[1] for x in layers])
+    total, within = jnp.maximum(jax.ops.segment_sum(by_component, layer_of_component, len(layers)), _TINY).T
+    fisher = jnp.maximum(total / within - 1, _TINY)  # The between-class variance is total - within.
     evidence = jnp.minimum(fisher / fisher[-1], _MOST_WEIGHT)
-    return ((freedom * evidence + _PRIOR_ROWS * prior) / (freedom + _PRIOR_ROWS)).at[-1].set(1)
+    weights = (freedom * evidence + _PRIOR_ROWS * prior) / (freedom + _PRIOR_ROWS)
+    return weights.at[-1].set(1)
 
 
 def likeness(x: Float[Array, "row dim"], labels: Int[Array, " row"]) -> Float[Array, ""]:
-    """The squared mean cosine of different rows. The more alike they are, the more others must tell."""
-    return jnp.maximum(1 - _moments(normalize(x), jnp.minimum(labels, 0), 1).variances.sum(), 0) ** 2
+    """Returns the square of the mean cosine between different rows, or 0 if that mean is negative.
+
+    A value near 1 says that this feature hardly tells the images apart, so that other features should count
+    for more. `labels` serves only to mark the padding.
+    """
+    moments = _moments(normalize(x), jnp.minimum(labels, 0), 1)  # All real rows form one class.
+    # For unit vectors, the mean cosine over pairs is 1 minus the total sample variance.
+    mean_cosine = 1 - moments.variances.sum()
+    return jnp.maximum(mean_cosine, 0) ** 2
 
 
 class _Moments(NamedTuple):
-    centre: Float[Array, " dim"]
-    shots: Float[Array, " way"]
-    means: Float[Array, "way dim"]  # From the centre.
-    residuals: Float[Array, "row dim"]  # From the class's mean.
-    variances: Float[Array, " dim"]
+    centre: Float[Array, " dim"]  # The mean of all rows.
+    shots: Float[Array, " way"]  # The number of rows in each class.
+    means: Float[Array, "way dim"]  # Each class's mean minus the centre.
+    residuals: Float[Array, "row dim"]  # Each row minus its class's mean. Zero for padding.
+    variances: Float[Array, " dim"]  # The sample variance of each component over all rows.
 
 
 def _moments(x: Float[Array, "row dim"], labels: Int[Array, " row"], way: int) -> _Moments:

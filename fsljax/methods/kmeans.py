@@ -1,4 +1,4 @@
-"""k-means with k-means++ seeding, all restarts advancing together."""
+"""k-means with k-means++ seeding. All restarts are computed together, as one batch."""
 
 import math
 from functools import partial
@@ -22,7 +22,11 @@ _Centroids = Float[Array, "restart cluster dim"]
 
 
 class Clustering(NamedTuple):
-    """`labels` is -1 for padding. `inertia` sums the squared distances from points to their centroids."""
+    """The result of `kmeans`.
+
+    `labels` is -1 for padding. `inertia` is the sum of the squared distances from the points to their
+    centroids.
+    """
 
     centroids: Float[Array, "clusters dim"]
     labels: Int[Array, " n"]
@@ -38,10 +42,11 @@ def kmeans(
     restarts: int = 10,
     mask: Bool[ArrayLike, " n"] | None = None,
 ) -> Clustering:
-    """Euclidean k-means: the best of `restarts` runs of Lloyd's algorithm from greedy k-means++ seeds.
+    """Returns the best of `restarts` runs of Lloyd's algorithm for Euclidean k-means.
 
-    A run stops as scikit-learn's does: when no label changes, or its centroids move by less than 1e-4 of the
-    data's variance. `mask` marks the real points. No random draw depends on the padding or on its amount.
+    Each run starts from greedy k-means++ seeds. It stops as scikit-learn's does: when no label changes, or
+    its centroids move by less than 1e-4 of the data's variance. `mask` marks the real points. No random draw
+    depends on the padding or on its amount.
     """
     if clusters < 1 or restarts < 1:
         raise UserError(f"k-means needs at least one cluster and one restart, not {clusters} and {restarts}.")
@@ -65,7 +70,7 @@ def kmeans(
 def _squared_distances(
     points: _Points, squares: _Squares, centroids: _Centroids
 ) -> Float[Array, "restart cluster n"]:
-    """From one product that reads the points once for all restarts."""
+    """Computes the distances with one matrix product, which reads the points once for all restarts."""
     products = jnp.einsum("rcd,nd->rcn", centroids, points, precision=HIGHEST)
     return jnp.maximum(jnp.sum(centroids * centroids, axis=-1)[..., None] - 2 * products + squares, 0)
 
@@ -73,7 +78,11 @@ def _squared_distances(
 def _seed(
     points: _Points, squares: _Squares, real: _Real, key: PRNGKeyArray, clusters: int, restarts: int
 ) -> _Centroids:
-    """Greedy k-means++: of a few points drawn by squared distance, each seed is the one that helps most."""
+    """Chooses initial centroids by greedy k-means++.
+
+    For each seed after the first, a few candidates are drawn in proportion to their squared distance from the
+    nearest earlier seed. The candidate that lowers the inertia most is kept.
+    """
     trials = 2 + int(math.log(clusters))
     uniform = jax.random.uniform(key, (clusters, restarts, trials), jnp.float32)
 
@@ -99,6 +108,7 @@ def _seed(
 def _lloyd(
     points: _Points, squares: _Squares, real: _Real, seeds: _Centroids, tolerance: Float[Array, ""]
 ) -> _Centroids:
+    """Runs Lloyd's algorithm until all restarts have converged. A converged restart no longer moves."""
     restarts, clusters, _ = seeds.shape
 
     def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -21,11 +21,11 @@ def logistic_scores(
     mask: Bool[ArrayLike, "way shot"] | None = None,
     c: Real[ArrayLike, ""] = 1.0,
 ) -> Float[Array, "query way"]:
-    """Log-probabilities of the model that minimises c·Σ cross-entropy + ½‖W‖², with a free intercept.
+    """Fits logistic regression to the support's unit features, and returns the queries' log-probabilities.
 
-    This is scikit-learn's `LogisticRegression(C=c)`. With two classes scikit-learn fits one weight vector
-    where this fits two, and the same model is its `C=2c`. `mask` marks the real images, and a class with
-    none scores -inf.
+    The model minimises c·Σ cross-entropy + ½‖W‖², with an unpenalised intercept. This is scikit-learn's
+    `LogisticRegression(C=c)`. With two classes scikit-learn fits one weight vector where this fits two, and
+    the same model is its `C=2c`. `mask` marks the real images, and a class with none scores -inf.
     """
     unit, real = unit_support(support, mask)
     model = fit_logistic(unit.reshape(-1, unit.shape[-1]), flat_labels(real), len(unit), c)
@@ -33,6 +33,8 @@ def logistic_scores(
 
 
 class Affine(NamedTuple):
+    """A fitted linear classifier. Calling it returns the logits (x - mean) @ weights + intercept."""
+
     mean: Float[Array, " dim"]
     weights: Float[Array, "dim way"]
     intercept: Float[Array, " way"]
@@ -44,7 +46,7 @@ class Affine(NamedTuple):
 def fit_logistic(
     x: Float[Array, "n dim"], labels: Int[Array, " n"], way: int, c: Real[ArrayLike, ""]
 ) -> Affine:
-    """The logits. Rows of padding are zero, and labelled -1."""
+    """Fits the model of `logistic_scores` to the rows `x`. Padding must be zero, and labelled -1."""
     real, targets = labels[:, None] >= 0, jax.nn.one_hot(labels, way, dtype=jnp.float32)
     # The intercept absorbs any shift, and centring removes the steep direction that all features share.
     mean = x.sum(axis=0) / jnp.maximum(real.sum(), 1)
@@ -60,10 +62,11 @@ def fit_logistic(
 def _fit(
     x: Float[Array, "n dim"], targets: Float[Array, "n way"], c: Real[ArrayLike, ""]
 ) -> tuple[Float[Array, "dim way"], Float[Array, " way"]]:
-    """Nesterov's method with gradient restarts (O'Donoghue and Candès, 2015).
+    """Returns the weights and the intercept, found by Nesterov's method with gradient restarts.
 
-    The softmax's Hessian never exceeds ½I (Böhning, 1992), which gives one safe preconditioner for the
-    whole fit. So no line search is needed, and the episodes of a `vmap` advance together.
+    The restarts are those of O'Donoghue and Candès (2015). The softmax's Hessian never exceeds ½I (Böhning,
+    1992), which gives one safe preconditioner for the whole fit. So no line search is needed, and the
+    episodes of a `vmap` advance together.
     """
     dim, way, present = x.shape[1], targets.shape[1], targets.any(axis=0)
     x = jnp.concatenate([x, targets.sum(axis=1, keepdims=True)], axis=1)
@@ -71,15 +74,15 @@ def _fit(
     preconditioner = jnp.linalg.inv(x.T @ x / 2 + jnp.diag(penalty))
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        weights, velocity, run, steps, _ = state
-        ahead = weights + run / (run + 3) * velocity
+        weights, velocity, since_restart, steps, _ = state
+        ahead = weights + since_restart / (since_restart + 3) * velocity
         error = jax.nn.softmax(x @ ahead, where=present) - targets
         gradient = x.T @ error + penalty[:, None] * ahead
         descent = preconditioner @ gradient
         velocity = ahead - descent - weights
-        run = jnp.where(jnp.sum(gradient * velocity) > 0, 0, run + 1)
+        since_restart = jnp.where(jnp.sum(gradient * velocity) > 0, 0, since_restart + 1)
         moving = jnp.abs(descent).max() > _TOLERANCE * jnp.abs(ahead).max()
-        return ahead - descent, velocity, run, steps + 1, moving & (steps + 1 < _MAX_STEPS)
+        return ahead - descent, velocity, since_restart, steps + 1, moving & (steps + 1 < _MAX_STEPS)
 
     zero = jnp.zeros((dim + 1, way), jnp.float32)
     start: tuple[Array, ...] = (zero, zero, jnp.int32(0), jnp.int32(0), jnp.bool(True))

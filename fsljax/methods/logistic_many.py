@@ -1,7 +1,7 @@
-"""Logistic regression on thousands of rows that are all but separable.
+"""Logistic regression on thousands of rows that are almost linearly separable.
 
-There the bound on the curvature that `fit_logistic` steps by is far too cautious, and it takes some twenty
-times as many steps as conjugate gradients do.
+On such data, the bound on the curvature that sets `fit_logistic`'s step is far too cautious. That solver then
+takes some twenty times as many steps as the conjugate gradients used here.
 """
 
 import jax
@@ -10,23 +10,29 @@ from jaxtyping import Array, ArrayLike, Float, Int, Real
 
 from fsljax.methods.logistic import Affine
 
-_TOLERANCE = 3e-4  # On the gradient. The penalty makes that a bound on the weights' relative error.
+# The tolerance applies to the gradient. Because of the penalty, it also bounds the weights' relative error.
+_TOLERANCE = 3e-4
 _MAX_STEPS, _LINE_STEPS = 500, 4
-_DOUBTFUL = 20  # About how many rows end near a boundary. This changes the speed, and not the result.
+# Roughly how many rows end near a decision boundary. It scales the preconditioner, so it changes the speed
+# and not the result.
+_BOUNDARY_ROWS = 20
 
 
 def fit_logistic_on_many(
     x: Float[Array, "n dim"], labels: Int[Array, " n"], way: int, c: Real[ArrayLike, ""]
 ) -> Affine:
-    """`fit_logistic`'s model, by preconditioned Polak-Ribière steps. Padding is zero, and labelled -1."""
+    """Fits `fit_logistic`'s model by preconditioned Polak-Ribière conjugate gradients.
+
+    Rows of padding must be zero, and labelled -1.
+    """
     real, targets = labels[:, None] >= 0, jax.nn.one_hot(labels, way, dtype=jnp.float32).T
     mean, present = x.sum(0) / real.sum(), targets.any(1, keepdims=True)
     x = jnp.concatenate([x - mean, jnp.ones_like(x[:, :1])], 1) * real
     penalty = (jnp.arange(x.shape[1]) < len(mean)) / jnp.asarray(c, x.dtype)
-    preconditioner = jnp.linalg.inv(x.T @ x * _DOUBTFUL / (real.sum() + 100) + jnp.diag(penalty))
+    preconditioner = jnp.linalg.inv(x.T @ x * _BOUNDARY_ROWS / (real.sum() + 100) + jnp.diag(penalty))
 
     def best_length(weights: Array, logits: Array, direction: Array, change: Array) -> Array:
-        """Newton's method along a line, kept within what the slopes so far allow."""
+        """Finds the step length by Newton's method, and bisects if a step leaves the known bracket."""
 
         def refine(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             t, low, high = state

@@ -15,7 +15,7 @@ def prototype_scores(
     *,
     mask: Bool[ArrayLike, "way shot"] | None = None,
 ) -> Float[Array, "query way"]:
-    """The cosine between each query and the mean of each class's unit features."""
+    """Returns the cosine between each query and the mean of each class's unit features."""
     unit, real = unit_support(support, mask)
     return jnp.where(real.any(axis=1), cosines(jnp.asarray(query, jnp.float32), unit.sum(axis=1)), -jnp.inf)
 
@@ -26,7 +26,7 @@ def euclidean_scores(
     *,
     mask: Bool[ArrayLike, "way shot"] | None = None,
 ) -> Float[Array, "query way"]:
-    """Minus the squared distance from each unit query to the mean of each class's unit features.
+    """Returns minus the squared distance from each unit query to the mean of each class's unit features.
 
     This is SimpleShot's classifier (Wang et al., 2019). The mean is not normalised again.
     """
@@ -48,12 +48,12 @@ def squared_distances(x: Float[Array, "n dim"], y: Float[Array, "m dim"]) -> Flo
 def unit_support(
     support: Float[ArrayLike, "way shot dim"], mask: Bool[ArrayLike, "way shot"] | None
 ) -> tuple[Float[Array, "way shot dim"], Bool[Array, "way shot"]]:
-    """The support as unit float32 features with its padding zeroed, and the mask as an array."""
+    """Returns the support as unit float32 features with its padding zeroed, and the mask as an array."""
     x = jnp.asarray(support, jnp.float32)
     real = jnp.ones(x.shape[:2], bool) if mask is None else jnp.asarray(mask, bool)
     return normalize(jnp.where(real[..., None], x, 0)), real
 
 
 def flat_labels(real: Bool[Array, "way shot"]) -> Int[Array, " n"]:
-    """The class of each row of the flattened support, and -1 for padding."""
+    """Returns the class of each row of the flattened support, and -1 for padding."""
     return jnp.where(real, jnp.arange(len(real))[:, None], -1).ravel()

@@ -1,4 +1,9 @@
-"""The Shared Object Concentrator (Luo et al. 2021, section 4.2): classifies by matching crops."""
+"""The Shared Object Concentrator, or SOC (Luo et al. 2021, section 4.2), which classifies by matching crops.
+
+SOC's first step, in `soc_search.py`, reduces the crops of a class's images to a list of vectors ω. The first
+is what the images share most, and so is most likely the object. The second step, in this module, pairs a
+query's crops with those vectors, and sums the discounted cosines of the pairs.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -11,12 +16,12 @@ from fsljax.methods.blocks import map_in_blocks
 from fsljax.methods.soc_search import floats_held, shared_features
 from fsljax.methods.sphere import HIGHEST, inverse_norm, normalize
 
-_Table = Float[Array, "crop crop query"]  # ω by query crop
+_Table = Float[Array, "crop crop query"]  # Weighted cosines: a row for each ω, a column for each query crop.
 _Index = Int[Array, " query"]
 
 
 class Matches(NamedTuple):
-    """Each query's score for each class, and the pair that was matched first and so counts most."""
+    """Each query's score for each class, with the indices of the first matched pair, which counts most."""
 
     scores: Float[Array, "query way"]
     query_crop: Int[Array, "query way"]
@@ -55,16 +60,16 @@ def soc_scores(
 def soc_weights(
     shots: Int[ArrayLike, " way"], crops: int, *, alpha: ScalarLike = 0.8, beta: ScalarLike = 0.8
 ) -> Float[Array, "way crop"]:
-    """The weight α^j of each class's j-th ω in Eq. 4, given the number of images in each class.
+    """Returns the weight α^j of each class's j-th ω in Eq. 4, counting from 0.
 
-    A single image's crops have no order, so α is not applied when every class has one image. Among larger
-    classes such a class weighs its crops alike, by the β-weighted mean of α^j: equal cosines then give every
-    class the same score.
+    `shots` is the number of images in each class. A single image's crops have no order, so α is not applied
+    when every class has one image. If other classes are larger, a one-image class gives all its crops the
+    β-weighted mean of α^j. Equal cosines then give every class the same score.
     """
-    ranked, turns = _powers(alpha, crops), _powers(beta, crops)
+    alphas, betas = _powers(alpha, crops), _powers(beta, crops)
     ordered = jnp.asarray(shots) > 1
-    level = jnp.where(ordered.any(), jnp.sum(ranked * turns) / jnp.sum(turns), 1)
-    return jnp.where(ordered[:, None], ranked, level)
+    uniform = jnp.where(ordered.any(), jnp.sum(alphas * betas) / jnp.sum(betas), 1)
+    return jnp.where(ordered[:, None], alphas, uniform)
 
 
 @partial(jax.jit, static_argnames="reference")
@@ -76,27 +81,29 @@ def match_crops(
     beta: ScalarLike = 0.8,
     reference: bool = False,
 ) -> Matches:
-    """SOC's second step (Eq. 4): pairs query crops with ω greedily, and weighs the n-th pair by β^n.
+    """Pairs each query's crops with each class's ω greedily, which is SOC's second step (Eq. 4).
 
-    With `reference` only the first pair is chosen greedily, as in the authors' code. The rest are paired in
-    the order in which they come, and negative matches count as zero.
+    The score is the sum of the pairs' weighted cosines, with the n-th pair discounted by β^n. With
+    `reference` only the first pair is chosen greedily, as in the authors' code. The rest are paired in the
+    order in which they come, and negative matches count as zero.
     """
     crops = jnp.asarray(query, jnp.float32)
     queries, crop, _ = crops.shape
     weighted = normalize(jnp.asarray(omega, jnp.float32)) * jnp.asarray(weights, jnp.float32)[..., None]
-    turns, scale = _powers(beta, crop), inverse_norm(crops).T
+    betas = _powers(beta, crop)
+    scale = inverse_norm(crops).T
 
     def match_class(vectors: Array) -> tuple[Array, Array, Array]:
         # With the queries last, each step of the pairing is elementwise over them.
         table = jnp.einsum("jd,qid->jiq", vectors, crops, precision=HIGHEST) * scale
         values, row, column = (_pair_in_order if reference else _pair_greedily)(table)
-        return jnp.sum(turns[:, None] * values, axis=0), column, row
+        return jnp.sum(betas[:, None] * values, axis=0), column, row
 
     return Matches(*(x.T for x in map_in_blocks(match_class, (weighted,), queries * crop**2)))
 
 
 def _pair_greedily(table: _Table) -> tuple[Float[Array, "crop query"], _Index, _Index]:
-    """The value of each pair in turn, and the first pair's row and column."""
+    """Returns the value of each pair in the order of choice, and the first pair's row and column."""
     index = jnp.arange(len(table))
 
     def take_best(table: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
@@ -109,7 +116,7 @@ def _pair_greedily(table: _Table) -> tuple[Float[Array, "crop query"], _Index, _
 
 
 def _pair_in_order(table: _Table) -> tuple[Float[Array, "crop query"], _Index, _Index]:
-    """The authors' pairing: the best pair, then the diagonal of what is left, largest first."""
+    """Pairs as the authors' code does: the best pair, then the diagonal of what is left, largest first."""
     value, row, column = _largest(table)
     rest = jnp.arange(len(table) - 1)[:, None]
     diagonal = table[rest + (rest >= row), rest + (rest >= column), jnp.arange(table.shape[-1])]
@@ -118,7 +125,10 @@ def _pair_in_order(table: _Table) -> tuple[Float[Array, "crop query"], _Index, _
 
 
 def _largest(table: _Table) -> tuple[Float[Array, " query"], _Index, _Index]:
-    """Each query's largest entry and its first place. XLA vectorises max and min on a CPU, but not argmax."""
+    """Returns each query's largest entry, and the row and column where it first occurs.
+
+    It avoids `argmax`, because XLA vectorises only `max` and `min` on a CPU.
+    """
     index, last = jnp.arange(len(table))[:, None], len(table) - 1
     by_row = table.max(1)
     value = by_row.max(0)

@@ -1,4 +1,4 @@
-"""SOC's first step: what the images of one class have in common (Luo et al. 2021, Eq. 1 to 3)."""
+"""SOC's first step, which finds what the images of one class have in common (Luo et al. 2021, Eq. 1 to 3)."""
 
 import itertools
 from functools import partial
@@ -59,7 +59,7 @@ def shared_features(
 
 
 def floats_held(shot: int, crop: int, dim: int, search: str) -> int:
-    """Roughly the memory that one class's search takes, for deciding how many to run at once."""
+    """Estimates the floats that one class's search holds in memory, to decide how many to run at once."""
     tuples = min(crop**shot, MAX_TUPLES if search == "exact" else AUTO_TUPLES)
     return tuples + 4 * shot * crop * dim
 
@@ -72,6 +72,7 @@ def _search_padded(
     order = jnp.argsort(~real, stable=True)
     features, real = features[order], real[order]
     picks = _ascend(features, real)
+    # "auto" enumerates a class of up to this many real images.
     few = max(k for k in range(1, min(shot, AUTO_TUPLES.bit_length())) if k == 1 or crop**k <= AUTO_TUPLES)
     if enumerate_few and few > 1:
         picks = jnp.where(real.sum() <= few, picks.at[:, :few].set(_enumerate(features[:few])), picks)
@@ -80,12 +81,12 @@ def _search_padded(
 
 
 def _enumerate(features: Float[Array, "shot crop dim"]) -> Int[Array, "crop shot"]:
-    """Eq. 2 from the table of cosines. Padding is zero, so it adds nothing to any sum.
+    """Solves Eq. 2 exactly in each round, from the table of cosines between all crops.
 
     Split the images in two halves, and write a choice of crops in each as 0/1 vectors u and v. The cosines
     across the halves sum to uᵀ·table·v, so one matrix product covers every choice: a row for each u, a column
     for each v. Cosines within a half add a term to the row or column, and later rounds set that term to -inf
-    where a crop is spent.
+    where a crop has been used. Padding is zero, so it adds nothing to any sum.
     """
     shot, crop, dim = features.shape
     if crop**shot > MAX_TUPLES:
@@ -115,7 +116,7 @@ def _enumerate(features: Float[Array, "shot crop dim"]) -> Int[Array, "crop shot
 
 
 def _choices(images: range, shot: int, crop: int) -> Float[Array, "choice n"]:
-    """Every way to take one crop from each of `images`, as 0/1 rows over all of the class's crops."""
+    """Lists every way to take one crop from each of `images`, as 0/1 rows over all of the class's crops."""
     picks = np.indices((crop,) * len(images)).reshape(len(images), -1).T
     rows = np.zeros((len(picks), shot, crop), np.float32)
     rows[np.arange(len(picks))[:, None], images, picks] = 1
@@ -123,7 +124,10 @@ def _choices(images: range, shot: int, crop: int) -> Float[Array, "choice n"]:
 
 
 def _agreements(table: Float[Array, "shot crop shot crop"], images: range) -> Float[Array, " choice"]:
-    """The sum of the pairwise cosines within each of `_choices`, built with one axis for each image."""
+    """Returns the sum of the pairwise cosines within each row of `_choices`.
+
+    The sums are built by broadcasting, with one axis for each image.
+    """
     crop = table.shape[1]
     total = jnp.zeros((crop,) * len(images), jnp.float32)
     for a, b in itertools.combinations(images, 2):
@@ -132,20 +136,22 @@ def _agreements(table: Float[Array, "shot crop shot crop"], images: range) -> Fl
 
 
 def _ascend(features: Float[Array, "shot crop dim"], real: Bool[Array, " shot"]) -> Int[Array, "crop shot"]:
-    """Eq. 3 by projected gradient ascent, from every crop of the first images. Padding comes last.
+    """Maximises Eq. 3 in each round by projected gradient ascent. The padding must come last.
 
-    The gradient at ω is the sum of each image's nearest crop. The objective is convex, so the longest step,
-    which puts ω on the gradient itself, never loses: there is no learning rate.
+    The ascent starts from every crop of the first few images. The gradient at ω is the sum of each image's
+    nearest crop. The objective is convex, so the longest step, which puts ω on the gradient itself, never
+    lowers it. There is therefore no learning rate, unlike in the paper's SGD.
 
     An image's own pick is part of ω and so tends to be picked again, which stalls the ascent at once when
-    images are few. Some steps therefore leave it out. Those can lose, so the best choice seen is kept.
+    images are few. Some steps therefore leave that pick out. Such steps can lower the objective, so the best
+    choice seen is kept.
     """
     shot, crop, dim = features.shape
     flat = features.reshape(-1, dim)
     gram = jnp.matmul(flat, flat.T, precision=HIGHEST) if len(flat) <= 2 * dim else None
 
     def similarities(mix: Array) -> Array:
-        """Each crop's product with ω, where ω is given as a weighted sum of crops."""
+        """Returns each crop's dot product with ω, where `mix` gives ω as a weighted sum of crops."""
         rows = mix.reshape(len(mix), -1)
         if gram is not None:
             return jnp.matmul(rows, gram, precision=HIGHEST).reshape(mix.shape)

@@ -1,4 +1,4 @@
-"""Geometry on the unit sphere, which every method works on."""
+"""Helpers for scaling features to unit length, as most methods do."""
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,13 @@ def normalize(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
 
 
 def inverse_norm(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch"]:
-    """1/‖x‖, finite at zero. Scaling x's dot products by it spares a normalised copy of a large x."""
+    """Returns 1/‖x‖, which is kept finite at zero.
+
+    Scaling the dot products of a large `x` by this result avoids a normalised copy of `x`.
+    """
     return jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, axis=-1), 1e-24))
 
 
 def unit(x: Float[np.ndarray, "*batch dim"]) -> Float[np.ndarray, "*batch dim"]:
-    """`normalize` on the host, where a new shape costs no compilation."""
+    """Scales to unit length like `normalize`, but in NumPy, where a new shape costs no compilation."""
     return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)

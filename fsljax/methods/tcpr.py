@@ -1,5 +1,8 @@
-"""Task centroid projection removing (Xu et al., NeurIPS 2022): estimate the direction that all of a
-task's classes share, and take it out of every feature."""
+"""Task Centroid Projection Removing, or TCPR (Xu et al., NeurIPS 2022).
+
+TCPR estimates the task's centroid, which is the direction that all of its classes share, and removes that
+direction from every feature.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,7 @@ _STRIPES = 16
 
 
 def mean_centroid(features: Float[ArrayLike, "n dim"]) -> Float[Array, " dim"]:
-    """The direction of the mean unit feature (Eq. 2). All-zero rows are padding."""
+    """Returns the direction of the mean unit feature (Eq. 2). All-zero rows are padding."""
     return normalize(normalize(jnp.asarray(features, jnp.float32)).sum(axis=0))
 
 
@@ -26,8 +29,9 @@ def task_centroid(
     k: Int[ArrayLike, ""],
     p: Real[ArrayLike, ""] = 0.5,
 ) -> Float[Array, " dim"]:
-    """The direction of the `k` base features nearest the support's mean, weighted by cosine^p (Eq. 2-5).
+    """Estimates the task's centroid from the `k` base features nearest the support's mean (Eq. 2 to 5).
 
+    The result is the direction of the sum of those unit features, each weighted by its cosine^p.
     `k` and `p` may be traced. All-zero rows, of the support or the bank, are padding. The authors' code
     averages the support before normalising it: pass that mean as a one-row support to do the same.
 
@@ -50,16 +54,17 @@ def task_centroid(
 
 
 def _top_k_threshold(cosine: Float[Array, " m"], k: Int[ArrayLike, ""]) -> Float[Array, ""]:
-    """The k-th largest cosine, or the least positive number if that is larger."""
+    """Returns the k-th largest cosine, or the smallest positive number if that is larger."""
     # Under vmap a CPU takes the episodes in turn, so that the bisection's 31 passes stay in its cache.
     in_turn = jax.custom_batching.sequential_vmap(_bisect)
     return jax.lax.platform_dependent(jax.lax.stop_gradient(cosine), k, cpu=in_turn, default=_bisect)
 
 
 def _bisect(cosine: Float[Array, " m"], k: Int[ArrayLike, ""]) -> Float[Array, ""]:
-    """Positive floats are ordered as their bit patterns are, so fixing one bit at a time is exact.
+    """Finds the threshold of `_top_k_threshold` by bisection on the bits of a float32.
 
-    Counting is many times as fast as `top_k`, and needs no static `k`.
+    Positive floats are ordered as their bit patterns are, so fixing one bit at a time is exact. Counting the
+    cosines above each trial is many times as fast as `top_k`, and needs no static `k`.
     """
     stripes = jnp.pad(cosine, (0, -len(cosine) % _STRIPES)).reshape(_STRIPES, -1)
 
@@ -76,7 +81,7 @@ def _bisect(cosine: Float[Array, " m"], k: Int[ArrayLike, ""]) -> Float[Array, "
 def remove_projection(
     features: Float[ArrayLike, "*batch dim"], centroid: Float[ArrayLike, " dim"], *, renormalize: bool = True
 ) -> Float[Array, "*batch dim"]:
-    """Unit features less their component along the centroid (Eq. 6).
+    """Normalises the features, and removes their component along the centroid (Eq. 6).
 
     A feature parallel to the centroid, to within 1e-5 radians, gives zero. A zero centroid removes nothing.
     The authors' code leaves out the equation's last normalisation, as `renormalize=False` does.

@@ -1,5 +1,7 @@
-"""Feature transforms that TCPR is compared with. Each treats every feature alone, and keeps all-zero
-padding at zero."""
+"""The feature transforms that TCPR is compared with.
+
+Each transforms every feature independently of the others, and keeps all-zero padding at zero.
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Real
@@ -10,7 +12,7 @@ from fsljax.methods.sphere import normalize
 def simpleshot(
     features: Float[ArrayLike, "*batch dim"], base_mean: Float[ArrayLike, " dim"]
 ) -> Float[Array, "*batch dim"]:
-    """SimpleShot's CL2N (Wang et al., 2019): subtract the mean base feature, then scale to unit length.
+    """Subtracts the mean base feature and scales to unit length: SimpleShot's CL2N (Wang et al., 2019).
 
     Both arguments are raw features, on the same scale.
     """
@@ -20,9 +22,9 @@ def simpleshot(
 
 
 def z_normalize(features: Float[ArrayLike, "*batch dim"]) -> Float[Array, "*batch dim"]:
-    """ZN (Fei et al., ICCV 2021): each feature's components get mean 0 and population deviation 1.
+    """Standardises each feature over its own components: ZN (Fei et al., ICCV 2021).
 
-    A constant feature gives zero.
+    The components get a mean of 0 and a population standard deviation of 1. A constant feature gives zero.
     """
     x = jnp.asarray(features, jnp.float32)
     x = x - x[..., :1]  # Makes a constant exactly zero, which subtracting its rounded mean would not.
@@ -32,9 +34,10 @@ def z_normalize(features: Float[ArrayLike, "*batch dim"]) -> Float[Array, "*batc
 def power_transform(
     features: Float[ArrayLike, "*batch dim"], exponent: Real[ArrayLike, ""] = 0.7
 ) -> Float[Array, "*batch dim"]:
-    """sign(x)·|x|^exponent, not normalised. TCPR's released code applies x^0.7 to novel features.
+    """Returns sign(x)·|x|^exponent, without normalising it.
 
-    Keeping the sign extends that to backbones whose features can be negative, such as ResNet-12.
+    TCPR's released code applies x^0.7 to novel features. Keeping the sign extends that to backbones whose
+    features can be negative, such as ResNet-12.
     """
     x = jnp.asarray(features, jnp.float32)
     return jnp.sign(x) * jnp.abs(x) ** jnp.asarray(exponent, jnp.float32)

@@ -1,4 +1,4 @@
-"""Exact optimal transport between small sets, many problems at once."""
+"""An exact solver for batches of small optimal transport problems."""
 
 from typing import NamedTuple
 
@@ -6,17 +6,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-_TOLERANCE = 1e-6  # As a share of the gains' range.
-_PIVOTS = 50  # A bound for each node, against NaN and rounding. About two are taken.
+_TOLERANCE = 1e-6  # The tolerance is a share of the gains' range.
+# The most pivots for each node, so that NaN or rounding cannot keep the loop going. About two are needed.
+_PIVOTS = 50
 
 
 class _Basis(NamedTuple):
-    """A constraint is a row's or a column's sum. Problems lie along the last axis, which vectorises."""
+    """The state of the simplex method. Each constraint is the sum of one row or one column of the flow.
+
+    The problems lie along the last axis, where XLA vectorises them.
+    """
 
     inverse: Float[Array, "basic constraint problem"]
-    cells: Array  # Of each basic variable, in the flattened flow. -1 for a slack.
+    cells: Array  # Each basic variable's index in the flattened flow, or -1 for a slack variable.
     flows: Float[Array, "basic problem"]
-    nudges: Float[Array, "basic problem"]  # Infinitely small additions to the flows, which break their ties.
+    nudges: Float[Array, "basic problem"]  # Infinitesimal perturbations of the flows, which break ties.
     duals: Float[Array, "constraint problem"]
     pivots: Array
     improving: Array
@@ -25,11 +29,12 @@ class _Basis(NamedTuple):
 def best_flow(
     gains: Float[Array, "*batch n m"], supply: Float[Array, "*batch n"], demand: Float[Array, "*batch m"]
 ) -> Float[Array, "*batch n m"]:
-    """The flow ≥ 0 with these row and column sums that maximises Σ gains · flow. It has no gradient.
+    """Returns the flow ≥ 0 that maximises Σ gains · flow, with row sums `supply` and column sums `demand`.
 
-    This is the revised simplex method. A transport problem's basis has an inverse of 0 and ±1, so keeping
-    that whole costs no precision, and every pivot is the same few array operations. It ends when the duals
-    prove that no flow gains more than a millionth of the gains' range more, for each unit of supply.
+    This is the revised simplex method, and no gradient passes through it. The inverse of a transport
+    problem's basis holds only 0 and ±1. Storing the whole inverse therefore costs no precision, and every
+    pivot is the same few array operations. The method ends when the duals prove that no other flow is better
+    by more than a millionth of the gains' range for each unit of supply.
     """
     n, m = gains.shape[-2:]
     gain, supply, demand = jax.lax.stop_gradient((gains.reshape(-1, n * m).T, supply, demand))
@@ -76,5 +81,5 @@ def best_flow(
 
 
 def _picked(x: Array, places: Array, axis: int) -> Array:
-    """Each problem's own slice along `axis`."""
+    """Takes from each problem the slice along `axis` at that problem's index in `places`."""
     return jnp.take_along_axis(x, places.reshape(*[1] * (x.ndim - 1), -1), axis, mode="clip").squeeze(axis)

@@ -12,12 +12,15 @@ from jaxtyping import Array, Float
 
 from fsljax.models.layers import Linear, Map, ShapesOnly, Train, normal
 
-# Any class token, then the patches. As a map of one row, they pass through stages like any other map.
+# The class token, if there is one, and then the patches. Tokens are shaped as a feature map of one row, so
+# that they pass through a backbone's stages like any other map.
 Tokens = Float[Array, "batch 1 token channel"]
 Attention = Float[Array, "batch head token context"]
 Activation = Callable[[Array], Array]
 
 
+# `gelu` and `LayerNorm` are written out because the ONNX export recognises these exact expressions, and
+# fuses each into one operator.
 def gelu(x: Array) -> Array:
     return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 
@@ -40,6 +43,11 @@ class LayerNorm(nnx.Module):
 
 
 class Embedding(nnx.Module):
+    """Projects an image's patches to tokens, adds position embeddings, and prepends any class token.
+
+    The position embeddings are stored for `grid` by `grid` patches, and are resized to fit the input.
+    """
+
     def __init__(self, width: int, patch: int, grid: int, class_token: bool, *, rngs: nnx.Rngs):
         def small(*shape: int) -> nnx.Param:
             drawn = not isinstance(rngs, ShapesOnly)
@@ -47,7 +55,7 @@ class Embedding(nnx.Module):
 
         self.kernel, self.bias = small(patch, patch, 3, width), nnx.Param(jnp.zeros(width))
         self.token = small(1, 1, width) if class_token else None
-        self.positions = small(1, class_token + grid**2, width)
+        self.positions = small(1, int(class_token) + grid**2, width)
         self.patch, self.grid = patch, grid
 
     def __call__(self, x: Map, train: Train | None) -> Tokens:
@@ -69,7 +77,10 @@ class Embedding(nnx.Module):
 
 
 def bicubic(old: int, new: int) -> Float[np.ndarray, "new old"]:
-    """PyTorch's bicubic resize as a matrix. `jax.image.resize` has another kernel and another border."""
+    """Returns the matrix of PyTorch's bicubic resize from `old` samples to `new`.
+
+    `jax.image.resize` uses another kernel, and treats the border differently.
+    """
     a = -0.75
     centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps = np.floor(centres).astype(int) + np.arange(-1, 3)
@@ -79,7 +90,7 @@ def bicubic(old: int, new: int) -> Float[np.ndarray, "new old"]:
 
 
 class Attending(nnx.Module):
-    """The attention and the MLP that a block shares with attention pooling."""
+    """The multi-head attention and the MLP that `Block` and `AttentionPool` have in common."""
 
     def __init__(
         self, width: int, hidden: int, heads: int, activation: Activation, epsilon: float, *, rngs: nnx.Rngs
@@ -91,10 +102,12 @@ class Attending(nnx.Module):
         self.heads, self.activation = heads, activation
 
     def attend(self, x: Tokens, context: Tokens) -> Tokens:
+        """Returns the output of multi-head attention, with queries from `x` and the rest from `context`."""
         mixed = self.attention(x, context).astype(x.dtype) @ self._split(self.value(context))
         return self.out(mixed.swapaxes(1, 2).reshape(x.shape))
 
     def attention(self, x: Tokens, context: Tokens) -> Attention:
+        """Returns each head's attention weights, in float32."""
         query, key = self._split(self.query(x)), self._split(self.key(context))
         return jax.nn.softmax(((query * query.shape[-1] ** -0.5) @ key.mT).astype(jnp.float32))
 
@@ -106,7 +119,7 @@ class Attending(nnx.Module):
 
 
 class Block(Attending):
-    """With `gains`, each branch is scaled channel by channel, as in DINOv2."""
+    """A pre-norm transformer block. With `gains`, each residual branch is scaled by channel, as in DINOv2."""
 
     def __init__(
         self,
@@ -124,7 +137,7 @@ class Block(Attending):
         self.gain1, self.gain2 = (nnx.Param(jnp.ones(width)) if gains else None for _ in range(2))
 
     def __call__(self, x: Tokens, train: Train | None, keep: int | None = None) -> Tokens:
-        """Computes only the first `keep` tokens, which still attend to all."""
+        """Applies the block. With `keep`, it returns only that many tokens, which still attend to all."""
         return self._forward(x, keep)
 
     @functools.partial(jax.jit, static_argnames="keep")  # All blocks then share one trace.
@@ -133,12 +146,13 @@ class Block(Attending):
         return self.update(x[:, :, :keep], self.attend(y[:, :, :keep], y))
 
     def update(self, x: Tokens, attended: Tokens) -> Tokens:
+        """Adds the attention's output to `x`, and then adds the MLP's output."""
         x = x + _scaled(attended, self.gain1)
         return x + _scaled(self.mlp(x), self.gain2)
 
 
 class AttentionPool(Attending):
-    """A learnt token that reads the patches once, after the last block."""
+    """Pools the patches by attention from one learnt query token, the probe."""
 
     def __init__(
         self, width: int, hidden: int, heads: int, activation: Activation, epsilon: float, *, rngs: nnx.Rngs
@@ -147,6 +161,7 @@ class AttentionPool(Attending):
         self.probe = nnx.Param(normal(rngs, (1, 1, width)))
 
     def probes(self, patches: Tokens) -> Tokens:
+        """Returns a copy of the probe for each image of the batch."""
         return jnp.broadcast_to(self.probe[...], patches[:, :, :1].shape)
 
     def __call__(self, patches: Tokens) -> Float[Array, "batch dim"]:

@@ -6,5 +6,8 @@ from fsljax.models.vit import VisionTransformer
 
 @register("dinov2")
 class DinoV2(VisionTransformer):
+    """A vision transformer whose residual branches have a learnt gain for each channel (LayerScale)."""
+
     default_widths = (384,) * 12
-    epsilon, gains = 1e-6, True
+    epsilon = 1e-6
+    gains = True

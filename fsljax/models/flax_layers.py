@@ -1,7 +1,8 @@
-"""Lets Flax's own Dropout, BatchNorm and attention serve in a user's network.
+"""Lets a user's network contain Flax's own Dropout, BatchNorm and attention layers.
 
-They keep their mode and their random keys inside the module. Ours are told both by `Train`, so that weights
-are the only state and a step's randomness comes from the seed and its number.
+Those layers keep their mode (training or inference) and their random keys inside the module. fsljax's layers
+get both from a `Train` argument, so that weights are the only state, and a step's randomness comes from the
+seed and the step's number. The functions here make Flax's layers behave in the same way.
 """
 
 import contextlib
@@ -18,14 +19,14 @@ _INFERENCE_FLAGS = ("deterministic", "use_running_average")
 
 
 class _Unseeded(nnx.Module):
-    """Holds the place of random keys outside training."""
+    """A placeholder for a layer's random keys outside training."""
 
     def __init__(self, one_stream: bool):
         self.one_stream = one_stream
 
 
 def at_rest(network: M) -> M:
-    """Sets `network` to inference, and takes its random keys out."""
+    """Puts `network` into inference mode and removes its random keys, in place. Returns the same network."""
     for module, name, value in _attributes(network):
         if isinstance(value, nnx.Rngs | nnx.RngStream):
             setattr(module, name, _Unseeded(isinstance(value, nnx.RngStream)))
@@ -36,7 +37,10 @@ def at_rest(network: M) -> M:
 
 @contextlib.contextmanager
 def in_mode(network: nnx.Module, train: Train | None) -> Iterator[None]:
-    """Training with keys from `train`, or inference, for one pass."""
+    """Puts `network` into training mode with keys from `train`, or into inference mode if `train` is None.
+
+    The earlier mode is restored when the block ends.
+    """
     before = []
     for module, name, value in _attributes(network):
         if isinstance(value, _Unseeded) and train:
@@ -55,5 +59,6 @@ def in_mode(network: nnx.Module, train: Train | None) -> Iterator[None]:
 
 
 def _attributes(network: nnx.Module) -> list[tuple[nnx.Module, str, Any]]:
+    """Lists (module, name, value) for every attribute of every module in `network`."""
     modules = [node for _, node in nnx.iter_graph(network) if isinstance(node, nnx.Module)]
     return [(module, name, value) for module in modules for name, value in vars(module).items()]

@@ -12,7 +12,11 @@ from fsljax.models.layers import BatchNorm, Linear, Train, uniform
 
 
 class CosineHead(nnx.Module):
-    """Logits scale · gain · cosine. Each class learns its gain, as under PyTorch's weight normalisation."""
+    """A cosine classifier, whose logits are scale · gain · cosine.
+
+    With `gains`, each class learns its own gain, as under PyTorch's weight normalisation. Otherwise every
+    gain is 1.
+    """
 
     def __init__(
         self, dim: int, classes: int, scale: float, *, learn_scale: bool, gains: bool = True, rngs: nnx.Rngs

@@ -1,4 +1,4 @@
-"""SigLIP's image encoder (Zhai et al. 2023). Attention pooling gives it the token that it otherwise lacks."""
+"""SigLIP's image encoder (Zhai et al. 2023)."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,11 @@ from fsljax.models.vit import VisionTransformer
 
 @register("siglip")
 class SigLip(VisionTransformer):
-    epsilon, class_token, activation = 1e-6, False, staticmethod(jax.nn.gelu)  # The tanh approximation.
+    """A vision transformer with no class token. Attention pooling over the patches replaces it."""
+
+    epsilon = 1e-6
+    class_token = False
+    activation = staticmethod(jax.nn.gelu)  # The tanh approximation.
 
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config, rngs=rngs)

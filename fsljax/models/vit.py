@@ -18,11 +18,14 @@ from fsljax.models.readouts import evenly_spaced, summaries
 
 @register("vit")
 class VisionTransformer(Backbone):
-    """`widths` has one entry for each block."""
+    """A vision transformer. `config.widths` has one entry for each block, and all must be equal."""
 
     poolings = (*Backbone.poolings, "token")
     default_widths = (768,) * 12
-    epsilon, gains, class_token, activation = 1e-12, False, True, staticmethod(gelu)
+    epsilon = 1e-12  # The epsilon of every LayerNorm.
+    gains = False  # Whether the blocks scale their residual branches. See `Block`.
+    class_token = True
+    activation = staticmethod(gelu)
 
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config)
@@ -31,9 +34,11 @@ class VisionTransformer(Backbone):
         if set(widths) != {width} or width % heads:
             raise UserError(f"{config.name} needs equal widths that its {heads} heads divide, not {widths}.")
         self.hidden = config.hidden or (8 * math.ceil(8 * width // 3 / 8) if config.swiglu else 4 * width)
-        shape = width, self.hidden, heads, swiglu if config.swiglu else self.activation, self.epsilon
+        activation = swiglu if config.swiglu else self.activation
         self.embedding = Embedding(width, config.patch, config.grid, self.class_token, rngs=rngs)
-        self.blocks = nnx.List(Block(*shape, self.gains, rngs=rngs) for _ in widths)
+        self.blocks = nnx.List(
+            Block(width, self.hidden, heads, activation, self.epsilon, self.gains, rngs=rngs) for _ in widths
+        )
         self.norm = LayerNorm(width, self.epsilon)
         self.channels, self.min_size, self.heads = width, config.patch, heads
 
@@ -44,11 +49,11 @@ class VisionTransformer(Backbone):
         return self.norm(x.astype(jnp.float32))
 
     def token(self, x: Tokens) -> Features:
-        """Of the finished tokens."""
+        """Returns the class token, given the tokens after the final norm."""
         return x[:, 0, 0]
 
     def feature_map(self, pixels: Pixels, train: Train | None = None) -> Map:
-        """The patch tokens. Pooling them does not give the class token: call the model for that."""
+        """Returns the patch tokens as a grid. To get the class token, call the model itself."""
         return self._grid(super().feature_map(pixels, train), pixels)
 
     def __call__(self, pixels: Pixels, train: Train | None = None) -> Features:
@@ -57,29 +62,36 @@ class VisionTransformer(Backbone):
         return self.token(self.through(self._needed(), pixels, train)[-1])
 
     def readouts(self, pixels: Pixels) -> tuple[Features, ...]:
-        """The `summaries` of the patches at four earlier depths, after the final norm. Then the feature."""
-        _, *blocks, _, last = self.through(self._needed(), pixels)
-        finished = [self._grid(self.finish(x, None), pixels) for x in evenly_spaced(blocks)]
+        """Returns the `summaries` of the patch tokens at up to four depths, and then the output feature.
+
+        The depths are chosen among all blocks but the last. Their tokens pass through the final norm first.
+        """
+        _embedded, *earlier_blocks, _last_block, last = self.through(self._needed(), pixels)
+        finished = [self._grid(self.finish(x, None), pixels) for x in evenly_spaced(earlier_blocks)]
         feature = self.token(last) if self.config.pooling == "token" else self.pool(self._grid(last, pixels))
+        # A subclass that overrides `__call__` may compute its feature in another way.
         usual = type(self).__call__ is VisionTransformer.__call__
         return *summaries(finished), feature if usual else self(pixels)
 
     def _needed(self) -> Sequence[Stage]:
-        """If the class token is the feature, a last block computes no other."""
+        """Returns the stages. If the feature is the class token, the last block computes only that token."""
         *stages, last = self.stages()
         if self.config.pooling == "token" and self.class_token and isinstance(last, Block):
             last = functools.partial(last, keep=1)
         return [*stages, last]
 
     def token_and_attention(self, pixels: Pixels) -> tuple[Features, Float[Array, "batch patch"]]:
-        """The token, and its last attention to each patch, as the mean over heads."""
+        """Returns the token, and its attention to each patch in the last layer, averaged over the heads."""
         x, last = self.through(self.stages()[:-1], pixels)[-2], self.blocks[-1]
         y = last.norm1(x)
         attention = last.attention(y[:, :, :1], y)[:, :, 0, 1:].mean(1)
         return self.token(self.finish(last(x, None, keep=1), None)), attention
 
     def last_attended(self, pixels: Pixels) -> tuple[Map, Callable[[Map], Features]]:
-        """The patches that the token last attends to, and the way from them to the token."""
+        """Returns the patches that the token last attends to, and a function from them to the final token.
+
+        Grad-CAM differentiates that function.
+        """
         x, last = self.through(self.stages()[:-1], pixels)[-2], self.blocks[-1]
         y = last.norm1(x)
 
@@ -90,5 +102,6 @@ class VisionTransformer(Backbone):
         return self._grid(y, pixels), token
 
     def _grid(self, x: Tokens, pixels: Pixels) -> Map:
+        """Drops any class token, and arranges the patch tokens in rows and columns."""
         rows, columns = (side // self.config.patch for side in pixels.shape[1:3])
         return x[:, 0, int(self.class_token) :].reshape(len(pixels), rows, columns, -1)

@@ -1,4 +1,4 @@
-"""A network's outputs for a picture and two zooms into its middle."""
+"""Runs a network on an image and on two zooms into its middle."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 T = TypeVar("T")
 Images = Float[Array, "batch _ _ 3"]
 
-_ZOOMS = ((1.0, 0), (0.8, 1), (0.62, -1))  # The share of the side, and quarter turns to the left.
+# For each zoom, the share of the side that it keeps, and its number of anticlockwise quarter turns.
+_ZOOMS = ((1.0, 0), (0.8, 1), (0.62, -1))
 
 
 def resized(images: Images, size: int) -> Images:
@@ -18,7 +19,11 @@ def resized(images: Images, size: int) -> Images:
 
 
 def over_zooms(read: Callable[[Images], T], images: Images, size: int, turned: bool = False) -> T:
-    """`read` of each zoom at `size` pixels a side, stacked. It is a loop, so that `read` is compiled once."""
+    """Applies `read` to each zoom of the square `images`, and stacks the results on a new first axis.
+
+    Each zoom is resized to `size` pixels a side. With `turned`, the two closer zooms are also rotated by a
+    quarter turn, in opposite directions. The zooms go through a loop, so that `read` is compiled once.
+    """
 
     def zoom(share: float, turns: int) -> Images:
         side = images.shape[1]
@@ -26,4 +31,4 @@ def over_zooms(read: Callable[[Images], T], images: Images, size: int, turned: b
         middle = resized(images[:, margin : side - margin, margin : side - margin], size)
         return jnp.rot90(middle, turns, (1, 2))
 
-    return jax.lax.map(read, jnp.stack([zoom(share, turns * turned) for share, turns in _ZOOMS]))
+    return jax.lax.map(read, jnp.stack([zoom(share, turns if turned else 0) for share, turns in _ZOOMS]))

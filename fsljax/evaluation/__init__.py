@@ -1,4 +1,4 @@
-"""From features and episodes to accuracy."""
+"""Measures the accuracy of few-shot methods on episodes of features."""
 
 from fsljax.evaluation.compare import compare
 from fsljax.evaluation.method import parse_method

@@ -1,4 +1,4 @@
-"""A method is `views+transform+classifier`. Any of each goes with any of the others."""
+"""Parses and describes methods. A method is `views+transform+classifier`, in any combination."""
 
 import dataclasses
 import inspect
@@ -20,16 +20,18 @@ _ALIASES = {"multicrop": "crops", "centre": "center", "none": "l2"}
 
 @dataclasses.dataclass(frozen=True)
 class Method:
+    """A few-shot method: the views of each image, a transform of their features, and a classifier."""
+
     views: Views
     transform: Transform
     classifier: Learner
-    text: str = dataclasses.field(default="", compare=False)  # As typed.
-    # What `text` says of the views. A feature file decides the rest.
+    text: str = dataclasses.field(default="", compare=False)  # The method as the user typed it.
+    # The settings of the views that `text` asks for. When features come from a file, it decides the rest.
     asked_views: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def described(cls, params: Mapping[str, Mapping[str, Any]], text: str) -> Self:
-        """The inverse of `describe`."""
+        """Builds a method from the result of `describe`."""
         parts = {
             role: base.kinds.find(params[role]["name"]).of(
                 {k: v for k, v in params[role].items() if k != "name"}
@@ -39,6 +41,7 @@ class Method:
         return cls(**parts, text=text)
 
     def describe(self) -> dict[str, Any]:
+        """Returns the name and the settings of each part, by its role."""
         return {role: getattr(self, role).describe() for role in ROLES}
 
     @property
@@ -51,28 +54,33 @@ class Method:
 
     @property
     def uses_bank(self) -> bool:
-        """Tuning does without one, but tries more with it."""
+        """Whether the method can use a bank. Tuning needs none, but tries more candidates with one."""
         return self.needs.bank or self.needs.validation
 
     @property
     def code(self) -> str:
-        """Changes with the code of a user's parts. Empty for a method made of ours."""
+        """A fingerprint of the code of any user-defined parts. It is empty if all parts are built in."""
         return "".join(code_fingerprint(getattr(self, role)) for role in ROLES)
 
     def bind(self, given: Given) -> Self:
+        """Returns a copy whose transform and classifier hold the shared resources in `given`."""
         bound = self.learner.bind(given)
         return dataclasses.replace(self, transform=bound.transform, classifier=bound.classifier)
 
 
 def parse_method(text: str) -> Method:
-    """For example `soc`, `crops:9+tcpr`, `tcpr:k=5000+proto` or `tcpr@reference`."""
+    """Parses a method such as `soc`, `crops:9+tcpr`, `tcpr:k=5000+proto` or `tcpr@reference`.
+
+    A part that `text` leaves out is the one that another part implies, or else the default.
+    """
     body, at, variant = (piece.strip() for piece in text.partition("@"))
     if at:
         check_choice(f"variant in {text!r}:", variant.lower(), ["reference"])
-    typed: dict[str, dict[str, Any]] = {}
-    names = dict(_DEFAULTS)
-    # The + of 1e+2 joins no parts.
+    typed: dict[str, dict[str, Any]] = {}  # The parts that `text` names, by role.
+    names = dict(_DEFAULTS)  # The part to use for each role that `text` leaves out.
+    # Split at each +, except in a number such as 1e+2.
     for token in re.split(r"(?i)(?<![\d.]e)\+|\+(?!\d)", body.replace(" ", "")):
+        # "crops9" is short for "crops:9".
         name, *items = re.sub(r"(?i)^(crops|multicrop)(?=\d)", r"\1:", token).split(":")
         role, part = _find(name)
         if role in typed:
@@ -86,13 +94,14 @@ def parse_method(text: str) -> Method:
     if at:
         params = {role: {**ROLES[role].kinds[own["name"]].authors, **own} for role, own in params.items()}
     method = Method.described(params, text.strip())
-    # Only a classifier that compares single views insists on those that it implies.
+    # Implied views are required of a feature file only if the classifier compares single views.
     insists = method.needs.views and "views" in method.classifier.implies
     asked = params["views"] if "views" in typed or insists else {}
     return dataclasses.replace(method, asked_views={name: method.views.describe()[name] for name in asked})
 
 
 def _find(typed: str) -> tuple[str, type[Part]]:
+    """Returns the role and the class of the part with this name, ignoring case."""
     load_entry_points()
     parts = {name.lower(): (role, part) for role, base in ROLES.items() for name, part in base.kinds.items()}
     parts |= {alias: parts[name] for alias, name in _ALIASES.items()}
@@ -104,8 +113,9 @@ def _find(typed: str) -> tuple[str, type[Part]]:
 
 
 def _settings(part: type[Part], items: list[str]) -> dict[str, str]:
-    """From "setting=value", or a bare value for the first setting."""
-    known, values = {name.lower(): name for name in part.setting_names()}, {}
+    """Parses items of the form "setting=value". A bare value belongs to the part's first setting."""
+    known = {name.lower(): name for name in part.setting_names()}
+    values = {}
     for item in items:
         setting, _, value = item.rpartition("=")
         name = known.get(setting.lower(), setting) if setting else next(iter(known.values()), item)
@@ -114,6 +124,7 @@ def _settings(part: type[Part], items: list[str]) -> dict[str, str]:
 
 
 def method_help() -> str:
+    """Returns the text of `--help` that lists every part with the first line of its docstring."""
     load_entry_points()
     lines = [
         "A method is views+transform+classifier, such as crops:9+tcpr:k=5000+proto. Parts left out are",

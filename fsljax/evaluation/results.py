@@ -1,4 +1,4 @@
-"""Outcomes as rows of `results.json`, as a table, and as files for comparison with other code."""
+"""Turns outcomes into the rows of `results.json`, a table, and files for comparison with other code."""
 
 import importlib.metadata
 from collections.abc import Mapping, Sequence
@@ -20,8 +20,12 @@ _FLAT = "support", "support_labels", "query", "query_labels"
 
 
 def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> list[Row]:
-    """Every method but the first also gets its paired difference from the first."""
-    result, first = [], dict[int | None, Outcome]()
+    """Returns a row of `results.json` for each outcome, with `columns` added to each.
+
+    At each shot, every method but the first also gets its paired difference from the first.
+    """
+    result = []
+    first_at_shot: dict[int | None, Outcome] = {}
     for outcome in outcomes:
         accuracy, ci95 = mean_and_interval(outcome.accuracies)
         row = {
@@ -37,7 +41,8 @@ def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> l
             "accuracy": accuracy,
             "ci95": ci95,
         }
-        if (baseline := first.setdefault(outcome.episodes.shot, outcome)) is not outcome:
+        baseline = first_at_shot.setdefault(outcome.episodes.shot, outcome)
+        if baseline is not outcome:
             difference, ci95 = mean_and_interval(outcome.accuracies - baseline.accuracies)
             row["paired"] = {"against": baseline.method.text, "difference": difference, "ci95": ci95}
         if outcome.views and outcome.views.get("count", 1) > outcome.method.views.count == 1:
@@ -49,6 +54,7 @@ def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> l
 
 
 def _shape(episodes: AnyEpisodes, protocol: EvalConfig) -> Row:
+    """Returns the entries for the way, shot and queries, with their means if the episodes are uneven."""
     if isinstance(episodes, Episodes):
         return {
             "way": episodes.way,
@@ -71,7 +77,7 @@ def shot_name(shot: int | None) -> str:
 
 
 def describe_episodes(row: Row) -> str:
-    """All of their kind but the shot and their number."""
+    """Describes a row's episodes in words, apart from their shot and their number."""
     if row.get("variable"):
         return "Meta-Dataset's ways, shots and queries"
     if concentration := row.get("imbalance"):
@@ -86,6 +92,7 @@ def data_fingerprint(source: Source) -> str:
 
 
 def describe_protocol(source: Source, protocol: EvalConfig, base: Source | None = None) -> dict[str, Any]:
+    """Returns the fingerprints, resolutions, seed, versions and devices that the results depend on."""
     libraries = {name: importlib.metadata.version(name) for name in ("jax", "flax", "numpy", "pillow")}
     return {
         "data_fingerprint": data_fingerprint(source),
@@ -100,7 +107,11 @@ def describe_protocol(source: Source, protocol: EvalConfig, base: Source | None 
 
 
 def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Source) -> None:
-    """Row r of the results has `accuracies_r` and `predictions_r`. `stored_episodes` reads its episodes."""
+    """Writes the episodes and each outcome's results to a file.
+
+    The arrays `accuracies_r` and `predictions_r` belong to row r of the results. `stored_episodes` reads the
+    episodes back.
+    """
     arrays = {"labels": source.labels}
     for row, outcome in enumerate(outcomes):
         episodes, predictions = outcome.episodes, outcome.predictions.astype(np.int16)
@@ -120,21 +131,25 @@ def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Sou
 
 
 def stored_episodes(arrays: Mapping[str, np.ndarray], shot: int | None) -> AnyEpisodes:
-    """From a file that `save_episodes` wrote."""
+    """Returns the episodes of one shot, from the arrays of a file that `save_episodes` wrote."""
     if shot and f"episodes_{shot}" in arrays:
         return Episodes(arrays[f"episodes_{shot}"], shot)
     return FlatEpisodes(**{name: arrays[f"{name}_{shot or 'variable'}"] for name in _FLAT}, shot=shot)
 
 
 def table(results: Sequence[Row]) -> str:
-    """Markdown, with a line for each data set and method and two columns for each shot."""
+    """Formats the results as a Markdown table with a caption and notes.
+
+    There is a line for each data set and method. Each shot has a column for the accuracy and, if methods are
+    compared, one for the paired difference.
+    """
     shots = list(dict.fromkeys(row["shot"] for row in results))
     several = len({row.get("data") for row in results}) > 1
     against = next((row["paired"]["against"] for row in results if "paired" in row), None)
     lines: dict[tuple[str, ...], list[str]] = {}
     notes = []
     for row in results:
-        label = row["method"] + " (transductive)" * row["transductive"]
+        label = f"{row['method']} (transductive)" if row["transductive"] else row["method"]
         cells = lines.setdefault((row["data"], label) if several else (label,), [])
         cells.append(f"{row['accuracy']:.2f} ± {row['ci95']:.2f}")
         if against:
@@ -145,20 +160,21 @@ def table(results: Sequence[Row]) -> str:
             notes.append(f"{row['method']} at {shot_name(row['shot'])} chose {_spelled(row['params'])}.")
         if "published" in row:
             notes.append(published_note(row))
-    header = ["data"] * several + ["method"]
+    header = ["data", "method"] if several else ["method"]
     for shot in shots:
         header += [shot_name(shot), f"vs {against}"] if against else [shot_name(shot)]
-    return "\n".join(
-        [_caption(results), "", markdown(header, [[*k, *v] for k, v in lines.items()]), *dict.fromkeys(notes)]
-    )
+    body = [[*labels, *figures] for labels, figures in lines.items()]
+    return "\n".join([_caption(results), "", markdown(header, body), *dict.fromkeys(notes)])
 
 
 def published_note(row: Row) -> str:
+    """Returns the sentence that quotes the published accuracy for a row's method."""
     text = "Published for {method} at {shot}-shot, not measured here: {accuracy:.2f} ({source})."
     return text.format(**row | row["published"])
 
 
 def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    """Formats a Markdown table with aligned columns."""
     widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
     body = [header, ["-" * width for width in widths], *lines]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in body)
@@ -167,18 +183,23 @@ def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
 def _caption(results: Sequence[Row]) -> str:
     first = results[0]
     sets = dict.fromkeys(
-        f"{row.get('data')} ({'synthetic, ' * row.get('synthetic', False)}split: {row['split']})"
+        f"{row.get('data')} ({'synthetic, ' if row.get('synthetic') else ''}split: {row['split']})"
         for row in results
     )
     counts = " / ".join(dict.fromkeys(f"{row['episodes']:,}" for row in results))
-    warning = " WARNING: the backbone was trained on some of these classes."
-    return (
-        f"{', '.join(sets)}: {describe_episodes(first)}, {counts} "
-        f"{'disjoint ' * first['disjoint']}episodes, one backbone. Accuracy in % with 95% intervals."
-    ) + warning * any(row.get("seen_in_training") for row in results)
+    episodes = "disjoint episodes" if first["disjoint"] else "episodes"
+    caption = (
+        f"{', '.join(sets)}: {describe_episodes(first)}, {counts} {episodes}, one backbone. "
+        "Accuracy in % with 95% intervals."
+    )
+    if any(row.get("seen_in_training") for row in results):
+        caption += " WARNING: the backbone was trained on some of these classes."
+    return caption
 
 
 def _spelled(params: dict[str, Any]) -> str:
+    """Writes the transform and the classifier as a user would type them, with their numeric settings."""
+
     def spell(name: str, **settings: Any) -> str:
         numbers = {k: v for k, v in settings.items() if type(v) in (int, float)}
         return ":".join([name, *(f"{k}={v}" for k, v in numbers.items())])

@@ -22,6 +22,7 @@ from fsljax.learners.driver import Shape, answer, nan_scores
 from fsljax.models import Backbone
 
 Predictions = Int[np.ndarray, "episode query"]
+# The copies of each `Features` on the devices. They are freed with it.
 _copies: weakref.WeakKeyDictionary[Features, dict[Any, Rows]] = weakref.WeakKeyDictionary()
 
 
@@ -33,10 +34,11 @@ def evaluate(
     seed: int = 0,
     backbone: Backbone | None = None,
 ) -> Predictions:
-    """Each query's predicted class, numbered as `episodes.query_labels` is."""
+    """Returns each query's predicted class, numbered as in `episodes.query_labels`."""
     given = given_for(method.needs, bank, backbone, shared=True)
     copies = _copies.setdefault(features, {})  # Methods that are compared share this copy.
-    if (devices := sharding.replicated()) not in copies:
+    devices = sharding.replicated()
+    if devices not in copies:
         copies[devices] = sharding.replicate(features.rows)
     predict, chunk = program(method.needs, episodes, features.rows, given)
     # The last chunk wraps round to the first episodes, so that all have one shape.
@@ -47,19 +49,21 @@ def evaluate(
     def run(n: Int[np.ndarray, " episode"]) -> np.ndarray:
         return np.asarray(predict(*constants, copies[devices], sharding.shard(episode_table(episodes, n))))
 
-    # XLA keeps small kernels on one core, so a lone CPU runs their chunks side by side. The others must go
-    # one at a time: LAPACK's routines wait for XLA's threads, and two callers can hold them all.
-    alone = method.needs.solver or not sharding.on_lone_cpu()
+    # XLA keeps small kernels on one core, so a lone CPU runs their chunks in parallel threads. The chunks of
+    # a solver must run one at a time: LAPACK's routines wait for XLA's threads, and two callers can occupy
+    # all of those threads.
+    serial = method.needs.solver or not sharding.on_lone_cpu()
     with (
-        ThreadPoolExecutor(1 if alone else min(resources.cores(), 8)) as pool,
+        ThreadPoolExecutor(1 if serial else min(resources.cores(), 8)) as pool,
         progress(method.text, len(numbers) * chunk, "episodes") as advance,
     ):
-        results = [run(numbers[0])]  # Compiles, once.
+        results = [run(numbers[0])]  # The first chunk runs alone, so that the program is compiled once.
         advance(chunk)
         for result in pool.map(run, numbers[1:]):
             results.append(result)
             advance(chunk)
-    if ((predictions := np.concatenate(results)[: len(episodes)]) < 0).any():
+    predictions = np.concatenate(results)[: len(episodes)]
+    if (predictions < 0).any():  # -1 marks a query with NaN scores.
         raise nan_scores(method.text)
     return predictions
 
@@ -67,14 +71,18 @@ def evaluate(
 def program(needs: Needs, episodes: AnyEpisodes, rows: Rows, given: Given) -> tuple[Any, int]:
     """Returns the jitted `predict(learner, seed, rows, table)`, and how many episodes its table holds."""
     chunk, block = _chunk_sizes(needs, episodes, rows, 0 if given.bank is None else len(given.bank))
-    balanced = bool((episodes.query_labels >= 0).all())
+    unpadded = bool((episodes.query_labels >= 0).all())
     edges = tuple(np.cumsum([column.shape[1] for column in _columns(episodes)]).tolist())
     shape = Shape.of(episodes.support_labels, episodes.way)
-    return _compiled(shape, edges, balanced, block, sharding.replicated()), chunk
+    return _compiled(shape, edges, unpadded, block, sharding.replicated()), chunk
 
 
 def episode_table(episodes: AnyEpisodes, n: Int[np.ndarray, " episode"]) -> Int[np.ndarray, "episode column"]:
-    """Puts these episodes into one array, since sending an array takes as long as several episodes."""
+    """Packs the episodes numbered `n` into one array, with a row for each.
+
+    A row holds the support's indices and labels, the queries' indices and labels, and the episode's number.
+    One array is used because sending an array to a device takes as long as running several episodes.
+    """
     return np.column_stack([*(column[n] for column in _columns(episodes)), n]).astype(np.int32, copy=False)
 
 
@@ -83,42 +91,58 @@ def _columns(episodes: AnyEpisodes) -> tuple[np.ndarray, ...]:
 
 
 def accuracies(predictions: Predictions, episodes: AnyEpisodes) -> Float[np.ndarray, " episode"]:
-    """In percent."""
+    """Returns the accuracy of each episode, in percent."""
     labels = episodes.query_labels
     return 100 * (predictions == labels).mean(1, where=labels >= 0)
 
 
 def _chunk_sizes(needs: Needs, episodes: AnyEpisodes, rows: Rows, bank: int) -> tuple[int, int]:
-    """The episodes of one call, and how many of them a device works on at once."""
+    """Returns how many episodes one call takes (a chunk), and how many a device runs at once (a block)."""
     width = (rows.views if needs.views else rows.features)[0].size
-    width += needs.readouts * sum(readout.shape[1] for readout in rows.readouts)
-    floats = (episodes.support.shape[1] + episodes.query.shape[1]) * width + bank
+    if needs.readouts:
+        width += sum(readout.shape[1] for readout in rows.readouts)
+    floats = (episodes.support.shape[1] + episodes.query.shape[1]) * width + bank  # For one episode.
     devices = len(sharding.devices())
     if needs.pixels:
         return devices, 1
     if sharding.on_accelerator():
         block = min(2**27 // floats, 250)
     elif needs.solver:
-        block = min(2**26 // floats, 100)  # Long loops and large products want many episodes at once.
+        block = min(2**26 // floats, 100)  # Long loops and large products gain from many episodes at once.
     else:
-        block = 2**16 // floats  # The rest want to stay in the CPU's cache.
-    each = -(-len(episodes) // devices)
-    block = min(max(block, 1), each)
-    # Calls of one size, since what the last has too many is computed and thrown away.
-    blocks = -(-each // block)
+        block = 2**16 // floats  # Other methods are fastest while their data stays in the CPU's cache.
+    per_device = -(-len(episodes) // devices)
+    block = min(max(block, 1), per_device)
+    # The blocks are spread evenly over the calls, because the last call is filled up with episodes whose
+    # results are thrown away.
+    blocks = -(-per_device // block)
     calls = -(-blocks // max(250 // block, 1))
-    return devices * block * -(-blocks // calls), block
+    blocks_per_call = -(-blocks // calls)
+    return devices * block * blocks_per_call, block
 
 
 @functools.cache
 def _compiled(
     shape: Shape, edges: tuple[int, ...], unpadded: bool, block: int, replicated: Any
 ) -> Callable[..., Array]:
+    """Returns the jitted function that predicts a chunk of episodes, given as an `episode_table`.
+
+    `edges` are the columns at which a row of that table is split. `unpadded` says that no query is padding.
+    """
+
     def predict(learner: Learner, seed: Array, rows: Rows, chunk: Array) -> Array:
         def one(episode: Array) -> Array:
             support, labels, queries, query_labels, (n,) = jnp.split(episode, edges)
             query = rows[queries].only(True if unpadded else query_labels >= 0)
-            task = Task(rows[support], labels, jax.random.fold_in(jax.random.key(seed), n), query, *shape)
+            task = Task(
+                support=rows[support],
+                labels=labels,
+                key=jax.random.fold_in(jax.random.key(seed), n),
+                query=query,
+                way=shape.way,
+                buckets=shape.buckets,
+                even=shape.even,
+            )
             scores = answer(learner, task)
             return jnp.where(jnp.isnan(scores).any(-1) & query.real, -1, scores.argmax(-1)).astype(jnp.int32)
 

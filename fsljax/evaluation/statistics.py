@@ -1,4 +1,4 @@
-"""Intervals over episodes."""
+"""Confidence intervals over episodes."""
 
 import numpy as np
 import scipy
@@ -6,7 +6,7 @@ from jaxtyping import Float
 
 
 def mean_and_interval(values: Float[np.ndarray, " episode"]) -> tuple[float, float]:
-    """The mean, and half the width of its 95% t interval.
+    """Returns the mean, and the half-width of its 95% confidence interval under Student's t.
 
     For a paired comparison, pass the differences between two methods on the same episodes.
     """

@@ -19,12 +19,16 @@ def tune(
     seed: int,
     backbone: Backbone | None = None,
 ) -> tuple[Method, list[dict[str, Any]]]:
-    """The best method, and every trial. The transform is chosen first, and ties go to the earlier trial."""
+    """Returns the most accurate of the method's candidates, and the settings and accuracy of every trial.
+
+    The transform is chosen first, and then the classifier. A tie goes to the earlier trial.
+    """
     trials: list[dict[str, Any]] = []
     given = given_for(method.needs._replace(bank=bank is not None), bank, backbone)
     for role in "transform", "classifier":
         parts = getattr(method, role).bind(given).candidates(episodes.shot or 0)
-        if candidates := [dataclasses.replace(method, **{role: part}) for part in parts]:
+        candidates = [dataclasses.replace(method, **{role: part}) for part in parts]
+        if candidates:
             scores = [
                 float(accuracies(evaluate(each, features, episodes, bank, seed, backbone), episodes).mean())
                 for each in candidates

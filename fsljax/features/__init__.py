@@ -1,4 +1,4 @@
-"""From images to feature vectors, and the files that hold them."""
+"""Computes feature vectors from images, and reads and writes the files that hold them."""
 
 from fsljax.features.files import Features, load_features, save_features
 

@@ -15,17 +15,20 @@ from fsljax.learners import Given, Needs
 from fsljax.models import Backbone
 from fsljax.weights import same_fingerprint
 
-_SAMPLE = 256  # Images that are looked for in a bank that does not record its own.
+_SAMPLE = 256  # How many images `holds_images_of` searches for when it has to compare features.
 _copies: weakref.WeakKeyDictionary[Features, dict[Any, Given]] = weakref.WeakKeyDictionary()
 
 
 def bank_features(base: Source) -> Features:
-    """The centre view of every base image."""
+    """Returns `base` if it already holds features, and otherwise embeds the centre view of its images."""
     return base if isinstance(base, Features) else base.extract(Center())
 
 
 def given_for(needs: Needs, bank: Features | None, backbone: Backbone | None, shared: bool = False) -> Given:
-    """What `needs` asks for. A `shared` bank stays on the devices for as long as `bank` lives."""
+    """Collects the shared resources that `needs` asks for.
+
+    With `shared`, the bank is copied to the devices once, and stays there for as long as `bank` lives.
+    """
     given = Given()
     if needs.bank and bank:
         given = Given(bank.rows.features, bank.labels.astype(np.int32), bank_way=int(bank.labels.max()) + 1)  # type: ignore[arg-type]
@@ -38,6 +41,7 @@ def given_for(needs: Needs, bank: Features | None, backbone: Backbone | None, sh
 
 
 def no_bank(method: str) -> UserError:
+    """Returns the error to raise when a method needs a bank and there is none."""
     return UserError(
         f"The method {method} needs features of base classes. Give images or a feature file with "
         "--base, or use tcpr-support, which needs none."
@@ -45,7 +49,10 @@ def no_bank(method: str) -> UserError:
 
 
 def check_bank(name: str, dim: int, origin: Any, bank: Source, role: str = "bank") -> None:
-    """That it lies in the same space as the features `name`."""
+    """Raises `UserError` unless `bank` has the width and the backbone of the features called `name`.
+
+    The backbones are compared only if both origins record a fingerprint of the weights.
+    """
     if dim != bank.dim:
         raise UserError(
             f"{name} has features of width {dim}, but the {role} {bank.name} of {bank.dim}. "
@@ -60,7 +67,11 @@ def check_bank(name: str, dim: int, origin: Any, bank: Source, role: str = "bank
 
 
 def holds_images_of(other: Source, source: Source) -> bool:
-    """By content where both record it, and else by name or feature. Benchmarks have a few duplicates."""
+    """Returns whether `other` contains a noticeable share of the images of `source`.
+
+    Images are compared by the digests of their content where both sources record them, and otherwise by name
+    and then by feature. A few matches do not count, because standard benchmarks have a few duplicates.
+    """
     if source.digests is not None and other.digests is not None:
         return bool(np.isin(source.digests, other.digests).mean() > 0.01)
     if len(source.names) and len(other.names):
@@ -71,16 +82,15 @@ def holds_images_of(other: Source, source: Source) -> bool:
             return True
     sample, stored = (other, source) if isinstance(other, Extractor) else (source, other)
     rows = np.unique(np.linspace(0, len(sample.labels) - 1, _SAMPLE).astype(int))
-    x = (
-        sample.extract(Center(), rows).rows.features
-        if isinstance(sample, Extractor)
-        else sample.rows.features[rows]
-    )
+    if isinstance(sample, Extractor):
+        x = sample.extract(Center(), rows).rows.features
+    else:
+        x = sample.rows.features[rows]
     return bool(_found(np.asarray(x), np.asarray(bank_features(stored).rows.features)).mean() > 0.02)
 
 
 def _found(x: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Whether each row of `x` is one of `among`, but for rounding."""
+    """Returns whether each row of `x` equals a row of `among`, up to rounding."""
     found, centre = np.zeros(len(x), bool), x.mean(0)
     for start in range(0, len(among), 2**15):
         block = among[start : start + 2**15] - centre

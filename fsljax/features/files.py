@@ -1,4 +1,4 @@
-"""Feature files: our own npz, and the pickles and HDF5 files that the field passes around."""
+"""Reads and writes feature files: fsljax's own npz, and the pickles and HDF5 files that other code writes."""
 
 import dataclasses
 import functools
@@ -29,12 +29,13 @@ class Features:
     vectors: Float[np.ndarray, "image view dim"]
     labels: Int[np.ndarray, " image"]
     classes: Sequence[str]
-    names: Sequence[str] = ()  # Of the images, where known.
-    name: str = "the features"
-    # What they were made from, where known: `backbone`, `weights` (its fingerprint), `views`, `split`...
+    names: Sequence[str] = ()  # The images' names, where known.
+    name: str = "the features"  # What messages call these features.
+    # What made the features, where known: `backbone`, `weights` (its fingerprint), `views`, `split`...
     origin: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    digests: np.ndarray | None = None  # Of the images' content, where known.
-    more: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # As in `Rows.arrays`.
+    digests: np.ndarray | None = None  # A hash of each image's content, where known.
+    # Any boxes, readouts and pixels, under the names that `Rows.arrays` gives them.
+    more: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.vectors.ndim != 3 or 0 in self.vectors.shape or self.labels.shape != self.vectors.shape[:1]:
@@ -42,7 +43,8 @@ class Features:
                 f"{self.name}: expected features [image, view, dim] and one label for each image, "
                 f"but the shapes are {self.vectors.shape} and {self.labels.shape}."
             )
-        if len(bad := np.flatnonzero(~np.isfinite(self.vectors.sum((1, 2), np.float32)))):
+        bad = np.flatnonzero(~np.isfinite(self.vectors.sum((1, 2), np.float32)))
+        if len(bad):
             first = self.names[bad[0]] if len(self.names) else f"row {bad[0]}"
             raise UserError(
                 f"{self.name}: NaN or infinite features in {len(bad)} of the images, first in {first}. "
@@ -65,7 +67,10 @@ class Features:
 
     @functools.cached_property
     def copies(self) -> np.ndarray:
-        """Equal for copies of one image. Where the images are not recorded, their features tell."""
+        """A value for each image, which is equal for copies of one image.
+
+        It is the image's digest if that is recorded, and otherwise a hash of the feature of its first view.
+        """
         if self.digests is not None:
             return self.digests
         bits = np.ascontiguousarray(self.vectors[:, 0], np.float32).view(np.uint32)
@@ -78,13 +83,18 @@ class Features:
         return dict(self.origin.get("views", {"name": "stored", "count": self.vectors.shape[1]}))
 
     def narrowed(self, asked: Mapping[str, Any]) -> "Features":
-        """With the views that a method names. Fewer crops are the first ones, as they would be if drawn."""
+        """Returns only the views that a method asks for. Raises `UserError` if they are not stored.
+
+        A request for fewer crops gets the first ones, which are those that drawing fewer would have given.
+        """
         count = self.vectors.shape[1]
         stored = {**self.origin.get("views", {"name": "crops" if count > 1 else "center", "count": count})}
         # The readouts are means over all of the views, so they cannot be narrowed.
         fewer = asked.get("count", count) < count and not self.rows.readouts
-        stored |= {"count": asked["count"]} if fewer else {}
-        stored |= {"size": self.origin["image_size"]} if stored.get("size") == 0 else {}
+        if fewer:
+            stored["count"] = asked["count"]
+        if stored.get("size") == 0:  # A size of 0 means the backbone's own.
+            stored["size"] = self.origin["image_size"]
         if any(stored.get(k, v) != v for k, v in asked.items() if (k, v) != ("size", 0)):
             held, wanted = (
                 ":".join([views["name"], *(f"{k}={views[k]}" for k in asked if k != "name" and k in views)])
@@ -118,11 +128,14 @@ def is_feature_file(path: str) -> bool:
 
 
 def load_features(path: epath.PathLike) -> Features:
+    """Reads a file from `save_features`, or another program's npz, pickle or HDF5 file of features."""
     file = storage.locate(path)
     if not storage.exists(file):
         raise UserError(f"There is no feature file {path}.")
     readers = dict.fromkeys(_HDF5, _read_hdf5) | dict.fromkeys(_PICKLE, _read_pickle)
-    if foreign := readers.get(file.suffix.lower(), _read_plain_npz)(file):
+    read_foreign = readers.get(file.suffix.lower(), _read_plain_npz)
+    foreign = read_foreign(file)
+    if foreign:
         vectors, labels = foreign
         # Classes keep the file's order.
         names, first, labels = np.unique(labels, return_index=True, return_inverse=True)
@@ -130,18 +143,27 @@ def load_features(path: epath.PathLike) -> Features:
         vectors = vectors[:, None] if vectors.ndim == 2 else vectors
         return Features(vectors, np.argsort(order)[labels], [str(n) for n in names[order]], name=str(path))
     header, arrays = storage.read_arrays(file, "features")
-    stored = header["classes"], header["names"], str(path), header["origin"]
     more = {name: array for name, array in arrays.items() if name not in ("vectors", "labels", "digests")}
-    return Features(arrays["vectors"], arrays["labels"], *stored, arrays.get("digests"), more)
+    return Features(
+        classes=header["classes"],
+        names=header["names"],
+        name=str(path),
+        origin=header["origin"],
+        vectors=arrays["vectors"],
+        labels=arrays["labels"],
+        digests=arrays.get("digests"),
+        more=more,
+    )
 
 
 def _read_plain_npz(file: epath.Path) -> tuple[np.ndarray, np.ndarray] | None:
-    """From someone's own `np.savez`. One with a header is left to our own reader."""
+    """Reads a file from a plain `np.savez`. Returns None for one of fsljax's own, which has a header."""
     stored = storage.read_npz(file, "features")
     return None if "header" in stored else _named_arrays(file, stored)
 
 
 def _named_arrays(file: epath.Path, stored: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Finds the features and the labels among a file's entries, by the names in `_KEYS`."""
     found = {kind: [key for key in stored if key.lower() in keys] for kind, keys in _KEYS.items()}
     for kind, keys in found.items():
         if len(keys) != 1:
@@ -157,7 +179,7 @@ def _named_arrays(file: epath.Path, stored: Mapping[str, Any]) -> tuple[np.ndarr
             f"{vectors.shape} and {labels.shape}."
         )
     counts = np.ravel(stored.get("count", ()))
-    count = int(counts[0]) if len(counts) == 1 else None  # In CloserLook's files, padding follows.
+    count = int(counts[0]) if len(counts) == 1 else None  # In CloserLook's files, later rows are padding.
     return vectors[:count].astype(np.float32), labels.ravel()[:count]
 
 

@@ -1,4 +1,4 @@
-"""What it costs to look at an image.
+"""Counts the floating-point operations (FLOPs) that a backbone spends on an image.
 
 A multiply-add of a matrix product or a convolution is two FLOPs. Elementwise work is not counted.
 """
@@ -19,18 +19,24 @@ from fsljax.features.embed import Embedder, Readout
 from fsljax.features.views import Views
 from fsljax.models import Backbone
 
-_LEAST_STEP = 4  # Pixels between the sizes that are tried.
+_LEAST_STEP = 4  # The smallest step, in pixels, between the sizes that `largest_size` tries.
 
 
 def pass_flops(backbone: Backbone, size: int, readout: Readout | None = None) -> int:
-    """Of one square image. It is traced, not run, and work that no pixel enters is left out."""
+    """Returns the FLOPs of one forward pass over a square image of `size` pixels a side.
+
+    The pass is traced and not run. Work that does not depend on the pixels is left out.
+    """
     graph, state = nnx.split(backbone)
     leaves, tree = jax.tree.flatten(state)
     return _traced(graph, tree, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves), size, readout)
 
 
 def largest_size(backbone: Backbone, flops: float, readout: Readout | None = None) -> int:
-    """The largest input, in whole patches or pooling windows, that costs at most `flops`. 0 if none does."""
+    """Returns the largest input size that costs at most `flops`, or 0 if none does.
+
+    The size is a whole number of patches or pooling windows.
+    """
     step, own = max(backbone.min_size, _LEAST_STEP), backbone.config.image_size
     # Cost is nearly in proportion to area, so the walk from this guess takes few traces.
     size = int(own * math.sqrt(flops / pass_flops(backbone, own))) // step * step
@@ -42,7 +48,7 @@ def largest_size(backbone: Backbone, flops: float, readout: Readout | None = Non
 
 
 def view_flops(backbone: Backbone, views: Views, images: ImageSet) -> int:
-    """Of all the passes that `views` makes over one image, the first of `images`."""
+    """Returns the FLOPs of all the passes that `views` makes over the first of `images`."""
     meter = _Meter(backbone)
     views(meter, images.take(np.arange(1)), None)
     return sum(meter.costs)
@@ -50,7 +56,7 @@ def view_flops(backbone: Backbone, views: Views, images: ImageSet) -> int:
 
 @dataclasses.dataclass
 class _Meter(Embedder):
-    """Notes the cost of each call, and answers with ones."""
+    """An embedder that records the cost of each call, and returns ones in place of features."""
 
     costs: list[int] = dataclasses.field(default_factory=list)
 
@@ -88,6 +94,7 @@ def _traced(graph: nnx.GraphDef, tree: Any, leaves: tuple, size: int, readout: R
 
 
 def _flops(equation: Any) -> int:
+    """Returns the FLOPs of one equation of a jaxpr, including those of any jaxprs inside it."""
     params = equation.params
     if equation.primitive.name == "dot_general":
         (contracted, _), _ = params["dimension_numbers"]
@@ -95,9 +102,9 @@ def _flops(equation: Any) -> int:
     elif equation.primitive.name == "conv_general_dilated":
         kernel = equation.invars[1].aval
         terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
-    elif params.get("branches_platforms"):  # The last branch is the default, with none of a CPU's tricks.
+    elif params.get("branches_platforms"):  # Count the last, default branch, and not the CPU's own algorithm.
         return sum(map(_flops, params["branches"][-1].jaxpr.eqns))
     else:
         once = sum(_flops(inner) for jaxpr in core.jaxprs_in_params(params) for inner in jaxpr.eqns)
-        return once * params.get("length", 1)  # Of a scan.
+        return once * params.get("length", 1)  # A scan runs its body `length` times.
     return 2 * terms * equation.outvars[0].aval.size

@@ -1,4 +1,4 @@
-"""Grad-CAM (Selvaraju et al. 2017): where in an image a score comes from, as in TCPR's Figure 6."""
+"""Grad-CAM (Selvaraju et al. 2017), which shows where in an image a score comes from (TCPR's Figure 6)."""
 
 from collections.abc import Callable
 
@@ -17,10 +17,11 @@ Head = Callable[[Map], Float[Array, "batch dim"]]
 def grad_cam(
     backbone: Backbone, pixels: Pixels, score: Callable[..., Float[Array, ""]], *per_image: Array
 ) -> Float[Array, "batch row column"]:
-    """A map for each image, on the backbone's last grid, scaled to a peak of 1 (or all zero).
+    """Returns a heat map for each image on the backbone's last grid, scaled to a peak of 1 (or all zero).
 
     `score(feature, *rows)` takes one image's pooled feature and its row of each `per_image` array, such as
-    the prototype of its class. A feature transform such as TCPR goes inside `score`. Works under `nnx.jit`.
+    the prototype of its class. A feature transform such as TCPR goes inside `score`. This function works
+    under `nnx.jit`.
     """
     activations, head = _split(backbone, pixels)
     gradients = jax.grad(lambda x: jax.vmap(score)(head(x), *per_image).sum())(activations)
@@ -30,9 +31,10 @@ def grad_cam(
 
 
 def _split(backbone: Backbone, pixels: Pixels) -> tuple[Map, Head]:
-    """The last map that the feature depends on, and the way from there to the feature."""
+    """Returns the last map that the feature depends on, and the function from that map to the feature."""
     if isinstance(backbone, VisionTransformer) and backbone.config.pooling == "token":
         return backbone.last_attended(pixels)
-    if backbone.config.pooling == "unit":  # Their lengths play no part in the feature, so none in the map.
+    if backbone.config.pooling == "unit":
+        # This pooling ignores the lengths of the map's vectors, so the heat map must ignore them too.
         return normalize(backbone.feature_map(pixels)), lambda x: x.mean((1, 2))
     return backbone.feature_map(pixels), backbone.pool

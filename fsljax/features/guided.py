@@ -1,4 +1,9 @@
-"""Guided crops: look at the whole image, see where its feature comes from, and look again there."""
+"""Guided crops: embeds the whole image, finds where its feature comes from, and embeds crops of that region.
+
+A look is one forward pass over one box of an image. The first look takes the whole image. It also gives a
+heat map, which says how much each position contributes to the feature. The boxes of the later looks come from
+the mean and the standard deviation of that heat.
+"""
 
 import copy
 import math
@@ -23,42 +28,48 @@ from fsljax.models.vit import VisionTransformer
 
 Heat = Float[Array, "batch place"]
 
-_FIRST_SHARE = 0.25  # The most of the budget that the first look may take.
-# Half a box's side, in standard deviations of the heat. Even heat on a rectangle reaches √3 of them.
+_FIRST_SHARE = 0.25  # The largest share of the budget that the first pass may take.
+# Half of a box's side, in standard deviations of the heat. √3 exactly fits a rectangle of uniform heat.
 _LOOSE, _EXACT, _TIGHT, _PART = 2.0, math.sqrt(3), 1.3, 1.0
-_SHIFT = 0.5  # How far a part is off centre, in the same unit.
+_SHIFT = 0.5  # How far the box of a part lies from the heat's mean, in standard deviations.
 _MOST_ENLARGED = 4  # Zooming in further shows blur, not detail.
 
 
 class Plan(NamedTuple):
-    first: int  # The first look's size in pixels.
-    looks: int  # How many follow it.
-    size: int  # That of each of those.
+    """How a budget of FLOPs is spent on one image."""
+
+    first: int  # The input size of the first pass, over the whole image, in pixels.
+    looks: int  # The number of crops that follow it.
+    size: int  # The input size of each crop.
 
     @property
     def keeps_first(self) -> bool:
-        """A first look that is much coarser than the others only blurs their mean."""
+        """Whether the first pass joins the views. One much coarser than the crops would blur their mean."""
         return 3 * self.first**2 > self.size**2
 
 
 @register("guided")
 class Guided(Views):
-    """A first look, then closer ones at the object, for the FLOPs of `budget` passes at `size`."""
+    """Embeds the whole image and then crops of its object, for the FLOPs of `budget` passes at `size`."""
 
     budget: Annotated[float, Between(0, 100, above=True)] = 7.0
     size: Size = 0
 
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
-        plan, dim = plan_looks(embed.backbone, self.budget, self.size), embed.backbone.dim
-        glance, whole = copy.copy(embed), np.tile(WHOLE_IMAGE, (len(images), 1, 1))
-        glance.advance = unwatched  # An image is done only after its last look.
-        first = glance(images, whole, plan.first, _feature_then_heat)
-        side = math.isqrt(first.shape[-1] - dim)
+        plan = plan_looks(embed.backbone, self.budget, self.size)
+        dim = embed.backbone.dim
+        embed_quietly = copy.copy(embed)
+        embed_quietly.advance = unwatched  # The progress bar counts an image only after its last pass.
+        whole = np.tile(WHOLE_IMAGE, (len(images), 1, 1))
+        first = embed_quietly(images, whole, plan.first, _feature_then_heat)
+        side = math.isqrt(first.shape[-1] - dim)  # The flattened heat map follows the `dim` features.
         least = np.minimum(plan.size / _MOST_ENLARGED / np.asarray(images.sizes), 1)
         heat = first[:, 0, dim:].reshape(-1, side, side)
         boxes = _at_least(boxes_around(heat, plan.looks), least[:, None])
         # Methods that are compared share these rows, so what one of them needs must not change the views.
-        pixels = rows_at(glance, images, boxes[:, :1], plan.size, needs).pixels if needs.pixels else None
+        pixels = None
+        if needs.pixels:
+            pixels = rows_at(embed_quietly, images, boxes[:, :1], plan.size, needs).pixels
         found = embed(images, boxes, plan.size, _feature_and_readouts if needs.readouts else look_feature)
         views, *layers = jax.tree.leaves(found)
         if plan.keeps_first:
@@ -67,7 +78,10 @@ class Guided(Views):
 
 
 def plan_looks(backbone: Backbone, budget: float, size: int = 0) -> Plan:
-    """Spends on resolution up to about the size that the backbone was trained at, then on more looks."""
+    """Divides the FLOPs of `budget` passes at `size` between the first pass and the crops.
+
+    The budget buys resolution up to about the size that the backbone was trained at, and then more crops.
+    """
     size = size or backbone.config.image_size
     one_pass = pass_flops(backbone, size)
     flops = budget * one_pass
@@ -77,8 +91,9 @@ def plan_looks(backbone: Backbone, budget: float, size: int = 0) -> Plan:
     else:
         share = _FIRST_SHARE * flops
         first = size if share >= one_pass else largest_size(backbone, share, _feature_then_heat)
-        flops -= first and pass_flops(backbone, first, _feature_then_heat)
-        at_size = int(flops / one_pass)  # More looks than this would be smaller than `size`.
+        if first:
+            flops -= pass_flops(backbone, first, _feature_then_heat)
+        at_size = int(flops / one_pass)  # With more crops than this, each would be smaller than `size`.
         count = max(min(round(flops / pass_flops(backbone, backbone.trained_size)), at_size), 1)
         later = max(largest_size(backbone, flops / count), size if at_size else 0)
     if min(first, count, later) < 1:
@@ -89,10 +104,11 @@ def plan_looks(backbone: Backbone, budget: float, size: int = 0) -> Plan:
 
 
 def look(backbone: Backbone, pixels: Pixels) -> tuple[Float[Array, "batch dim"], Heat]:
-    """The feature, and how much each place of the backbone's last grid gives to it.
+    """Returns the feature, and a heat map of how much each position of the last grid contributes to it.
 
-    A class token says so by its attention. In a feature map it is a place's product with the map's mean.
-    Mean pooling is then weighted by that heat, as attention has already weighted a class token.
+    For a class token, the heat is the token's attention. For a feature map, it is each position's dot product
+    with the map's mean. Mean pooling is then weighted by the heat, as attention has already weighted a class
+    token.
     """
     if isinstance(backbone, VisionTransformer) and backbone.config.pooling == "token":
         return backbone.token_and_attention(pixels)
@@ -108,7 +124,10 @@ def look(backbone: Backbone, pixels: Pixels) -> tuple[Float[Array, "batch dim"],
 def boxes_around(
     heat: Float[np.ndarray, "image row column"], count: int
 ) -> Float[np.ndarray, "image count 4"]:
-    """From the heat's mean and spread: one box that fits, or a loose one, a tight one and a ring of parts."""
+    """Returns `count` boxes for each image, placed by the mean and the standard deviation of its heat.
+
+    A single box fits the heat. Otherwise there is a loose box, a tight box, and a ring of boxes for parts.
+    """
     heat = np.nan_to_num(heat.astype(np.float64))  # A broken backbone is reported from its features.
     # Faint heat far from the object would widen the box more than the object does.
     heat = np.maximum(heat - heat.mean((1, 2), keepdims=True) / 2, 1e-30)
@@ -123,14 +142,14 @@ def boxes_around(
 
 
 def _at_least(boxes: Boxes, least: Float[np.ndarray, "*batch 2"]) -> Boxes:
-    """Grows each side that is too short about its middle, but stays inside the image."""
+    """Grows each side that is shorter than `least` about its middle, and keeps the box inside the image."""
     side = np.maximum(boxes[..., 2:] - boxes[..., :2], least)
     corner = ((boxes[..., :2] + boxes[..., 2:] - side) / 2).clip(0, 1 - side)
     return np.concatenate([corner, corner + side], -1).clip(0, 1).astype(np.float32)
 
 
 def _moments(mass: Float[np.ndarray, "image cell"]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of a position from 0 to 1, with each cell's mass spread over it."""
+    """Returns the mean and standard deviation of a position from 0 to 1, with uniform mass in each cell."""
     cells = mass.shape[1]
     mass, places = mass / mass.sum(1, keepdims=True), (np.arange(cells) + 0.5) / cells
     mean = (mass * places).sum(1)
@@ -138,7 +157,7 @@ def _moments(mass: Float[np.ndarray, "image cell"]) -> tuple[np.ndarray, np.ndar
 
 
 def look_feature(backbone: Backbone, pixels: Pixels) -> Array:
-    """That of `look`, without the cost of the heat where the feature does not need it."""
+    """Returns the feature of `look`, without computing the heat where the feature does not need it."""
     return look(backbone, pixels)[0] if backbone.config.pooling == "mean" else backbone(pixels)
 
 

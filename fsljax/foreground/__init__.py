@@ -1,1 +1,1 @@
-"""Where the objects are in the training images: by COS, or by a saliency detector."""
+"""Finds the objects in the training images, with COS or with a saliency detector."""

@@ -15,12 +15,12 @@ from fsljax.weights import same_fingerprint
 
 @dataclasses.dataclass(frozen=True)
 class ForegroundBoxes:
-    """Each image's best boxes, best first."""
+    """Each image's top-scoring boxes, best first, with their foreground scores."""
 
     names: Sequence[str]
     boxes: Float[np.ndarray, "image k 4"]
     scores: Float[np.ndarray, "image k"]
-    made_from: dict[str, Any]
+    made_from: dict[str, Any]  # The settings, and the fingerprints of the inputs, that gave these boxes.
 
     def save(self, path: epath.PathLike) -> None:
         header = {"names": list(self.names), "made_from": self.made_from}
@@ -28,12 +28,14 @@ class ForegroundBoxes:
 
     @classmethod
     def load(cls, path: epath.PathLike, made_from: dict[str, Any] | None = None) -> "ForegroundBoxes":
+        """Reads stored boxes. Raises `UserError` if they were made from other inputs than `made_from`."""
         header, arrays = storage.read_arrays(path, "boxes")
-        if changed := [
+        changed = [
             name
             for name, value in (made_from or {}).items()
             if not same_fingerprint(header["made_from"].get(name), value)
-        ]:
+        ]
+        if changed:
             raise UserError(
                 f"{path} was made from other {' and '.join(changed)} than this run now has. "
                 "Use another --workdir, or move that file away to make it again."

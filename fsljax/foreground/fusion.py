@@ -1,4 +1,4 @@
-"""From foreground boxes to what fusion sampling draws from, and how good the boxes are."""
+"""Turns foreground boxes into the crops and probabilities of fusion sampling, and measures their quality."""
 
 import numpy as np
 from jaxtyping import Float
@@ -12,18 +12,19 @@ from fsljax.methods.cos import fusion_probabilities
 
 
 def fusion_from_cos(found: ForegroundBoxes, enlarge: float) -> Fusion:
+    """Returns COS's boxes, with their sides scaled by `enlarge`, and probabilities from their scores."""
     return Fusion(crops.enlarge(found.boxes, enlarge), np.asarray(fusion_probabilities(found.scores)))
 
 
 def fusion_from_single(boxes: Float[np.ndarray, "image 4"], share: float) -> Fusion:
-    """One box an image, chosen with probability `share`. An image whose box is NaN is taken whole."""
+    """Offers one box for each image, with probability `share`. An image whose box is NaN is taken whole."""
     return Fusion(
         np.where(np.isnan(boxes), crops.WHOLE_IMAGE, boxes)[:, None], np.full((len(boxes), 1), share)
     )
 
 
 def box_overlap(images: ImageSet, found: ForegroundBoxes) -> dict[str, float]:
-    """The mean IoU with the true box of each image's top box, and of a random crop."""
+    """Returns the mean IoU with the true box, for each image's top box and for random crops."""
     truth = np.asarray(images.boxes)
     random = random_boxes(images, np.arange(len(images))[:, None], count=8)
     return {

@@ -1,4 +1,4 @@
-"""What objectives that train on episodes share."""
+"""The settings and helpers that are shared by the objectives that train on episodes."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ from fsljax.training.objective import Metrics, classification
 
 @dataclass
 class EpisodicConfig(ObjectiveConfig):
+    """The base config of an objective whose batches consist of whole episodes."""
+
     way: Several = 5
     shot: Count = 5
     queries: Count = 15
@@ -24,30 +26,47 @@ class EpisodicConfig(ObjectiveConfig):
         return self.way, self.shot + self.queries
 
     def check(self, stage: TrainConfig, earlier: ObjectiveConfig) -> None:
-        if stage.batch_size % (size := self.way * (self.shot + self.queries)):
+        size = self.way * (self.shot + self.queries)
+        if stage.batch_size % size:
             raise UserError(f"batch_size ({stage.batch_size}) must hold whole episodes of {size} images.")
 
     def scores(
         self, learner: Learner, views: Float[Array, "batch view dim"], key: PRNGKeyArray
     ) -> Float[Array, "episode query way"]:
-        """Through the `fit` and `score` that evaluation uses. A batch holds its episodes class by class."""
+        """Returns the scores of each episode's queries, from the same `fit` and `score` that evaluation uses.
+
+        The batch holds one episode after another, and an episode holds one class after another. The first
+        `shot` images of a class are its support, and the rest are its queries.
+        """
         labels = jnp.repeat(jnp.arange(self.way), self.shot)
 
         def rows(x: Float[Array, "way image view dim"]) -> Rows:
             x = x.reshape(-1, *x.shape[2:])
-            return Rows(x, x.mean(1), jnp.full((*x.shape[:2], 4), jnp.nan), jnp.ones(len(x), bool))
+            return Rows(
+                views=x,
+                features=x.mean(1),
+                boxes=jnp.full((*x.shape[:2], 4), jnp.nan),
+                real=jnp.ones(len(x), bool),
+            )
 
         def one(episode: Array, key: PRNGKeyArray) -> Array:
             support, query = map(rows, jnp.split(episode, [self.shot], 1))
-            return answer(
-                learner, Task(support, labels, key, query, self.way, ((self.way, self.shot),), True)
+            task = Task(
+                support=support,
+                labels=labels,
+                key=key,
+                query=query,
+                way=self.way,
+                buckets=((self.way, self.shot),),
+                even=True,
             )
+            return answer(learner, task)
 
         episodes = views.reshape(-1, *self.episode(), *views.shape[1:])
         return jax.vmap(one)(episodes, jax.random.split(key, len(episodes)))
 
 
 def episode_classification(logits: Float[Array, "episode image way"]) -> Metrics:
-    """Of images that come class by class, as many of each."""
+    """Returns the loss and accuracy for images that are ordered by class, with equally many in each."""
     _, images, way = logits.shape
     return classification(logits, jnp.broadcast_to(jnp.arange(images) // (images // way), logits.shape[:2]))

@@ -1,4 +1,7 @@
-"""Which weights a backbone's first stages use. Training leaves them out, and so their backward pass too."""
+"""Finds the weights that a backbone's first stages use, so that training can freeze them.
+
+Training computes no gradient for those weights, which also spares the backward pass through those stages.
+"""
 
 from typing import Any
 
@@ -11,20 +14,28 @@ from fsljax.models import Backbone
 
 
 def check_frozen(backbone: Backbone, count: int) -> None:
-    if count and count > (
-        stages := 0 if type(backbone).stages is Backbone.stages else len(backbone.stages())
-    ):
+    """Raises `UserError` if the backbone has fewer than `count` stages."""
+    if not count:
+        return
+    lists_stages = type(backbone).stages is not Backbone.stages
+    stages = len(backbone.stages()) if lists_stages else 0
+    if count > stages:
         raise UserError(
             f"optimizer.frozen_stages is {count}, but {backbone.config.name} has {stages} stages."
         )
 
 
 def stage_weights(backbone: Backbone, count: int) -> set[tuple[Any, ...]]:
-    """Their paths. A stage is any function, so they are found by tracing it."""
+    """Returns the paths of the weights that the first `count` stages use.
+
+    A stage may be any function, so the weights are found by tracing the stages and seeing which inputs are
+    read.
+    """
     check_frozen(backbone, count)
     if not count:
         return set()
-    (graph, state), size = nnx.split(backbone), backbone.config.image_size
+    graph, state = nnx.split(backbone)
+    size = backbone.config.image_size
 
     def first_stages(state: nnx.State) -> jax.Array:
         model = nnx.merge(graph, state)

@@ -1,4 +1,4 @@
-"""What the loop asks of an objective."""
+"""The interface between the training loop and a training objective, and the losses that objectives share."""
 
 import dataclasses
 
@@ -21,15 +21,17 @@ TRAINED = nnx.All(nnx.Param, nnx.Not(nnx.PathContains("frozen")))
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    backbone: Backbone  # As the earlier stage left it, if there was one.
-    classes: int
-    images: int
+    """The inputs from which an objective is built."""
+
+    backbone: Backbone  # It holds the weights that the earlier stage left, if there was one.
+    classes: int  # The number of training classes.
+    images: int  # The number of training images.
     augment: AugmentConfig
     rngs: nnx.Rngs
-    earlier: "Objective | None" = None
+    earlier: "Objective | None" = None  # The earlier stage's objective, which may serve as a teacher.
 
     def student(self, fresh: bool) -> Backbone:
-        """A second backbone, for the first to teach."""
+        """Returns a student for distillation: a new random backbone if `fresh`, and otherwise a copy."""
         if not fresh:
             return nnx.clone(self.backbone)
         return build_backbone(self.backbone.config, int(jax.random.randint(self.rngs.params(), (), 0, 2**30)))
@@ -41,13 +43,17 @@ class Objective(nnx.Module):
     def __init__(self, setup: Setup):
         self.backbone, self.augmentation = setup.backbone, setup.augment
         self.backbone.trained_size = self.backbone.config.image_size
-        self.backbone.carry({})  # What an earlier stage's learner knew will not fit the new features.
+        self.backbone.carry({})  # An earlier stage's learner weights would not fit the new features.
 
     def __call__(self, batch: Batch, train: Train) -> Metrics:
-        """`loss` and any other figures to log. State other than parameters is updated in place."""
+        """Returns the scalar `loss` for one batch, and any other metrics to log, by name.
+
+        State other than parameters, such as a queue, is updated in place.
+        """
         raise NotImplementedError
 
     def views(self, batch: Batch, train: Train) -> Float[Array, "batch view size size 3"]:
+        """Returns the batch's crops after augmentation, ready for the backbone."""
         return augment(batch.pixels, batch.zoom, train.next_key(), self.augmentation)
 
 
@@ -56,12 +62,14 @@ def cross_entropy(logits: Float[Array, "*batch classes"], labels: Int[Array, "*b
 
 
 def classification(logits: Float[Array, "*batch classes"], labels: Int[Array, "*batch"]) -> Metrics:
+    """Returns the mean cross-entropy as `loss`, and the `accuracy` in percent."""
     return {"loss": cross_entropy(logits, labels), "accuracy": 100 * (logits.argmax(-1) == labels).mean()}
 
 
 def divergence(
     student: Float[Array, "*batch classes"], teacher: Float[Array, "*batch classes"], temperature: float
 ) -> Float[Array, ""]:
-    """Hinton et al.'s loss for distillation: T² · KL(teacher ‖ student), of logits softened by T."""
-    logs = jax.nn.log_softmax(student / temperature), jax.nn.log_softmax(teacher / temperature)
-    return temperature**2 * optax.losses.kl_divergence_with_log_targets(*logs).mean()
+    """Returns Hinton et al.'s distillation loss, T² · KL(teacher ‖ student), for logits divided by T."""
+    log_student = jax.nn.log_softmax(student / temperature)
+    log_teacher = jax.nn.log_softmax(teacher / temperature)
+    return temperature**2 * optax.losses.kl_divergence_with_log_targets(log_student, log_teacher).mean()

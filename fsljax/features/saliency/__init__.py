@@ -20,11 +20,13 @@ from fsljax.features.saliency.rbd import robust_background
 __all__ = ["DETECTORS", "saliency_boxes"]
 
 _LONGEST_SIDE = 128  # Larger images are shrunk to this, which is fine enough for a box.
-_LEAST_SIDE = 0.1  # Of a box, relative to the image.
+_LEAST_SIDE = 0.1  # The shortest side of a box, as a share of the image's side.
 
 
 @dataclasses.dataclass(frozen=True)
 class Detector:
+    """A function from an image to its saliency map, and the default threshold for that map."""
+
     map: Callable[[Rgb], SaliencyMap]
     threshold: float  # Chosen for mean IoU on the validation scenes and ten species of CUB.
 
@@ -37,7 +39,7 @@ DETECTORS = {
 
 
 def saliency_boxes(images: ImageSet, detector: str, threshold: float = 0.0) -> Float[np.ndarray, "image 4"]:
-    """One relative box (x0, y0, x1, y1) an image. A threshold of 0 stands for the detector's own."""
+    """Returns one relative box (x0, y0, x1, y1) for each image. A threshold of 0 means the default."""
     check_choice("saliency detector", detector, DETECTORS)
     chosen = DETECTORS[detector]
     threshold = convert(f"{detector}'s threshold", float(threshold), Share) or chosen.threshold
@@ -46,7 +48,7 @@ def saliency_boxes(images: ImageSet, detector: str, threshold: float = 0.0) -> F
 
 
 def salient_box(saliency: SaliencyMap, threshold: float) -> Float[np.ndarray, "4"]:
-    """Around the connected region that holds the most saliency, or the whole image if there is none."""
+    """Returns the box around the connected region with the most saliency, or the whole image if none."""
     regions, count = scipy.ndimage.label(saliency >= threshold, np.ones((3, 3)))
     if not count:
         return crops.WHOLE_IMAGE

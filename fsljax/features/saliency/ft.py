@@ -9,7 +9,7 @@ _BINOMIAL = np.array([1, 4, 6, 4, 1]) / 16
 
 
 def frequency_tuned(rgb: Rgb) -> SaliencyMap:
-    """The distance in Lab from each blurred pixel to the image's mean colour."""
+    """Scores each pixel by the distance in Lab from its blurred colour to the image's mean colour."""
     blurred = lab = to_lab(rgb)
     for axis in 0, 1:
         blurred = scipy.ndimage.convolve1d(blurred, _BINOMIAL, axis, mode="nearest")

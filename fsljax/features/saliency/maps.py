@@ -1,4 +1,7 @@
-"""What the detectors take and give. scikit-image is slow to import, so it waits until a map is made."""
+"""The types and helpers that the saliency detectors share.
+
+scikit-image is slow to import, so the detectors import it only when they make a map.
+"""
 
 import numpy as np
 from jaxtyping import Float, UInt8
@@ -15,6 +18,9 @@ def to_lab(rgb: Rgb) -> Lab:
 
 
 def rescale(values: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
-    """Onto [0, 1]. Values that differ only by rounding become zero, so nothing stands out in a flat image."""
+    """Rescales the values to [0, 1].
+
+    Values that differ only by rounding all become zero, so that nothing stands out in a flat image.
+    """
     span = np.ptp(values)
     return (values - values.min()) / span if span > 1e-6 else np.zeros_like(values)

@@ -9,13 +9,13 @@ from fsljax.features.saliency.maps import Lab, Rgb, SaliencyMap, rescale, to_lab
 Channels = Float[np.ndarray, "height width channel"]
 
 _STRIP = 0.1  # The share of each side that is taken for background.
-_RIDGE = 50  # On a strip's colour covariance.
+_RIDGE = 50  # Added to the diagonal of each border strip's colour covariance.
 _SMOOTHING = 50 / 300  # The authors' 50 px, on images whose longer side is 300.
-_SLOPE = 10
+_SLOPE = 10  # The steepness of the sigmoid that raises the final map's contrast.
 
 
 def minimum_barrier(rgb: Rgb) -> SaliencyMap:
-    """How hard each pixel is to reach from the border, and how unlike the border its colour is.
+    """Scores each pixel by its barrier distance from the border, and its colour's contrast with the border.
 
     The authors resize to 300 px. Here the image keeps its size, and the smoothing scales with it.
     """
@@ -29,10 +29,11 @@ def minimum_barrier(rgb: Rgb) -> SaliencyMap:
 
 
 def barrier_distance(image: Channels, scans: int = 3) -> Channels:
-    """In each channel, the least (maximum - minimum) along a path to the border, from above (FastMBD).
+    """Returns an upper bound on each pixel's minimum barrier distance to the border, by channel (FastMBD).
 
-    A raster scan updates a pixel from its upper and left neighbours, which both lie on the anti-diagonal
-    before its own. Taking a whole anti-diagonal at a time therefore gives exactly the scan's result.
+    A path's barrier is its maximum value minus its minimum. A raster scan updates a pixel from its upper and
+    left neighbours, which both lie on the anti-diagonal before its own. Updating a whole anti-diagonal at a
+    time therefore gives exactly the scan's result.
     """
     height, width, _ = image.shape
     distance = np.zeros(image.shape)
@@ -40,7 +41,7 @@ def barrier_distance(image: Channels, scans: int = 3) -> Channels:
         return distance
     distance[1:-1, 1:-1] = np.inf
     value, best = image.reshape(height * width, -1), distance.reshape(height * width, -1)
-    high, low = value.copy(), value.copy()  # Along each pixel's best path so far.
+    high, low = value.copy(), value.copy()  # The extremes along each pixel's best path so far.
     # In the flattened image, the inner pixels with y + x = d are evenly spaced.
     step = width - 1
     diagonals = [
@@ -53,10 +54,8 @@ def barrier_distance(image: Channels, scans: int = 3) -> Channels:
             here = slice(start, stop, step)
             for offset in direction * width, direction:
                 neighbour = slice(start - offset, stop - offset, step)
-                top, bottom = (
-                    np.maximum(high[neighbour], value[here]),
-                    np.minimum(low[neighbour], value[here]),
-                )
+                top = np.maximum(high[neighbour], value[here])
+                bottom = np.minimum(low[neighbour], value[here])
                 barrier = top - bottom
                 better = barrier < best[here]
                 for known, new in (best, barrier), (high, top), (low, bottom):
@@ -65,7 +64,10 @@ def barrier_distance(image: Channels, scans: int = 3) -> Channels:
 
 
 def border_contrast(lab: Lab) -> SaliencyMap:
-    """Mahalanobis distances to the four border strips, less the largest, since the object may touch one."""
+    """Sums each pixel's Mahalanobis distances to the colours of the four border strips.
+
+    The largest of the four is left out, because the object may touch one border.
+    """
     rows, columns = (max(round(_STRIP * side), 1) for side in lab.shape[:2])
     distances = []
     for strip in lab[:rows], lab[-rows:], lab[:, :columns], lab[:, -columns:]:
@@ -82,7 +84,7 @@ def _centre_prior(height: int, width: int) -> SaliencyMap:
 
 
 def _smooth(saliency: SaliencyMap) -> SaliencyMap:
-    """Opening and closing by reconstruction: specks and holes go, and the outlines of the rest stay."""
+    """Removes specks and holes by opening and closing by reconstruction, which keeps other outlines."""
     from skimage.morphology import reconstruction
 
     side = max(3, int(_SMOOTHING * max(saliency.shape) * np.sqrt(saliency.mean())))

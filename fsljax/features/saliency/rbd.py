@@ -11,7 +11,7 @@ Distances = Float[np.ndarray, "region region"]
 Links = Bool[np.ndarray, "region region"]
 Regions = Int[np.ndarray, "height width"]
 
-_REGIONS = 200  # The authors' 600 pixels each, on their 400 × 300 images.
+_REGIONS = 200  # The authors' superpixels have 600 pixels each, on images of 400 × 300.
 _LEAST_PIXELS = 16
 _SIGMA_GEODESIC, _SIGMA_NEIGHBOUR, _SIGMA_SPACE = 7, 10, 0.4
 _BACKGROUND_WEIGHT = 5
@@ -19,9 +19,10 @@ _SURELY_CONNECTED, _SURE_WEIGHT = 3, 1000
 
 
 def robust_background(rgb: Rgb) -> SaliencyMap:
-    """Superpixels that contrast with the background, which is whatever is well connected to the border.
+    """Scores each superpixel by its contrast with the background.
 
-    The authors' code adapts the colour scales to each image. Here they are the values that it suggests.
+    The background is whatever is well connected to the image's border. The authors' code adapts the colour
+    scales to each image. Here they are fixed at the values that their code suggests.
     """
     from skimage.filters import threshold_otsu
 
@@ -47,7 +48,7 @@ def robust_background(rgb: Rgb) -> SaliencyMap:
 
 
 def region_graph(regions: Regions) -> tuple[Links, Bool[np.ndarray, " region"]]:
-    """Which regions touch (each touches itself), and which lie on the border."""
+    """Returns which pairs of regions touch (each touches itself), and which regions lie on the border."""
     touching = np.eye(regions.max() + 1, dtype=bool)
     touching[regions[1:], regions[:-1]] = touching[regions[:, 1:], regions[:, :-1]] = True
     on_border = np.zeros(len(touching), bool)
@@ -58,7 +59,7 @@ def region_graph(regions: Regions) -> tuple[Links, Bool[np.ndarray, " region"]]:
 def boundary_connectivity(
     distances: Distances, links: Links, on_border: Bool[np.ndarray, " region"]
 ) -> PerRegion:
-    """The border length of the area that a region blends into, over the square root of that area."""
+    """Returns the border length of the area that each region blends into, over that area's square root."""
     # Two regions of one colour are joined by an edge of length zero, so zero cannot stand for no edge.
     graph = scipy.sparse.csgraph.csgraph_from_dense(np.where(links, distances, np.inf), null_value=np.inf)
     blends = _gaussian(scipy.sparse.csgraph.shortest_path(graph), _SIGMA_GEODESIC)

@@ -1,4 +1,7 @@
-"""Importing an objective's file registers its name, as in `--config.train.objective=protonet`."""
+"""The built-in training objectives.
+
+Importing an objective's module registers its name, as used in `--config.train.objective=protonet`.
+"""
 
 from fsljax.training.objectives.baseline_pp import BaselinePlusPlus
 from fsljax.training.objectives.cosine import Cosine

@@ -12,9 +12,9 @@ from fsljax.training.objectives.cosine import Classification
 
 @dataclass
 class BaselinePlusPlus(ObjectiveConfig, name="baseline++"):
-    # The authors' head has this many, however few the classes.
+    # The authors' head has at least this many outputs, however few classes there are.
     min_outputs: Annotated[int, Between(0, 2**20)] = 200
-    scale: Weight = 0.0  # With 0, the authors' rule: 2 up to 200 outputs, and 10 beyond.
+    scale: Weight = 0.0  # 0 selects the authors' rule: a scale of 2 up to 200 outputs, and 10 beyond.
 
     def head(self, setup: Setup) -> CosineHead:
         outputs = max(setup.classes, self.min_outputs)

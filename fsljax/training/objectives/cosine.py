@@ -12,7 +12,7 @@ from fsljax.training.objective import Metrics, Objective, Setup, classification
 
 @dataclass
 class Cosine(ObjectiveConfig, name="cosine"):
-    scale: Positive = 10.0  # At the start.
+    scale: Positive = 10.0  # The initial scale of the logits.
     fixed: bool = False  # Keeps that scale, and learns no gains: the logits are scale · cosine.
 
     def build(self, setup: Setup) -> Objective:
@@ -22,6 +22,8 @@ class Cosine(ObjectiveConfig, name="cosine"):
 
 
 class Classification(Objective):
+    """Trains the backbone and a head with cross-entropy over all base classes."""
+
     def __init__(self, setup: Setup, head: CosineHead | Linear):
         super().__init__(setup)
         self.head = head

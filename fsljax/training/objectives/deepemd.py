@@ -18,9 +18,8 @@ class DeepEmd(EpisodicConfig, name="deepemd"):
     shot: Count = 1
     queries: Count = 7
     crops: Annotated[int, Between(1, 100)] = 9
-    grids: tuple[
-        Annotated[int, Between(1, 8)], ...
-    ] = ()  # Their cells replace the crops: 2,3 gives thirteen.
+    # The sides of grids whose cells replace the random crops. For example, 2,3 gives thirteen cells.
+    grids: tuple[Annotated[int, Between(1, 8)], ...] = ()
 
     def views(self) -> int:
         return sum(side**2 for side in self.grids) or self.crops
@@ -38,6 +37,8 @@ class DeepEmd(EpisodicConfig, name="deepemd"):
 
 
 class Transport(Objective):
+    """Trains the backbone on episodes that the learner `deepemd` scores, with each crop as one node."""
+
     def __init__(self, setup: Setup, config: DeepEmd):
         super().__init__(setup)
         self.config = config

@@ -22,11 +22,11 @@ from fsljax.training.objective import Metrics, Objective, Setup, classification
 @dataclasses.dataclass
 class Exemplar(ObjectiveConfig, name="exemplar"):
     mask_same_class: bool = True  # Without it, this is plain MoCo.
-    queue: Annotated[int, Between(1, 2**22)] = 65_536
-    dim: Width = 128
+    queue: Annotated[int, Between(1, 2**22)] = 65_536  # The number of past keys that are kept as negatives.
+    dim: Width = 128  # The output width of the projection head.
     temperature: Positive = 0.07
-    momentum: Share = 0.999
-    groups: Count = 2  # Of shuffled BatchNorm. The authors had one on each of two GPUs.
+    momentum: Share = 0.999  # The decay of the key encoder's moving average.
+    groups: Count = 2  # The number of groups in shuffled BatchNorm. The authors had one on each of two GPUs.
 
     def views(self) -> int:
         return 2
@@ -44,6 +44,11 @@ class Exemplar(ObjectiveConfig, name="exemplar"):
 
 
 class Contrast(Objective):
+    """Trains one crop of an image (the query) to pick another crop of it (the key) from a queue of negatives.
+
+    The keys come from a moving average of the backbone and its head, which is kept in `frozen`.
+    """
+
     def __init__(self, setup: Setup, config: Exemplar):
         super().__init__(setup)
         self.config = config
@@ -67,6 +72,7 @@ class Contrast(Objective):
         return classification(logits / self.config.temperature, jnp.zeros(len(keys), int))
 
     def _keys(self, pixels: Float[Array, "batch size size 3"], train: Train) -> Float[Array, "batch dim"]:
+        """Moves the key encoder towards the trained one, and returns its unit features for `pixels`."""
         momentum = self.config.momentum
         for name, encoder in self.frozen.items():
             old, new = nnx.state(encoder, nnx.Param), nnx.state(getattr(self, name), nnx.Param)
@@ -74,7 +80,7 @@ class Contrast(Objective):
             nnx.update(encoder, jax.lax.stop_gradient(moved))
         # A key that shared BatchNorm statistics with its query could be recognised by them alone.
         places = jax.random.permutation(train.next_key(), len(pixels))
-        shuffled = Train(train.next_key(), train.step, self.config.groups, places)
+        shuffled = Train(train.next_key(), train.step, groups=self.config.groups, places=places)
         return normalize(self.frozen["head"](self.frozen["backbone"](pixels, shuffled), shuffled))
 
     def _enqueue(self, keys: Float[Array, "batch dim"], labels: Int[Array, " batch"]) -> None:

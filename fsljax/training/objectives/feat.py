@@ -19,32 +19,39 @@ from fsljax.training.objective import Metrics, Objective, Setup
 @dataclass
 class Feat(EpisodicConfig, name="feat"):
     shot: Count = 1
-    weight: Weight = 0.01  # Of the contrastive loss. At five shots the authors take 0.1,
-    temperature: Positive = 64.0  # and 32 for this, its temperature.
+    weight: Weight = 0.01  # The weight of the contrastive loss. At five shots the authors use 0.1.
+    temperature: Positive = 64.0  # The temperature of the contrastive loss. At five shots the authors use 32.
 
     def build(self, setup: Setup) -> Objective:
         return SetToSet(setup, self)
 
 
 class _InTraining(feat.Feat):
+    """The learner `feat`, with dropout turned on."""
+
     def dropout(self, x: Array, rate: float, key: PRNGKeyArray) -> Array:
         return dropout(x, rate, Train(key))
 
 
 class SetToSet(Objective):
+    """Trains the backbone and FEAT's attention on the episodes' cross-entropy plus a contrastive loss."""
+
     def __init__(self, setup: Setup, config: Feat):
         super().__init__(setup)
-        self.config, rng = config, np.random.default_rng(np.asarray(jax.random.key_data(setup.rngs.params())))
+        self.config = config
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(setup.rngs.params())))
         weights = feat.Feat().first_weights(self.backbone.dim, rng)
         self.backbone.carry({name: jnp.asarray(value, jnp.float32) for name, value in weights.items()})
 
     def __call__(self, batch: Batch, train: Train) -> Metrics:
-        config, features = self.config, self.backbone(self.views(batch, train)[:, 0], train)
+        config = self.config
+        features = self.backbone(self.views(batch, train)[:, 0], train)
         learner = _InTraining().bind(Given(trained=self.backbone.carried()))
         metrics = episode_classification(config.scores(learner, features[:, None], train.next_key()))
 
         # Eq. 7: a class's support and queries pass through the attention together, and give its centre.
-        (way, size), dim = config.episode(), features.shape[1]
+        way, size = config.episode()
+        dim = features.shape[1]
         classes = features.reshape(-1, size, dim)
         keys = jax.random.split(train.next_key(), len(classes))
         centres = jax.vmap(learner.attend, (0, None, 0))(classes, jnp.ones(size, bool), keys).mean(1)

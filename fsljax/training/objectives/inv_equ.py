@@ -27,13 +27,13 @@ TRANSFORMS = 16
 @dataclasses.dataclass
 class InvEqu(ObjectiveConfig, name="inv-equ"):
     distil: bool = False  # Trains a fresh student, with the earlier stage's network as its teacher.
-    weight: Weight = 1.0  # Of the equivariance and invariance losses.
-    dim: Width = 64
-    negatives: Annotated[int, Between(1, 2**20)] = 6400
+    weight: Weight = 1.0  # The weight of the equivariance and invariance losses.
+    dim: Width = 64  # The output width of the invariance head.
+    negatives: Annotated[int, Between(1, 2**20)] = 6400  # The number drawn from the memory bank at each step.
     temperature: Positive = 1.0
     memory_momentum: Share = 0.99
     distil_temperature: Positive = 4.0
-    fresh: bool = True  # The student starts from random weights. Otherwise, from its teacher's.
+    fresh: bool = True  # Whether the student starts from random weights, or else from its teacher's.
 
     def check(self, stage: TrainConfig, earlier: ObjectiveConfig) -> None:
         if self.distil and not (isinstance(earlier, InvEqu) and earlier.dim == self.dim):
@@ -44,6 +44,8 @@ class InvEqu(ObjectiveConfig, name="inv-equ"):
 
 
 class Outputs(NamedTuple):
+    """The backbone's features and the outputs of the three heads, for each of an image's 16 transforms."""
+
     features: Float[Array, "batch 16 dim"]
     classes: Float[Array, "batch 16 classes"]
     transforms: Float[Array, "batch 16 16"]
@@ -51,6 +53,8 @@ class Outputs(NamedTuple):
 
 
 class Heads(nnx.Module):
+    """The heads that predict the class, predict the transform, and embed an image whatever its transform."""
+
     def __init__(self, dim: int, classes: int, invariant: int, rngs: nnx.Rngs):
         self.classes = Linear(dim, classes, rngs=rngs)
         self.transforms = Mlp(dim, dim, dim, TRANSFORMS, batch_norm=True, rngs=rngs)
@@ -65,6 +69,11 @@ class Heads(nnx.Module):
 
 
 class InvariantEquivariant(Objective):
+    """Trains on the sum of the classification, equivariance and invariance losses, and any distillation.
+
+    `memory` is a memory bank: a moving average of each training image's invariant embedding.
+    """
+
     def __init__(self, setup: Setup, config: InvEqu):
         super().__init__(setup)
         self.config = config
@@ -82,7 +91,8 @@ class InvariantEquivariant(Objective):
         return self.loss(pixels, batch, self.memory[...][negatives], train)
 
     def loss(self, pixels: Array, batch: Batch, negatives: Float[Array, "n width"], train: Train) -> Metrics:
-        config, out = self.config, self.heads(self.backbone, pixels, train)
+        config = self.config
+        out = self.heads(self.backbone, pixels, train)
         labels, transforms = jnp.broadcast_arrays(batch.labels[:, None], jnp.arange(TRANSFORMS))
         remembered, original = self.memory[...][batch.indices], out.invariant[:, 0]
         metrics = classification(out.classes, labels)
@@ -102,7 +112,10 @@ class InvariantEquivariant(Objective):
 def sixteen_transforms(
     batch: Batch, key: PRNGKeyArray, config: AugmentConfig
 ) -> Float[Array, "batch 16 size size 3"]:
-    """Transform 4·view + turn. The views keep two thirds of no side, the height, the width, or both."""
+    """Returns 16 versions of each image: four crops, each in four rotations. The index is 4·crop + rotation.
+
+    The first crop is the whole image. The others keep two thirds of its height, of its width, and of both.
+    """
     shift_key, offset_key, colour_key = jax.random.split(key, 3)
     shifted = AugmentConfig(config.crop, padding=config.padding, flip=False)
     images = 255 * augment(batch.pixels, batch.zoom, shift_key, shifted)[:, 0]
@@ -130,7 +143,10 @@ def invariance_loss(
     negatives: Float[Array, "n width"],
     temperature: float,
 ) -> Float[Array, ""]:
-    """The original is drawn to its memory, and every transform to the original."""
+    """Returns a contrastive loss that pulls each transform's embedding towards the untransformed image's.
+
+    The untransformed image's embedding is itself pulled towards its entry in the memory bank.
+    """
     z = normalize(z)
     anchors = jnp.broadcast_to(z[:, :1], z.shape).at[:, 0].set(normalize(remembered))
     positive = jnp.sum(anchors * z, -1) / temperature

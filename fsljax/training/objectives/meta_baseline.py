@@ -1,4 +1,4 @@
-"""Meta-Baseline (Chen et al. 2021): episodes, scored by a learnt scale times the cosine with raw means."""
+"""Meta-Baseline (Chen et al. 2021): trains on episodes, with the scaled cosine to each class's raw mean."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from fsljax.training.objective import Metrics, Objective, Setup
 @dataclass
 class MetaBaseline(EpisodicConfig, name="meta-baseline"):
     shot: Count = 1
-    scale: Positive = 10.0  # At the start.
+    scale: Positive = 10.0  # The initial value of the learnt scale.
 
     def build(self, setup: Setup) -> Objective:
         return ScaledCosines(setup, self)

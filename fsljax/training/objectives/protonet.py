@@ -16,7 +16,7 @@ from fsljax.training.objective import Metrics, Objective, Setup
 
 @dataclass
 class ProtoNet(EpisodicConfig, name="protonet"):
-    scale: Positive = 10.0  # At the start.
+    scale: Positive = 10.0  # The initial value of the learnt scale.
 
     def build(self, setup: Setup) -> Objective:
         return Episodic(setup, self)

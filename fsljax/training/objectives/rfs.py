@@ -1,4 +1,4 @@
-"""RFS (Tian et al. 2020): a second linear classifier learns from the labels and from the first."""
+"""RFS (Tian et al. 2020): distils a network trained with `linear` into a student of the same architecture."""
 
 from dataclasses import dataclass
 
@@ -16,9 +16,9 @@ from fsljax.training.objectives.linear import LinearBaseline
 
 @dataclass
 class Rfs(ObjectiveConfig, name="rfs"):
-    share: Share = 0.5  # Of the teacher in the loss. The labels have the rest.
+    share: Share = 0.5  # The weight of the distillation loss. The labels' cross-entropy gets the rest.
     temperature: Positive = 4.0
-    fresh: bool = True  # The student starts from random weights. Otherwise, from its teacher's.
+    fresh: bool = True  # Whether the student starts from random weights, or else from its teacher's.
 
     def check(self, stage: TrainConfig, earlier: ObjectiveConfig) -> None:
         if not isinstance(earlier, LinearBaseline):
@@ -32,7 +32,8 @@ class Distillation(Objective):
     def __init__(self, setup: Setup, config: Rfs):
         super().__init__(setup)
         assert isinstance(setup.earlier, Classification)
-        self.config, self.frozen = config, nnx.Dict(backbone=setup.backbone, head=setup.earlier.head)
+        self.config = config
+        self.frozen = nnx.Dict(backbone=setup.backbone, head=setup.earlier.head)
         self.backbone = setup.student(config.fresh)
         self.head = Linear(self.backbone.dim, setup.classes, rngs=setup.rngs)
 
@@ -40,7 +41,7 @@ class Distillation(Objective):
         pixels, share = self.views(batch, train)[:, 0], self.config.share
         logits = self.head(self.backbone(pixels, train))
         metrics = classification(logits, batch.labels)
-        taught = divergence(
-            logits, self.frozen["head"](self.frozen["backbone"](pixels)), self.config.temperature
-        )
-        return metrics | {"loss": (1 - share) * metrics["loss"] + share * taught, "distillation": taught}
+        teacher_logits = self.frozen["head"](self.frozen["backbone"](pixels))
+        distillation = divergence(logits, teacher_logits, self.config.temperature)
+        loss = (1 - share) * metrics["loss"] + share * distillation
+        return metrics | {"loss": loss, "distillation": distillation}

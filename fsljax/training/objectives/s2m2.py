@@ -1,4 +1,4 @@
-"""S2M2 (Mangla et al. 2020): predict quarter turns beside the class, and then add manifold mixup."""
+"""S2M2 (Mangla et al. 2020): predicts each image's rotation and class, and then adds manifold mixup."""
 
 import dataclasses
 
@@ -17,7 +17,7 @@ from fsljax.training.objectives.baseline_pp import BaselinePlusPlus
 
 @dataclasses.dataclass
 class S2M2(BaselinePlusPlus, name="s2m2"):
-    mixup: bool = True  # Off in the first phase. The second keeps the first's class head.
+    mixup: bool = True  # Off in the first phase. The second phase keeps the first phase's class head.
     alpha: Positive = 2.0  # λ is drawn from Beta(α, α).
 
     def build(self, setup: Setup) -> Objective:
@@ -44,6 +44,7 @@ class RotationMixup(Objective):
         return metrics | {"loss": metrics["loss"] + mixup_loss, "mixup_loss": mixup_loss}
 
     def rotation(self, pixels: Map, labels: Int[Array, " batch"], train: Train) -> Metrics:
+        """Returns the metrics on four rotations of each image. The class and rotation losses weigh alike."""
         features = self.backbone(quarter_turns(pixels).reshape(-1, *pixels.shape[1:]), train)
         metrics = classification(self.head(features), jnp.repeat(labels, 4))
         turn_loss = cross_entropy(self.turn_head(features), jnp.tile(jnp.arange(4), len(labels)))
@@ -57,12 +58,15 @@ class RotationMixup(Objective):
         site: Int[Array, ""],
         train: Train,
     ) -> Float[Array, ""]:
-        # For the same reason, the row before is a random partner; only one row then crosses between devices.
+        """Returns the manifold mixup loss, with the maps mixed after `site` stages. `share` is λ."""
+
+        # A batch comes in random order, so the row before is a random partner. With that choice, only one
+        # row crosses between neighbouring devices.
         def mix(x: Map, here: int) -> Map:
             weight = jnp.where(here == site, share, 1).astype(x.dtype)
             return weight * x + (1 - weight) * jnp.roll(x, 1, 0)
 
         logits = self.head(self.backbone(pixels, Train(train.next_key(), train.step, mix=mix)))
-        return share * cross_entropy(logits, labels) + (1 - share) * cross_entropy(
-            logits, jnp.roll(labels, 1)
-        )
+        own_loss = share * cross_entropy(logits, labels)
+        partner_loss = (1 - share) * cross_entropy(logits, jnp.roll(labels, 1))
+        return own_loss + partner_loss

@@ -19,9 +19,8 @@ from fsljax.learners import Learner, Transform
 from fsljax.models import Backbone, BackboneConfig, build_backbone
 
 ROOT = Path(__file__).parents[1]
-PAGES = {
-    page.name: page for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md"))
-}
+PAGES = {name: ROOT / name for name in ("README.md", "CHANGELOG.md", "experiments/README.md")}
+PAGES |= {page.name: page for page in (ROOT / "docs").glob("*.md")}
 TYPED = ("tutorial.md", "extending.md")
 TINY = {"backbone.widths": "8,16", "backbone.image_size": "8", "cos.crops": "4", "cos.clusters": "2"}
 TINY |= {"eval.methods": "proto", "eval.shots": "1", "eval.episodes": "8"}
@@ -101,11 +100,16 @@ def test_every_link_leads_somewhere():
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
     broken = []
-    for page in PAGES.values():
+    for name, page in PAGES.items():
         for path, anchor in re.findall(
             r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")
         ):
             file = page.parent / path if path else page
             if not file.exists() or (anchor and anchor not in anchors(file)):
-                broken.append(f"{page.name}: {path}#{anchor}")
+                broken.append(f"{name}: {path}#{anchor}")
     assert not broken
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES["README.md"].read_text(encoding="utf-8")
+    assert not [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme]

@@ -57,7 +57,7 @@ def report(args: argparse.Namespace, devices: Callable[[int], tuple[Any, ...]] =
     from fsljax.core import resources, sharding
     from fsljax.training.memory import needed_by
 
-    limit = _USABLE * args.gigabytes * 1e9
+    limit = sharding.PROGRAM_SHARE * _USABLE * args.gigabytes * 1e9
     yield "| Program | Devices | GB on each | Arrangement |\n|---|---|---|---|"
     for count in args.devices:
         with (

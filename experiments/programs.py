@@ -76,9 +76,10 @@ def learners(preset: str) -> Programs:
 
 
 def _images(classes: int) -> ImageSet:
-    """Describes photos of 500 × 375 that do not exist."""
+    """Describes photos that do not exist: 500 × 375, some of them upright, and a few far larger."""
     labels = np.arange(classes, dtype=np.int32).repeat(_EACH)
     names, sizes = list(map(str, range(len(labels)))), np.tile(np.int32([500, 375]), (len(labels), 1))
+    sizes[::4], sizes[::100] = (375, 500), (2000, 1500)
     records = [np.zeros((375, 500, 3), np.uint8)] * len(labels)
     return ImageSet(names, labels, list(map(str, range(classes))), records, sizes=sizes)
 
@@ -119,7 +120,7 @@ def _embedding(config: BackboneConfig, views: int, readouts: bool = False) -> Co
     backbone = computing_in(extraction_dtype("auto"), build_backbone(config, abstract=True))
     size, images = config.image_size, _images(1)
     batch = embed.batch_size(size, len(images) * views)
-    canvas = shape_for_crops(images.sizes.max(0), size, crops.MIN_AREA)
+    canvas = shape_for_crops(images.sizes, size, crops.MIN_AREA)
     job = Job(images, _array(len(images), views, 4), size, config.interpolation, batch)
     loaded = _shapes(DeviceCutter(job, canvas).load(np.arange(batch)), sharding.by_rows())
     cut = compiled_cut(canvas, size, config.interpolation, sharding.by_rows()).lower(loaded)

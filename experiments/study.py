@@ -128,7 +128,7 @@ class Study:
         if self.preset == "paper" and not (self.args.preset or sharding.on_accelerator()):
             raise UserError(
                 "With --data the default preset is `paper`, which would take months without an accelerator. "
-                "Name one: --preset small or finetune suits a laptop, and --preset paper insists."
+                "Name one: --preset small, conv4 or finetune suits a laptop, and paper runs it anyway."
             )
         if not folder.name.endswith(f"-seed{config.seed}"):
             config.eval.methods = ("proto",)  # A variant serves only studies, which evaluate it themselves.

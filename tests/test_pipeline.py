@@ -5,6 +5,7 @@ import hashlib
 import json
 import shutil
 import signal
+from unittest import mock
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from fsljax.core.errors import UserError
 from fsljax.data.sources import open_dataset
 from fsljax.data.survey import survey
 from fsljax.features.embed import Embedder
+from fsljax.features.extract import Extractor
 from fsljax.features.views import random_boxes
 from fsljax.foreground import seek
 from fsljax.foreground.boxes import ForegroundBoxes
@@ -109,6 +111,18 @@ def test_eval_mode_restores_and_writes_beside_the_first_results(copy, capsys):
     assert before.items() <= contents(copy).items() and (copy / "bank.npz").exists()
     assert accuracies(copy / "results-2.json")[0] == accuracies(copy / "results.json")[0]
     assert cli.main(["run", "--workdir", str(copy), "--mode", "eval", "--config.seed=4"]) == 1
+
+
+def test_eval_mode_can_change_the_precision_and_then_makes_its_own_bank(copy):
+    flags = ["run", "--workdir", str(copy), "--mode", "eval", "--config.eval.methods=simpleshot"]
+    assert cli.main(flags) == 0
+    bank = (copy / "bank.npz").read_bytes()
+    with mock.patch.object(Extractor, "extract", autospec=True, side_effect=Extractor.extract) as extract:
+        assert cli.main([*flags, "--config.precision=bfloat16"]) == 0
+    assert [call.args[0].name for call in extract.call_args_list] == ["tiny/train", "tiny/test"]
+    rows = [json.loads((copy / f"results-{n}.json").read_text())["results"][0] for n in (2, 3)]
+    assert [row["precision"] for row in rows] == ["float32", "bfloat16"]
+    assert (copy / "bank.npz").read_bytes() == bank
 
 
 def test_evaluate_features_export_and_import_all_give_the_runs_numbers(finished, tiny_data, tmp_path):

@@ -18,6 +18,7 @@ from fsljax.data.batches import Batch
 from fsljax.data.dataset import ImageSet
 from fsljax.models import BackboneConfig, build_backbone
 from fsljax.models.layers import Train
+from fsljax.models.precision import training_dtype
 from fsljax.training.clock import Clock
 from fsljax.training.logs import MetricsLog, read_metrics
 from fsljax.training.loop import Stage, train
@@ -37,7 +38,9 @@ def loops(effort: Effort) -> Iterator[Row]:
         stage.steps, stage.augment.crop, calls = effort.pick(4, 36, 600), "resized", effort.pick(1, 2, 20)
         if effort.tiny:
             config.backbone.widths, config.backbone.image_size, stage.batch_size = (8,), 16, 4
-        step = bare_step(config.backbone, stage, config.precision, calls)
+        step = bare_step(
+            config.backbone, stage, training_dtype("auto", build_backbone(config.backbone)), calls
+        )
         bare = race("", "images", stage.batch_size * calls, step, {}, effort.rounds).ours
         size = (32, 32) if config.preset == "cifar" else (500, 375)
         for placement in "resident", "streamed":

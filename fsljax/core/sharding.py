@@ -17,7 +17,7 @@ from fsljax.core.errors import UserError
 
 T = TypeVar("T")
 _ANSWER_BYTES = 8192
-_CPU_SHARE = 0.85  # Of a machine's memory. Python and the system need the rest.
+PROGRAM_SHARE = 0.85  # Of a device's memory. Other arrays, fragmentation and a CPU's system need the rest.
 
 
 @functools.cache
@@ -75,10 +75,12 @@ def on_accelerator() -> bool:
 
 
 def device_memory() -> float:
-    """Returns the bytes that programs may use on one device, which all hosts agree on."""
+    """Returns the bytes that one program may plan to use on each device. All hosts get the same answer."""
     if on_accelerator():
-        return agree((jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf))
-    return agree(_CPU_SHARE * resources.memory() / jax.local_device_count())
+        total = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    else:
+        total = resources.memory() / jax.local_device_count()
+    return agree(PROGRAM_SHARE * total)
 
 
 def on_lone_cpu() -> bool:

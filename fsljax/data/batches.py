@@ -85,11 +85,11 @@ class Planner:
         return indices.random_map(functools.partial(self._draw, rows)).batch(steps).map(self._plan)
 
     def canvases(self) -> Canvases:
-        """Returns the smallest canvases that leave every crop of this stage its full resolution."""
+        """Returns canvases that are just large enough for this stage's smallest crops."""
         config, sizes = self.backbone, np.asarray(self.images.sizes)
         shape, regions = (config.image_size, config.image_size), None
         if not self._has_one_fixed_view:
-            shape = shape_for_crops(sizes.max(0), config.image_size, self._smallest_area())
+            shape = shape_for_crops(sizes, config.image_size, self._smallest_area())
         elif self.stage.augment.crop == "center":  # The host then cuts exactly what evaluation will see.
             regions = crops.center_boxes(sizes, config.crop_fraction, config.squash)
         else:

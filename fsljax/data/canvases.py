@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
+from PIL import Image
 
 from fsljax.core import preemption, threads
 from fsljax.core.progress import progress
@@ -14,17 +15,19 @@ from fsljax.data.dataset import ImageSet
 # A canvas is stored as one row, since a TPU would pad its last two axes to whole tiles.
 Rows = UInt8[np.ndarray, "image byte"]
 
+_SWAP_AXES = Image.Transpose.TRANSPOSE
 _CHUNK = 4096  # Images that are decoded between two chances to stop.
 
 
-def shape_for_crops(largest: Int[np.ndarray, "2"], size: int, min_area: float) -> tuple[int, int]:
+def shape_for_crops(sizes: Int[np.ndarray, "image 2"], size: int, min_area: float) -> tuple[int, int]:
     """Returns the width and height of a canvas for crops that cover at least `min_area` of an image.
 
-    It is the square whose narrowest such crop is `size` pixels wide, cut down to the `largest` width and
-    height among the images.
+    On a square image, the narrowest such crop is `size` pixels wide. On others it has as many pixels in all.
+    The canvas is no larger than the images, and a few outsized ones are shrunk and do not enlarge it.
     """
     side = math.ceil(size / math.sqrt(min_area / crops.MAX_ASPECT))
-    width, height = np.minimum(largest, side).tolist()
+    usual = np.ceil(1.25 * np.quantile(sizes, 0.95, axis=0, method="higher")).astype(int)
+    width, height = np.minimum(np.minimum(sizes.max(0), usual), side).tolist()
     return width, height
 
 
@@ -32,8 +35,7 @@ def shape_for_crops(largest: Int[np.ndarray, "2"], size: int, min_area: float) -
 class Canvases:
     """Each image lies at the top left of its canvas. A side that is too long is shrunk to fit.
 
-    Boxes are relative, so squashing an image distorts no crop. An image's pixels do not depend on the
-    other images, which only decide how much padding it gets.
+    Boxes are relative to the image's size, so squashing an image distorts no crop.
     """
 
     images: ImageSet  # It must have been surveyed.
@@ -80,8 +82,10 @@ class Canvases:
         spare = (region[2:] - region[:2]) * np.asarray(self.images.sizes)[index] // extent
         image = self.images.open(index, reduce=max(int(spare.min()), 1) if self.draft else 1)
         width, height = extent.tolist()
-        pixels = crops.resized(image, region, (width, height), self.interpolation)
-        unfolded(row, self.shape)[:width, :, :height] = pixels.transpose(1, 2, 0)
+        # Pillow rearranges the pixels several times as fast as a strided copy in NumPy.
+        columns = crops.resized(image, region, (width, height), self.interpolation).transpose(_SWAP_AXES)
+        for channel, plane in enumerate(columns.split()):
+            unfolded(row, self.shape)[:width, channel, :height] = plane
 
 
 def unfolded(

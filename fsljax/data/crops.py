@@ -99,14 +99,16 @@ def cut(
     image: Image.Image, boxes: Iterable[Float[np.ndarray, "4"]], size: int, interpolation: str = "bilinear"
 ) -> UInt8[np.ndarray, "box size size 3"]:
     """Resizes each box to a square on the host. `fsljax.data.resize` does the same on the device."""
-    return np.stack([resized(image, box, (size, size), interpolation) for box in np.asarray(boxes)])
+    return np.stack(
+        [np.asarray(resized(image, box, (size, size), interpolation)) for box in np.asarray(boxes)]
+    )
 
 
 def resized(
     image: Image.Image, box: Float[np.ndarray, "4"], shape: tuple[int, int], interpolation: str
-) -> UInt8[np.ndarray, "height width 3"]:
+) -> Image.Image:
     """Resizes a box to this width and height, with antialiasing. A box with x0 > x1 comes out mirrored."""
     x0, y0, x1, y1 = box.tolist()
     edges = min(x0, x1) * image.width, y0 * image.height, max(x0, x1) * image.width, y1 * image.height
-    pixels = np.asarray(image.resize(shape, _FILTERS[interpolation], edges))
-    return pixels[:, ::-1] if x0 > x1 else pixels
+    crop = image.resize(shape, _FILTERS[interpolation], edges)
+    return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if x0 > x1 else crop

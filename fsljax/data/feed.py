@@ -27,6 +27,7 @@ from fsljax.data.resize import crop_views
 from fsljax.data.workers import affordable_workers, prefetched
 
 _MOST_STEPS, _MOST_ROWS = 32, 8192  # In one plan for a resident set.
+_COPYING_THREADS = 4  # An H100 should take 4 GB of canvases a second, which is too much for one.
 
 
 class Inputs(NamedTuple):
@@ -104,11 +105,15 @@ class Feed:
             with prefetched(plans) as stream:
                 yield self._repeated(stream, resident, steps)
             return
+        source: Rows | Canvases = self.canvases
         if self.placement == "cached":
-            source, workers = self.canvases.decode_all("Decoding"), 0
+            source, workers, threads = self.canvases.decode_all("Decoding"), 0, _COPYING_THREADS
         else:
-            source, workers = self.canvases, affordable_workers(self.canvases.images, runtime.workers)  # type: ignore[assignment]
-        with prefetched(plans.map(functools.partial(self._with_canvases, source)), workers) as stream:
+            batch_bytes = self.planner.stage.batch_size // jax.process_count() * self.canvases.row_bytes
+            workers, threads = affordable_workers(self.canvases.images, runtime.workers, batch_bytes), 1
+        with prefetched(
+            plans.map(functools.partial(self._with_canvases, source)), workers, threads
+        ) as stream:
             yield (Inputs(sharding.shard(plan, axis=1), *sharding.shard(rest)) for plan, *rest in stream)
 
     def _repeated(

@@ -26,14 +26,13 @@ _QUEUED = 2  # Batches in each of a worker's two queues. One more waits to enter
 _LEFT_TO_PARENT = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 
 
-def affordable_workers(images: ImageSet, wanted: int = -1) -> int:
+def affordable_workers(images: ImageSet, wanted: int = -1, batch_bytes: int = 0) -> int:
     """As many of those `wanted` as fit. For -1, one for each spare core, in a quarter of the memory."""
     if wanted == 0 or (wanted < 0 and not sharding.on_accelerator()):  # A CPU's cores go to the step.
         return 0
     decoded = 3 * int(np.asarray(images.sizes, np.int64).prod(1).sum())
-    each = _WORKER_BYTES + (
-        decoded if isinstance(images.records[0], np.ndarray) else min(decoded, survey.MEMORY)
-    )
+    each = _WORKER_BYTES + 2 * (_QUEUED + 1) * batch_bytes
+    each += decoded if isinstance(images.records[0], np.ndarray) else min(decoded, survey.MEMORY)
     cores, memory = resources.cores(), resources.memory()
     if wanted < 0:
         return max(min(cores - 2, 32, memory // 4 // each), 0)
@@ -47,9 +46,9 @@ def affordable_workers(images: ImageSet, wanted: int = -1) -> int:
 
 
 @contextlib.contextmanager
-def prefetched(dataset: grain.MapDataset, workers: int = 0) -> Iterator[Iterator]:
-    """Iterates in order, while a thread or worker processes prepare what comes next."""
-    stream = dataset.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2))
+def prefetched(dataset: grain.MapDataset, workers: int = 0, threads: int = 1) -> Iterator[Iterator]:
+    """Iterates in order, while threads or worker processes prepare what comes next."""
+    stream = dataset.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1))
     if workers and len(dataset):
         iterator = _in_workers(stream, workers, sum(x.nbytes for x in jax.tree.leaves(dataset[0])))
     else:

@@ -80,7 +80,7 @@ def compare(
     for (text, shot), (method, trials) in chosen.items():
         method = method.bind(given_for(method.needs, bank, backbone))
         if isinstance(source, Extractor):
-            used, precision = method.views.at(source.precision)
+            used, precision = method.views.at(source.precision, source.backbone)
             views = used.describe() | {"size": used.size or source.backbone.config.image_size}
         else:
             views, precision = source.narrowed(method.asked_views).views, source.origin.get("precision", "")

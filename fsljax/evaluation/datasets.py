@@ -21,7 +21,6 @@ from fsljax.features.bank import bank_features, holds_images_of
 from fsljax.features.extract import Extractor, Source
 from fsljax.features.files import Features, is_feature_file, load_features
 from fsljax.models import Backbone
-from fsljax.models.precision import extraction_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -93,8 +92,7 @@ class Opener:
         bank = self._shared_bank
         if data is None or "train" not in data:
             return bank
-        dtype = extraction_dtype(self.precision)
-        if bank and not self.base and bank.origin.get("precision", "float32") != dtype:
+        if bank and not self.base and self.precision not in ("auto", bank.origin.get("precision", "float32")):
             # The run's bank is made again at the precision that is asked for, if its images are at hand.
             same_images = bank.origin["data_fingerprint"] == fingerprint(data["train"])
             bank = None if same_images else bank

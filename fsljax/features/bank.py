@@ -83,7 +83,8 @@ def holds_images_of(other: Source, source: Source) -> bool:
     sample, stored = (other, source) if isinstance(other, Extractor) else (source, other)
     rows = np.unique(np.linspace(0, len(sample.labels) - 1, _SAMPLE).astype(int))
     if isinstance(sample, Extractor):
-        x = sample.extract(Center(), rows).rows.features
+        # In bfloat16, a feature would be too far from its stored float32 twin to be recognised.
+        x = dataclasses.replace(sample, precision="float32").extract(Center(), rows).rows.features
     else:
         x = sample.rows.features[rows]
     return bool(_found(np.asarray(x), np.asarray(bank_features(stored).rows.features)).mean() > 0.02)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, UInt8
 
-from fsljax.core import resources, sharding
+from fsljax.core import resources, sharding, threads
 from fsljax.data.canvases import shape_for_crops
 from fsljax.data.dataset import ImageSet
 from fsljax.features.cutters import DeviceCutter, HostCutter, Job
@@ -51,8 +52,8 @@ class Embedder:
 
     def for_crops(self, images: ImageSet, min_area: float, size: int = 0) -> "Embedder":
         """Returns an embedder that crops these images on the device, down to `min_area` of an image."""
-        largest, size = np.asarray(images.sizes).max(0), size or self.backbone.config.image_size
-        return dataclasses.replace(self, canvas=shape_for_crops(largest, size, min_area))
+        sizes, size = np.asarray(images.sizes), size or self.backbone.config.image_size
+        return dataclasses.replace(self, canvas=shape_for_crops(sizes, size, min_area))
 
     @functools.cached_property
     def _forward(self) -> Callable[[Array, Readout], Any]:
@@ -103,7 +104,7 @@ class Embedder:
         cutter = HostCutter(job) if self.canvas is None else DeviceCutter(job, self.canvas)
         forward, lone_cpu = self._forward, sharding.on_lone_cpu()
         # XLA's threads wait for each other after every layer, and whole batches side by side do not.
-        streams = min(resources.cores(), _STREAMS) if lone_cpu else 1
+        streams = min(resources.cores(), _STREAMS)
 
         def run(loaded: Any) -> Any:
             result = forward(cutter.pixels(loaded), readout)
@@ -111,22 +112,26 @@ class Embedder:
 
         if len(groups) == 1:
             results: Iterable[Any] = [run(cutter.load(slots))]
+        elif lone_cpu:
+            results = _ahead(run, _ahead(cutter.load, groups, streams), streams)
         else:
-            loaders = 16 if sharding.on_accelerator() else streams
-            results = _ahead(run, _ahead(cutter.load, groups, loaders), streams)
+            # Several devices must be given their programs in one order, so one thread sends them all. Each
+            # result is yielded once the next is under way, which keeps the devices busy while it is read.
+            sent = map(run, _ahead(cutter.load, groups, threads.THREADS))
+            results = (result for result, _ in itertools.pairwise(itertools.chain(sent, [None])))
         finished = [0, *(int(group[0]) // views for group in groups[1:]), len(boxes)]
         for group, result, count in zip(groups, results, np.diff(finished).tolist(), strict=True):
             yield group, result
             self.advance(count)
 
 
-def _ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
-    """`map` in threads. Unlike an executor's, it holds only a few results that nobody has asked for yet."""
-    pool, waiting = ThreadPoolExecutor(threads), collections.deque[Future]()
+def _ahead(function: Callable[[Any], Any], items: Iterable[Any], count: int) -> Iterator[Any]:
+    """Maps in `count` threads. Unlike an executor's `map`, it holds only a few unclaimed results."""
+    pool, waiting = ThreadPoolExecutor(count), collections.deque[Future]()
     try:
         for item in items:
             waiting.append(pool.submit(function, item))
-            if len(waiting) > 2 * threads:
+            if len(waiting) > 2 * count:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
     finally:

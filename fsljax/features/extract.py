@@ -89,7 +89,7 @@ class Extractor:
     ) -> Features:
         """An image's crops depend on `seed` and on its place in the whole set, not on `rows`."""
         rows = np.arange(len(self.images)) if rows is None else rows
-        views, dtype = views.at(self.precision)
+        views, dtype = views.at(self.precision, self.backbone)
         step, whole = max(_SHARD // views.count, 1), dict[str, np.ndarray]()
         with progress(f"Embedding {self.name} ({views.name})", len(rows), "images") as advance:
             embed = views.embedder(Embedder(self.backbone, advance), self.images, dtype)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fsljax.config import Precision
@@ -18,6 +19,7 @@ from fsljax.features.embed import Embedder
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 from fsljax.learners import Needs, Rows
 from fsljax.models import Backbone, BackboneConfig
+from fsljax.models.layers import Linear
 from fsljax.models.precision import computing_in, extraction_dtype
 from fsljax.models.readouts import pooled_over_turns
 from fsljax.models.zooms import Images, over_zooms
@@ -42,7 +44,7 @@ class Views(Part):
         """Views that are many crops of each image say how small these get, and are cut on the device."""
         return None
 
-    def at(self, precision: Precision) -> tuple[Self, str]:
+    def at(self, precision: Precision, backbone: Backbone) -> tuple[Self, str]:
         """Returns these views as they run when this precision is asked for, and the type that results."""
         return self, extraction_dtype(precision)
 
@@ -130,9 +132,11 @@ class Whole(Center):
         quicker = sharding.on_accelerator() or resources.multiplies_bfloat16()
         return views.replace(precision="bfloat16" if quicker else "float32")
 
-    def at(self, precision: Precision) -> tuple[Self, str]:
+    def at(self, precision: Precision, backbone: Backbone) -> tuple[Self, str]:
         views = self if precision == "auto" else self.replace(precision=precision)
-        return views, "bfloat16" if views.precision == "bfloat16" else "float32"
+        linear = any(isinstance(layer, Linear) for _, layer in nnx.iter_graph(backbone))
+        applies = views.precision == "bfloat16" and (linear or sharding.on_accelerator())
+        return views, "bfloat16" if applies else "float32"
 
     def embedder(self, embed: Embedder, images: ImageSet, dtype: str) -> Embedder:
         return embed  # These views apply their own precision, as they do in `predict`.

@@ -41,7 +41,10 @@ def seek_foreground(
     images = survey.survey(images)
     made_from = cos_inputs(backbone, images, config, seed)
     members = np.split(np.arange(len(images)), np.bincount(images.labels).cumsum()[:-1])
-    tag = hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:16]
+    recorded = made_from | {"precision": backbone.dtype}  # Finished boxes stay valid at any precision.
+    tag = hashlib.sha256(
+        json.dumps(made_from if backbone.dtype == "float32" else recorded).encode()
+    ).hexdigest()[:16]
     files = [cache / f"{tag}-{label}.npz" for label in range(len(members))] if cache else []
     done = [label for label, file in enumerate(files) if sharding.agree(storage.exists(file))]
     found = {label: storage.read_arrays(files[label], "COS class")[1] for label in done}
@@ -62,7 +65,7 @@ def seek_foreground(
     eta = np.array([each["eta"] for each in classes])
     # The authors' code has one η for the whole set, taken over all centroids. Scores can then be negative.
     scores = 1 - distances / np.maximum(eta.max() if config.reference else eta[images.labels, None], 1e-6)
-    return ForegroundBoxes(images.names, boxes, scores, made_from | {"precision": backbone.dtype})
+    return ForegroundBoxes(images.names, boxes, scores, recorded)
 
 
 def _seek(

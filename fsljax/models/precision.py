@@ -8,16 +8,17 @@ from fsljax.core import resources, sharding
 from fsljax.models.backbone import Backbone
 
 Precision = Literal["auto", "float32", "bfloat16"]
+Dtype = Literal["float32", "bfloat16"]
 
 
-def extraction_dtype(precision: Precision) -> str:
-    """Resolves "auto" for features that are scored or stored. A CPU's are then the same on any CPU."""
+def extraction_dtype(precision: Precision) -> Dtype:
+    """Resolves "auto" to bfloat16 on an accelerator, and to float32 on any CPU."""
     if precision != "auto":
         return precision
     return "bfloat16" if sharding.on_accelerator() else "float32"
 
 
-def training_dtype(precision: Precision, backbone: Backbone) -> str:
+def training_dtype(precision: Precision, backbone: Backbone) -> Dtype:
     """Resolves "auto" for training and COS, which also take bfloat16 on a CPU where it is quicker."""
     if precision == "auto" and sharding.on_lone_cpu() and backbone.quick_in_bfloat16:
         return "bfloat16" if resources.multiplies_bfloat16() else "float32"

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
+from fsljax.config import RuntimeConfig
 from fsljax.core import sharding
 from fsljax.data.batches import Planner
 from fsljax.data.feed import Feed, Inputs, placements
@@ -36,14 +37,14 @@ def compile_to_fit(
     state: State,
     planner: Planner,
     steps: int,
-    placement: str = "auto",
+    runtime: RuntimeConfig,
 ) -> CompiledStep:
     """Moves the images off the device if the step needs their room, and rematerialises if it needs more.
 
     `make_step` is told whether to rematerialise, and `steps` is how many steps are left.
     """
     canvases, limit = planner.canvases(), sharding.device_memory()
-    places = placements(canvases, steps * planner.stage.batch_size, placement)
+    places = placements(canvases, steps * planner.stage.batch_size, runtime.images)
     attempts = [*((place, False) for place in places), (places[-1], True)]
     for place, rematerialize in attempts:
         feed = Feed(planner, canvases, place)
@@ -57,7 +58,7 @@ def compile_to_fit(
             if rematerialize:
                 logger.info("%s: recomputing activations in the backward pass, to fit in memory.", name)
             return CompiledStep(run, feed, rematerialize)
-    raise memory.too_large(name, planner.stage, needed, limit)
+    raise memory.too_large(name, planner.stage, runtime, needed, limit)
 
 
 def _compile(step: Step, state: State, feed: Feed) -> jax.stages.Compiled:

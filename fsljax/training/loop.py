@@ -16,9 +16,11 @@ from fsljax.config import Precision, RuntimeConfig, TrainConfig
 from fsljax.core import preemption, sharding
 from fsljax.core.errors import DamagedFile, UserError
 from fsljax.core.progress import progress as progress_bar
+from fsljax.core.user_code import is_ours
 from fsljax.data.batches import Fusion, Planner
 from fsljax.data.dataset import ImageSet
 from fsljax.models import Backbone
+from fsljax.models.precision import extraction_dtype, training_dtype
 from fsljax.training import memory
 from fsljax.training.clock import Clock
 from fsljax.training.compilation import CompiledStep, compile_to_fit
@@ -49,9 +51,27 @@ class Stage:
 
 def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> None:
     """Trains, or goes on from the last checkpoint, and leaves `objective` as it was at the kept one."""
-    steps, checkpoints = stage.config.length(len(stage.images)), Checkpoints(stage.run / stage.name)
-    first = sharding.replicate(first_state(objective, stage.config.optimizer))
-    finished = False
+    checkpoints = Checkpoints(stage.run / stage.name)
+    state, progress = _starting_point(objective, stage, checkpoints)
+    if progress.finished:
+        logger.info("%s: already done.", stage.name)
+    else:
+        stage = dataclasses.replace(stage, precision=_precision(objective, stage, progress))
+        progress.made_from = progress.made_from | {"precision": (dtype := extraction_dtype(stage.precision))}
+        what = f"{stage.config.objective.name} in {dtype}"
+        logger.info("%s: %s, from step %d to %d.", stage.name, what, progress.step, progress.steps)
+        log.begin(stage.name, progress.step)
+        work = f"{stage.name}: a batch of {stage.config.batch_size}"
+        with checkpoints, memory.fitting(work, memory.advice(stage.name, stage.config, stage.runtime)):
+            step = compile_stage(objective, stage, state, steps_left=progress.steps - progress.step)
+            state = _run(objective, stage, step, state, progress, checkpoints, log, clock)
+    state = checkpoints.restore(progress.kept_step, state)
+    nnx.update(objective, state.params, state.rest)
+
+
+def _starting_point(objective: Objective, stage: Stage, checkpoints: Checkpoints) -> tuple[State, Progress]:
+    """Returns the newest sound checkpoint, or else the state before the first step."""
+    first, finished = sharding.replicate(first_state(objective, stage.config.optimizer)), False
 
     def resume(at: int) -> tuple[State, Progress]:
         nonlocal finished
@@ -76,21 +96,19 @@ def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> 
             progress.kept_step, progress.best_accuracy = at, None
         return state, progress
 
-    fresh = first, Progress(dataclasses.asdict(objective.backbone.config), stage.made_from, steps)
-    state, progress = checkpoints.newest(resume) or fresh
-    if progress.finished:
-        logger.info("%s: already done.", stage.name)
-    else:
-        logger.info(
-            "%s: %s, from step %d to %d.", stage.name, stage.config.objective.name, progress.step, steps
-        )
-        log.begin(stage.name, progress.step)
-        work = f"{stage.name}: a batch of {stage.config.batch_size}"
-        with checkpoints, memory.fitting(work, memory.smaller_batch(stage.name, stage.config)):
-            step = compile_stage(objective, stage, state, steps_left=steps - progress.step)
-            state = _run(objective, stage, step, state, progress, checkpoints, log, clock)
-    state = checkpoints.restore(progress.kept_step, state)
-    nnx.update(objective, state.params, state.rest)
+    steps = stage.config.length(len(stage.images))
+    fresh = Progress(dataclasses.asdict(objective.backbone.config), stage.made_from, steps)
+    return checkpoints.newest(resume) or (first, fresh)
+
+
+def _precision(objective: Objective, stage: Stage, progress: Progress) -> Precision:
+    """Resolves "auto" on a CPU. A resumed stage keeps the type that it began in, on whatever CPU."""
+    if stage.precision != "auto" or sharding.on_accelerator():
+        return stage.precision
+    if progress.step:
+        return progress.made_from.get("precision", "float32")
+    # A user's objective may take second derivatives, which a CPU's bfloat16 layers do not have.
+    return training_dtype("auto", objective.backbone) if is_ours(objective) else "float32"
 
 
 def compile_stage(objective: Objective, stage: Stage, state: State, steps_left: int) -> CompiledStep:
@@ -101,7 +119,7 @@ def compile_stage(objective: Objective, stage: Stage, state: State, steps_left: 
         state,
         Planner(stage.images, config, objective.backbone.config, stage.seed, stage.fusion),
         steps=steps_left,
-        placement=stage.runtime.images,
+        runtime=stage.runtime,
     )
 
 

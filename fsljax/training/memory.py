@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import jax
 
-from fsljax.config import TrainConfig
+from fsljax.config import RuntimeConfig, TrainConfig
 from fsljax.core import sharding
 from fsljax.core.errors import UserError
 
@@ -36,12 +36,22 @@ def needed_by(program: jax.stages.Compiled) -> int:
     return kept + plan.temp_size_in_bytes
 
 
-def too_large(name: str, config: TrainConfig, needed: float, limit: float) -> UserError:
-    """A CPU's allocation would not fail: the kernel grants it, and kills the process when it is used."""
+def too_large(
+    name: str, config: TrainConfig, runtime: RuntimeConfig, needed: float, limit: float
+) -> UserError:
+    """Returns the refusal of a step, before it runs. On a CPU it would get the process killed."""
     return UserError(
         f"{name}: a batch of {config.batch_size} needs {needed / 1e9:.3g} GB of memory on each device, and "
-        f"{limit / 1e9:.3g} GB can be used here. {smaller_batch(name, config, needed / limit)}"
+        f"{limit / 1e9:.3g} GB can be used here. {advice(name, config, runtime, needed / limit)}"
     )
+
+
+def advice(name: str, config: TrainConfig, runtime: RuntimeConfig, excess: float = 2) -> str:
+    """Says what to try when a step does not fit. Moving the images first keeps the run's checkpoints."""
+    smaller = smaller_batch(name, config, excess)
+    if runtime.images == "resident" or (runtime.images == "auto" and sharding.on_accelerator()):
+        return f"If the images are resident, --config.runtime.images=streamed frees their room. {smaller}"
+    return smaller
 
 
 def smaller_batch(name: str, config: TrainConfig, excess: float = 2) -> str:

@@ -14,7 +14,7 @@ from fsljax.data.batches import Batch
 from fsljax.models import Backbone
 from fsljax.models.flax_layers import at_rest, in_mode
 from fsljax.models.layers import Train
-from fsljax.models.precision import training_dtype
+from fsljax.models.precision import extraction_dtype
 from fsljax.training.frozen import stage_weights
 from fsljax.training.objective import TRAINED, Metrics, Objective
 
@@ -68,7 +68,7 @@ def make_step(
     computing = at_rest(nnx.clone(objective))
     for _, module in nnx.iter_graph(computing):
         if isinstance(module, Backbone):
-            module.dtype = training_dtype(precision, module)
+            module.dtype = extraction_dtype(precision)
             module.frozen_stages, module.rematerialize = config.frozen_stages, rematerialize
     graph, trained = nnx.graphdef(computing), _trained(objective, config)
 

@@ -157,6 +157,13 @@ def test_two_labels_with_one_name_stay_apart(tmp_path, content):
     assert list(counts(make(tmp_path, FOLDERS, {"test.json": json.dumps(content)})).values()) == [2, 2]
 
 
+def test_only_a_whole_number_loses_its_decimal_point(tmp_path):
+    labels = "Model 2.0", "Model 2", 3.0, 3
+    lines = [json.dumps({"file": name, "label": label}) for name, label in zip(FLAT, labels, strict=True)]
+    found = counts(make(tmp_path, FLAT, {"labels.jsonl": "\n".join(lines)}))
+    assert found == {"Model 2.0": 1, "Model 2": 1, "3": 2}
+
+
 @pytest.mark.parametrize(
     ("name", "text", "why"),
     [

@@ -30,7 +30,7 @@ def with_pillow(images, boxes, size, interpolation):
 def width_then_height(image, box, size, interpolation):
     x0, y0, x1, y1 = box
     narrow = crops.resized(image, np.array([x0, 0, x1, 1]), (size, image.height), interpolation)
-    return crops.resized(Image.fromarray(narrow), np.array([0, y0, 1, y1]), (size, size), interpolation)
+    return np.asarray(crops.resized(narrow, np.array([0, y0, 1, y1]), (size, size), interpolation))
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
@@ -67,12 +67,13 @@ def test_a_shrunk_canvas_keeps_the_detail_of_the_smallest_crops():
         ours = on_device(images, shape, boxes, 84, "bilinear").astype(int)
         return np.abs(ours - with_pillow(images, boxes, 84, "bilinear")).mean()
 
-    assert error(shape_for_crops(images.sizes[0], 84, 0.08)) < 1.5 < error((120, 120)) / 2
+    assert error(shape_for_crops(images.sizes, 84, 0.08)) < 1.5 < error((120, 120)) / 2
 
 
 def test_a_canvas_is_no_larger_than_the_images_and_padding_changes_no_pixel():
-    assert shape_for_crops(np.array([500, 375]), 84, 0.08) == (343, 343)
-    assert shape_for_crops(np.array([84, 400]), 84, 0.08) == (84, 343)
+    assert shape_for_crops(np.array([[500, 375]]), 84, 0.08) == (343, 343)
+    assert shape_for_crops(np.array([[84, 400]]), 84, 0.08) == (84, 343)
+    assert shape_for_crops(np.array([[84, 84]] * 99 + [[4000, 3000]]), 84, 0.08) == (105, 105)
     images = as_set([np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8)])
     boxes = np.float32([[[0.5, 0.25, 1, 1]]])
     tight, padded = (on_device(images, shape, boxes, 8, "bicubic") for shape in [(12, 9), (30, 20)])

@@ -7,6 +7,8 @@ from fsljax import cli, weights
 from fsljax.core import resources, sharding
 from fsljax.data.sources import open_dataset
 from fsljax.evaluation import parse_method
+from fsljax.features import Features
+from fsljax.features.bank import holds_images_of
 from fsljax.features.embed import Embedder
 from fsljax.features.extract import Extractor
 from fsljax.models import BackboneConfig, build_backbone
@@ -59,7 +61,7 @@ def test_a_cpu_with_bfloat16_trains_only_our_convolutional_backbones_in_it(backb
     assert extraction_dtype("auto") == "float32"
 
 
-def test_results_record_the_precision_and_one_flag_gives_float32(backbone, tiny_data, tmp_path, monkeypatch):
+def test_results_record_the_precision_and_one_flag_gives_float32(tiny_data, tmp_path, monkeypatch):
     def recorded(*flags):
         episodes = [
             "--way",
@@ -77,8 +79,20 @@ def test_results_record_the_precision_and_one_flag_gives_float32(backbone, tiny_
         assert cli.main(["evaluate", str(tiny_data), *episodes, *files, *flags]) == 0
         return [row["precision"] for row in json.loads((tmp_path / "r.json").read_text())["results"]]
 
-    weights.save_weights(backbone, tmp_path / "w.safetensors")
+    config = BackboneConfig("dinov2", (8,), "token", heads=2, patch=4, grid=2, image_size=8)
+    weights.save_weights(build_backbone(config), tmp_path / "w.safetensors")
     monkeypatch.setattr(resources, "multiplies_bfloat16", lambda: True)
     assert recorded() == ["float32", "bfloat16"]
     assert recorded("--precision", "float32") == ["float32"] * 2
     assert recorded("--precision", "bfloat16") == ["bfloat16"] * 2
+
+
+def test_views_that_round_only_linear_layers_report_float32_for_a_convolutional_backbone(backbone):
+    assert parse_method("whole:precision=bfloat16").views.at("auto", backbone)[1] == "float32"
+
+
+def test_a_bank_of_the_test_images_is_noticed_on_an_accelerator_too(backbone, images, monkeypatch):
+    known = Extractor(backbone, images).extract(parse_method("center").views)
+    anonymous = Features(known.vectors, known.labels, known.classes)
+    monkeypatch.setattr(sharding, "on_accelerator", lambda: True)
+    assert holds_images_of(anonymous, Extractor(backbone, images))

@@ -99,3 +99,18 @@ def test_a_batch_that_several_cpu_devices_share_meets_no_loop_and_no_conditional
     for function, inputs in (convolve, 160), (convolve_and_pool, 3):
         program = lowered(function, "cpu", (16, 42, 42, inputs), (3, 3, inputs, 160))
         assert "stablehlo.while" not in program and "stablehlo.case" not in program
+
+
+def test_a_second_derivative_is_right_in_float32_and_refused_in_bfloat16():
+    def curvature(function, x, kernel):
+        slope = jax.grad(lambda kernel: jnp.sin(function(x, kernel)).sum().astype(np.float32))
+        return jax.jit(jax.grad(lambda kernel: jnp.square(slope(kernel)).sum().astype(np.float32)))(kernel)
+
+    def ours(x, kernel):
+        return convolution.convolve_3x3(x, kernel, shifted.convolve, shifted.kernel_gradient)
+
+    shapes = (2, 3, 3, 2), (3, 3, 2, 2)
+    expected = curvature(xla_convolve, *normal(*shapes))
+    np.testing.assert_allclose(curvature(ours, *normal(*shapes)), expected, rtol=1e-3, atol=1e-2)
+    with pytest.raises(ValueError, match="precision=float32"):
+        curvature(ours, *normal(*shapes, dtype=jnp.bfloat16))

@@ -91,6 +91,15 @@ def test_seeds_of_a_recipe_are_pooled_and_paired(table):
     assert gap(record) == expected(stats.ttest_ind(others, means[:, 0], equal_var=False), "False", "seeds")
 
 
+def test_a_runs_results_in_two_precisions_get_a_row_each(table):
+    make_run("a")
+    content = storage.read_json("a/results.json")
+    halved = [row | {"precision": "bfloat16"} for row in content["results"]]
+    storage.write_json("a/results-2.json", {"protocol": content["protocol"], "results": halved})
+    methods = [record["method"] for record in table("a")]
+    assert len(methods) == 4 and {"proto (precision=float32)", "proto (precision=bfloat16)"} < set(methods)
+
+
 def test_runs_are_paired_only_by_episodes_that_are_stored_theirs_and_the_same(table):
     a, b = make_run("a"), make_run("b", 1, name="other")
     make_run("c", name="third", episodes=1)

@@ -1,6 +1,7 @@
 """Where the images wait, how many devices share a step and whether it is rematerialised change no loss."""
 
 import contextlib
+import dataclasses
 import itertools
 
 import jax
@@ -10,16 +11,17 @@ from etils import epath
 from flax import nnx
 
 from fsljax.config import AugmentConfig, OptimizerConfig, RuntimeConfig, TrainConfig
-from fsljax.core import sharding
+from fsljax.core import resources, sharding
 from fsljax.data.sources import open_dataset
 from fsljax.data.survey import survey
 from fsljax.models import BackboneConfig, build_backbone
-from fsljax.training import memory
+from fsljax.training import loop, memory
 from fsljax.training.clock import Clock
 from fsljax.training.logs import MetricsLog, read_metrics
 from fsljax.training.loop import Stage, train
 from fsljax.training.objective import Setup
 from fsljax.training.objectives import S2M2, Exemplar
+from fsljax.weights.checkpoint import Progress
 
 CONV4 = BackboneConfig("conv4", (4, 4), image_size=8)
 
@@ -76,3 +78,24 @@ def test_a_step_that_would_not_fit_is_rematerialised_and_trains_alike(stage_of, 
     assert "recomputing activations" in caplog.text
     for ours, theirs in zip(*(jax.tree.leaves(nnx.state(each)) for each in (tight, plain)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)  # BatchNorm's statistics are updated once.
+
+
+def test_a_cpu_resumes_in_the_type_that_it_began_in_and_keeps_a_users_objective_in_float32(
+    stage_of, monkeypatch
+):
+    monkeypatch.setattr(sharding, "on_lone_cpu", lambda: True)
+    monkeypatch.setattr(resources, "multiplies_bfloat16", lambda: True)
+    objective, stage = stage_of(Exemplar(queue=32, dim=4), CONV4)
+
+    def chosen(objective, step, made_from):
+        progress = Progress({}, made_from, steps=5, step=step)
+        return loop._precision(objective, dataclasses.replace(stage, precision="auto"), progress)
+
+    assert chosen(objective, 0, {}) == chosen(objective, 3, {"precision": "bfloat16"}) == "bfloat16"
+    assert chosen(objective, 3, {}) == "float32"  # As format 2's checkpoints have it.
+
+    class Mine(type(objective)):
+        def __init__(self):
+            self.backbone = objective.backbone
+
+    assert chosen(Mine(), 0, {}) == "float32"

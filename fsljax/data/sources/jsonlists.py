@@ -79,7 +79,8 @@ def _has_images(content: dict[str, Any], finder: Finder) -> bool:
 def _text(cell: Any) -> str:
     if isinstance(cell, list):
         return ";".join(map(_text, cell))
-    return "" if cell is None else str(cell).strip().removesuffix(".0")
+    # pandas writes whole numbers as floats. A name such as "Model 2.0" keeps its ending.
+    return "" if cell is None else re.sub(r"^(-?\d+)\.0$", r"\1", str(cell).strip())
 
 
 def _columns(content: dict[str, Any], *keys: str, path: epath.Path) -> list[list[str]]:

@@ -4,9 +4,13 @@ That form has both factors row-major, and a float32 result. With a transposed fa
 float32, which takes three times as long.
 """
 
+from typing import NoReturn
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from fsljax.core.errors import UserError
 
 Matrix = Float[Array, "_ _"]
 
@@ -25,7 +29,18 @@ def transposed(matrix: Matrix) -> Matrix:
 
 def to_bits(x: Array) -> Array:
     """Relabels bfloat16 as uint16. XLA moves integers as they are, but may widen bfloat16 to move it."""
-    return jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype == jnp.bfloat16 else x
+    return _bits(x) if x.dtype == jnp.bfloat16 else x
+
+
+@jax.custom_jvp
+def _bits(x: Array) -> Array:
+    return jax.lax.bitcast_convert_type(x, jnp.uint16)
+
+
+@_bits.defjvp
+def _refuse_second_derivatives(*_: object) -> NoReturn:
+    """Every caller has a gradient of its own. Differentiating that again would silently give zero."""
+    raise UserError("On a CPU, bfloat16 layers have no second derivatives. Set --config.precision=float32.")
 
 
 def from_bits(x: Array) -> Array:

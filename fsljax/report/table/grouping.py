@@ -80,6 +80,7 @@ def _method_facts(entry: Entry) -> Facts:
     """Returns everything about an entry's method that must agree for two entries to share a line."""
     row, tuned = entry.row, "validation_trials" in entry.row
     facts = {"method": row["method"], "size": entry.protocol.get("input_resolution")}
+    facts["precision"] = row.get("precision") or "float32"  # Files that do not say were made in float32.
     # Two things are left out: the number of disjoint episodes, which depends on the shot, and the settings
     # that tuning chose, which also depend on the seed.
     facts |= {"episodes": None if row.get("disjoint") else row["episodes"], "repeats": row.get("repeats", 1)}

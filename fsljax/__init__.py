@@ -24,7 +24,7 @@ __all__ = [
     "load_backbone",
     "register",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _LAZY_MODULES = {
     "Classifier": "fsljax.classifier",

@@ -74,7 +74,7 @@ done
   echo "Warning: a pod's hosts must share the run's folder, and a VM's disk goes with it. Give --workdir gs://..." >&2
 
 printf '%s\0' "${arguments[@]}" >"$bundle/arguments"
-tar -C "$scripts/.." --exclude __pycache__ -cf - pyproject.toml README.md fsljax configs | tar -C "$bundle/source" -xf -
+tar -C "$scripts/.." --exclude __pycache__ -cf - pyproject.toml README.md LICENSE fsljax configs | tar -C "$bundle/source" -xf -
 launch=$(date -u +%Y%m%d-%H%M%S)-$$
 COPYFILE_DISABLE=1 tar -C "$bundle" -cf "$staging/fsljax-$launch.tar" .
 cp "$scripts/pod_host.sh" "$staging/fsljax-host.sh"

@@ -10,7 +10,7 @@ The backbone stays frozen, and everything is estimated from the support set:
    fitted to them (see `methods/discriminant.py`).
 4. A query's score for a class falls with the logarithm of its Mahalanobis distance to that class.
 
-docs/predict.md gives the evidence for these choices.
+docs/results.md gives the evidence for these choices.
 """
 
 from typing import ClassVar, NamedTuple

@@ -1,4 +1,7 @@
-"""Everything that a run can be told. Any field can be set as `--config.train.batch_size=64`."""
+"""The settings of a run. A flag can set any field, as in `--config.train.batch_size=64`.
+
+`Config`, at the end of this file, holds all the others.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -19,102 +22,125 @@ from fsljax.models.precision import Precision
 
 Foreground = Literal["none", "cos", "boxes", "ft", "rbd", "mbd"]
 
-# Far above any published protocol, and low enough that a slip of the finger is refused at once.
+# These limits are far above any published protocol, but low enough to catch a mistyped number at once.
 Episodes = Annotated[int, Between(2, 1_000_000)]
-Images = Annotated[int, Between(1, 10_000)]  # Of one class in an episode.
+Images = Annotated[int, Between(1, 10_000)]  # The number of images of one class in an episode.
 Crops = Annotated[int, Between(1, 1000)]
 
 
 @dataclass
 class DataConfig:
-    path: str = "scenes"
-    # A set without splits is split by class. The split does not follow the run's seed.
+    """Says where the images are, and how to read their classes and splits."""
+
+    path: str = "scenes"  # The default is the built-in synthetic data set.
+    # A data set without splits is split by class, with this seed and not the run's. A known benchmark gets
+    # its published split instead, unless you change one of these three settings.
     split_seed: Seed = 0
-    val_share: Share = 0.16
-    test_share: Fraction = 0.2
-    skip_unreadable: bool = False
-    # Where the classes are, if the files do not settle it. See `fsljax.data.layout.Layout`.
-    labels: str = ""
-    image_column: str = ""
+    val_share: Share = 0.16  # The share of the classes that is kept for validation.
+    test_share: Fraction = 0.2  # The share of the classes that is kept for testing.
+    skip_unreadable: bool = False  # Leaves out images that cannot be decoded, instead of stopping.
+    # The rest say where the labels are. Each is inferred from the files if it is left empty. See
+    # `fsljax.data.layout.Layout`.
+    labels: str = ""  # The file that holds the labels, or several files separated by commas.
+    image_column: str = ""  # A column is given by its title, or by its position, counted from 1.
     label_column: str = ""
     split_column: str = ""
-    class_pattern: str = ""
-    class_level: str = ""
-    pool_splits: bool = False
+    class_pattern: str = ""  # A regular expression, whose first group is the class in a file's name.
+    class_level: str = ""  # The folder levels that name the class: "1", "2" or "1,2".
+    pool_splits: bool = False  # Merges the data's own splits into one unsplit set.
 
 
 @dataclass
 class AugmentConfig:
-    crop: Literal["resized", "pad", "none", "center"] = "resized"  # "center" is evaluation's view.
-    min_area: Fraction = 0.08  # Of a random resized crop, as a share of the whole image.
-    padding: Annotated[int, Between(0, 2048)] = 4  # In pixels, for `crop="pad"`.
-    flip: bool = True
-    jitter: Share = 0.0  # The chance of colour jitter, whose strengths follow.
-    strength: Share = 0.4  # Brightness, contrast and saturation vary by this much.
-    hue: Annotated[float, Between(0, 0.5)] = 0.0
-    shuffle_jitter: bool = True  # Whether those four act in a random order.
-    grey: Share = 0.0
-    blur: Share = 0.0
+    """Says how training images are cropped and augmented."""
+
+    # "resized" takes a random resized crop. "pad" pads the resized image with black and crops it back at a
+    # random offset. "none" takes the whole image, and "center" takes the centre view that evaluation uses.
+    crop: Literal["resized", "pad", "none", "center"] = "resized"
+    min_area: Fraction = 0.08  # The smallest share of the whole image that a random resized crop covers.
+    padding: Annotated[int, Between(0, 2048)] = 4  # The pixels that `crop="pad"` adds on each side.
+    flip: bool = True  # Mirrors half of the images, from left to right.
+    jitter: Share = 0.0  # The probability of colour jitter, which the next three settings describe.
+    strength: Share = 0.4  # Brightness, contrast and saturation are each scaled by up to 1 ± this.
+    hue: Annotated[float, Between(0, 0.5)] = 0.0  # The largest shift of hue, as a share of the colour circle.
+    shuffle_jitter: bool = True  # Applies those four adjustments in a random order.
+    grey: Share = 0.0  # The probability of conversion to greyscale.
+    blur: Share = 0.0  # The probability of a Gaussian blur.
 
 
 @dataclass
 class OptimizerConfig:
+    """Describes a stage's optimiser and its learning-rate schedule."""
+
     name: Literal["sgd", "adam", "adamw"] = "sgd"
-    learning_rate: Positive = 0.1  # As given: it is not scaled by the batch size.
-    momentum: Share = 0.9
+    learning_rate: Positive = 0.1  # The peak rate. It is not scaled by the batch size.
+    momentum: Share = 0.9  # This and `nesterov` apply only to "sgd".
     nesterov: bool = True
-    weight_decay: Weight = 5e-4  # Of every trained tensor: L2, added to its gradient, but for "adamw".
+    # Every trained tensor decays. "sgd" and "adam" add an L2 term to the gradient, and "adamw" decouples it.
+    weight_decay: Weight = 5e-4
     schedule: Literal["cosine", "constant", "step"] = "cosine"
-    milestones: tuple[Share, ...] = ()  # "step" multiplies the rate by `decay` at these shares of the stage.
-    warmup_steps: Natural = 0
-    frozen_stages: Natural = 0  # The backbone's first stages keep their weights and BatchNorm statistics.
-    decay: Fraction = 0.1
-    head_factor: Positive = 1.0  # Heads and a learner's weights take this many times the backbone's rate.
+    # The "step" schedule multiplies the rate by `decay` after each of these shares of the stage's steps.
+    milestones: tuple[Share, ...] = ()
+    warmup_steps: Natural = 0  # The rate rises linearly over this many steps at the start.
+    # This many of the backbone's first stages keep their weights and BatchNorm statistics.
+    frozen_stages: Natural = 0
+    decay: Fraction = 0.1  # See `milestones`.
+    head_factor: Positive = 1.0  # Heads and a learner's weights train at this many times the backbone's rate.
 
 
 @dataclass
 class ValidationConfig:
-    every: Natural = 1000  # Steps. With 0 there is no validation.
+    """Says how a stage is validated on few-shot episodes. The way and the queries come from `EvalConfig`."""
+
+    every: Natural = 1000  # The steps between two validations. With 0 there is no validation.
     method: str = "proto"
     shot: Images = 5
     episodes: Episodes = 1200
-    keep: Literal["best", "last"] = "best"  # The checkpoint that the next stage takes.
+    keep: Literal["best", "last"] = "best"  # The checkpoint that the next stage or evaluation uses.
 
 
 @dataclass
 class ObjectiveConfig(Variant, name="none"):
-    """Each file of `fsljax.training.objectives` adds a kind. This one, "none", skips its stage."""
+    """The base class of each training objective's settings.
+
+    Each file in `fsljax.training.objectives` registers a subclass. This class is itself the objective "none",
+    which skips its stage.
+    """
 
     def views(self) -> int:
-        """How many independent crops of each image a batch holds."""
+        """Returns how many crops of each image a batch holds. Random crops are drawn independently."""
         return 1
 
     def grid_sides(self) -> tuple[int, ...]:
-        """If those crops are the cells of grids, how many lie along a side of each."""
+        """Returns the number of cells along a side of each grid, if the crops are the cells of grids."""
         return ()
 
     def episode(self) -> tuple[int, int] | None:
-        """Classes, and images of each, if a batch is made of episodes."""
+        """Returns an episode's number of classes and of images in each, if a batch consists of episodes."""
         return None
 
     def check(self, stage: "TrainConfig", earlier: "ObjectiveConfig") -> None:
         """Raises `UserError` if this cannot train in `stage`, after a stage that trained `earlier`."""
 
     def build(self, setup: Any) -> Any:
-        """The `Objective`, from a `fsljax.training.objective.Setup`."""
+        """Returns the `Objective` for a `fsljax.training.objective.Setup`."""
         raise NotImplementedError
 
 
 @dataclass
 class TrainConfig:
+    """Describes one training stage. `pretrain` and `train` each have these settings."""
+
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     epochs: Positive = 60.0
-    steps: Natural = 0  # If not 0, this is the length, whatever `epochs` says.
-    batch_size: Annotated[int, Between(2, 65_536)] = 128  # Images, over all devices.
-    # Fusion sampling takes its boxes from COS, the data's boxes.csv or a saliency detector.
+    steps: Natural = 0  # If this is not 0, the stage takes this many steps and `epochs` is ignored.
+    batch_size: Annotated[int, Between(2, 65_536)] = 128  # The images in a step, over all devices together.
+    # Fusion sampling trains at random on either a foreground box or the whole image. The boxes come from COS
+    # ("cos"), the data's boxes.csv ("boxes") or a saliency detector ("ft", "rbd" or "mbd").
     foreground: Foreground = "none"
-    foreground_share: Share = 0.5  # The chance of training on the box. COS has its own for each image.
-    from_scratch: bool = False  # Starts from random weights, so that the earlier ones serve COS alone.
+    # The probability of training on the box. COS ignores this, and derives each image's from its scores.
+    foreground_share: Share = 0.5
+    from_scratch: bool = False  # Starts from random weights, so that the earlier weights serve only COS.
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
@@ -124,65 +150,80 @@ class TrainConfig:
         return self.objective.name != "none"
 
     def length(self, images: int) -> int:
+        """Returns the stage's number of steps, for a training set of this many images."""
         return self.steps or max(round(self.epochs * images / self.batch_size), 1)
 
 
 @dataclass
 class CosConfig:
-    crops: Crops = 30
-    clusters: Crops = 5
-    gamma: Share = 0.5  # A cluster is an object if this share of the class's images has a crop in it.
-    top_k: Crops = 3
-    enlarge: Annotated[float, Between(1)] = 1.2  # Training widens a chosen crop by this factor.
-    reference: bool = False  # The authors' code, where it departs from the paper.
-    # Scores the crops, at the run's image size: a run, a file or a Hugging Face name. Empty: the run's own.
+    """The settings of COS, which finds the object in each training image. See `fsljax.methods.cos`."""
+
+    crops: Crops = 30  # The number of random crops of each image.
+    clusters: Crops = 5  # The number of k-means clusters for each class.
+    gamma: Share = 0.5  # A cluster is an object if at least this share of a class's images have a crop in it.
+    top_k: Crops = 3  # How many of each image's best crops are kept for training.
+    enlarge: Annotated[float, Between(1)] = 1.2  # Training scales both sides of a kept crop by this factor.
+    reference: bool = False  # Follows the authors' code where it departs from the paper.
+    # The backbone that embeds the crops, at the run's image size: a run, a file or a Hugging Face name. If
+    # this is empty, COS uses the run's own backbone, as `pretrain` or `init` left it.
     backbone: str = ""
 
 
 @dataclass
 class EvalConfig:
-    methods: tuple[str, ...] = ("proto", "multicrop", "soc")  # The others are paired with the first.
+    """Says which methods are evaluated, and on which episodes."""
+
+    # All methods see the same episodes, and each is compared with the first, episode by episode.
+    methods: tuple[str, ...] = ("proto", "multicrop", "soc")
     split: Literal["train", "val", "test"] = "test"
-    way: Annotated[int, Between(2, 10_000)] = 5
-    shots: tuple[Images, ...] = (1, 5)
-    queries: Images = 15  # For each class.
-    episodes: Episodes = 2000
-    repeats: Annotated[int, Between(1, 100)] = 1  # Each has fresh crops and episodes.
-    seed: Seed = 0  # Apart from the run's, so that differently seeded runs meet the same episodes.
+    way: Annotated[int, Between(2, 10_000)] = 5  # The number of classes in an episode.
+    shots: tuple[Images, ...] = (1, 5)  # The support images of each class. Each value is evaluated in turn.
+    queries: Images = 15  # The query images of each class.
+    episodes: Episodes = 2000  # The number of episodes for each shot and repeat.
+    repeats: Annotated[int, Between(1, 100)] = 1  # Each repeat draws new crops and new episodes.
+    seed: Seed = 0  # This is not the run's seed, so that differently seeded runs get the same episodes.
     disjoint: bool = False  # Draws as many episodes as fit without sharing an image, up to `episodes`.
-    image_size: Annotated[int, Between(0, 2048)] = 0  # With 0, the size that the backbone was trained at.
-    imbalance: Weight = 0.0  # If not 0, the Dirichlet concentration of the classes' shares of the queries.
-    variable: bool = False  # Meta-Dataset's episodes, in place of `way`, `shots` and `queries`.
+    image_size: Annotated[int, Between(0, 2048)] = 0  # 0 means the size that the backbone was trained at.
+    # If this is not 0, the classes' shares of the queries are drawn from a Dirichlet distribution with this
+    # concentration. A lower value gives more imbalance.
+    imbalance: Weight = 0.0
+    variable: bool = False  # Draws Meta-Dataset's episodes of varying size, ignoring way, shots and queries.
 
 
 @dataclass
 class RuntimeConfig:
-    """Nothing here changes a result, so it may differ each time that a run is resumed."""
+    """Settings that change no result, and so may differ each time that a run is resumed."""
 
-    # The processes that decode streamed images, on each host. -1: none on a CPU, else its spare cores.
+    # The number of processes that decode streamed images on each host. -1 means none when training on a CPU,
+    # and otherwise one for each spare core, as far as memory allows.
     workers: Annotated[int, Between(-1, 1024)] = -1
-    checkpoint_every: Count = 1000  # Steps. Every validation saves too.
-    log_every: Count = 50
+    checkpoint_every: Count = 1000  # The steps between two checkpoints. Each validation also saves one.
+    log_every: Count = 50  # The steps between two entries in the log of metrics.
     profile: bool = False  # Traces ten steps of each stage into its TensorBoard folder.
-    compilation_cache: str = ""  # A folder in which compiled programs outlive the process.
-    # Where the decoded training images wait. "auto" takes the first of the other three that has room.
+    compilation_cache: str = ""  # A folder that keeps compiled programs, so that a restart can reuse them.
+    # Where the decoded training images are kept: on every device ("resident"), in the host's memory
+    # ("cached"), or nowhere, so that each step decodes its own ("streamed"). "auto" takes the first of these
+    # that has room, but streams for a stage of less than one epoch.
     images: Literal["auto", "resident", "cached", "streamed"] = "auto"
 
 
 @dataclass
 class Config:
-    """The stages run in this order: `pretrain`, `cos` (if `train.foreground` asks), `train`, `eval`."""
+    """All settings of a run.
 
-    name: str = "run"
-    preset: str = ""
-    seed: Seed = 0
+    The stages run in this order: `pretrain`, `cos` (if `train.foreground` is "cos"), `train` and `eval`.
+    """
+
+    name: str = "run"  # The name of the recipe, such as "cosoc".
+    preset: str = ""  # The recipe's variant, such as "small" or "paper".
+    seed: Seed = 0  # This seeds the initial weights, the batches, augmentation and COS.
     data: DataConfig = field(default_factory=DataConfig)
     backbone: BackboneConfig = field(default_factory=BackboneConfig)
-    # Weights to start from: a run, a file or a Hugging Face name. They bring their own architecture and
-    # preprocessing, and take from `backbone` only `image_size` and a `pooling` that you set.
+    # The weights to start from: a run, a file or a Hugging Face name. They bring their own architecture and
+    # preprocessing. Of `backbone`, only `image_size` then applies, and `pooling` if you set it.
     init: str = ""
-    # What the backbone computes in. "auto" is bfloat16 on an accelerator. On a CPU it is float32, except
-    # for training and COS where bfloat16 is quicker.
+    # The floating-point type that the backbone computes in. "auto" means bfloat16 on an accelerator. On a CPU
+    # it means float32, except that training and COS use bfloat16 if the CPU and backbone are quicker in it.
     precision: Precision = "auto"
     pretrain: TrainConfig = field(default_factory=TrainConfig)
     cos: CosConfig = field(default_factory=CosConfig)
@@ -191,4 +232,5 @@ class Config:
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
 
     def stages(self) -> dict[str, TrainConfig]:
+        """Returns the training stages that have an objective, by name and in the order in which they run."""
         return {name: stage for name in ("pretrain", "train") if (stage := getattr(self, name)).enabled}

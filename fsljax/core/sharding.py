@@ -1,4 +1,8 @@
-"""Data parallelism: `jit` over a mesh of every device, with batches split and all else replicated."""
+"""Spreads work over all devices and hosts, by data parallelism.
+
+Programs are jitted over a mesh that has one axis and holds every device. Batches are split along that axis,
+and everything else is replicated. With several hosts, each runs the same code, and host 0 is the leader.
+"""
 
 import contextlib
 import functools
@@ -16,8 +20,10 @@ from fsljax.core import cluster, resources
 from fsljax.core.errors import UserError
 
 T = TypeVar("T")
-_ANSWER_BYTES = 8192
-PROGRAM_SHARE = 0.85  # Of a device's memory. Other arrays, fragmentation and a CPU's system need the rest.
+_ANSWER_BYTES = 8192  # `agree` pads to this size, because all hosts must pass arrays of one shape.
+# The share of a device's memory that one program may use. The rest is left for other arrays, fragmentation
+# and, on a CPU, the operating system.
+PROGRAM_SHARE = 0.85
 
 
 @functools.cache
@@ -26,21 +32,22 @@ def _mesh(devices: tuple[Any, ...]) -> Mesh:
 
 
 def devices() -> tuple[Any, ...]:
-    """Each host's devices are neighbours, so a host holds consecutive rows of a batch."""
+    """Returns all devices, sorted by host, so that each host holds consecutive rows of a batch."""
     return tuple(sorted(jax.devices(), key=lambda device: (device.process_index, device.id)))
 
 
 def replicated() -> NamedSharding:
+    """Returns the sharding that puts a whole copy of an array on every device."""
     return NamedSharding(_mesh(devices()), PartitionSpec())
 
 
 def by_rows(axis: int = 0) -> NamedSharding:
-    """Splits an array over the devices along the axis that holds a batch's rows."""
+    """Returns the sharding that splits an array over the devices along `axis`, which holds a batch's rows."""
     return NamedSharding(_mesh(devices()), PartitionSpec(*[None] * axis, "data"))
 
 
 def replicate(tree: Any) -> Any:
-    """A copy on every device of arrays that every host holds alike."""
+    """Copies a pytree of arrays to every device. All hosts must pass the same values."""
 
     def place(x: Any) -> jax.Array:
         if isinstance(x, jax.Array) and x.sharding == replicated():
@@ -51,18 +58,22 @@ def replicate(tree: Any) -> Any:
 
 
 def host_rows(count: int) -> slice:
-    """The rows of a batch that this host has to load."""
+    """Returns the rows that this host has to load, of a batch of `count` rows."""
     share = count // jax.process_count()
     return slice(jax.process_index() * share, (jax.process_index() + 1) * share)
 
 
 def shard(rows: Any, axis: int = 0) -> Any:
-    """One batch over all devices, from each host's `host_rows`."""
+    """Builds a batch that is split over all devices. Each host passes the rows that `host_rows` gave it."""
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(by_rows(axis), x), rows)
 
 
 def on_each_device(function: Callable[..., Any], shared: int, split: int) -> Callable[..., Any]:
-    """For work with its own loops. A device gets the `shared` arguments, then its rows of the rest."""
+    """Returns a function that runs `function` on each device separately, and concatenates the results.
+
+    Each device gets the first `shared` arguments whole, and its own rows of the next `split` arguments. This
+    suits work that has its own loops, since the devices then need not keep in step.
+    """
     inputs = (PartitionSpec(),) * shared + (PartitionSpec("data"),) * split
     mesh = _mesh(devices())
     return jax.shard_map(
@@ -84,22 +95,30 @@ def device_memory() -> float:
 
 
 def on_lone_cpu() -> bool:
-    """Whether threads may run programs side by side. Several devices must be given theirs in one order."""
+    """Returns whether the only device is one CPU, in which case threads may run programs side by side.
+
+    With several devices, all must be given their programs in the same order.
+    """
     return not on_accelerator() and len(devices()) == 1
 
 
 def is_leader() -> bool:
-    """Whether this is the one host that writes logs and results."""
+    """Returns whether this is host 0, which alone writes logs and results."""
     return jax.process_index() == 0
 
 
 def barrier(name: str) -> None:
+    """Waits until every host has reached the barrier with this name."""
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices(name)
 
 
 def agree(answer: T) -> T:
-    """The leader's answer, which must suit JSON. Hosts that read files may see them differently."""
+    """Broadcasts the leader's `answer`, and returns it on every host. All hosts must make this call.
+
+    Hosts may see files differently, yet must all take the same branch. The answer must be serialisable as
+    JSON, in at most `_ANSWER_BYTES`.
+    """
     if jax.process_count() == 1:
         return answer
     text = json.dumps(answer).encode().ljust(_ANSWER_BYTES)
@@ -110,23 +129,30 @@ def agree(answer: T) -> T:
 
 @contextlib.contextmanager
 def refusing_together() -> Iterator[None]:
-    """If the leader refuses to go on, so do the others, who would otherwise wait for it."""
+    """Raises a `UserError` on every host if the leader raises one within the block.
+
+    The other hosts would otherwise wait for ever for a leader that has stopped.
+    """
     try:
         yield
     except UserError as error:
-        agree(str(error)[: _ANSWER_BYTES // 13])
+        agree(str(error)[: _ANSWER_BYTES // 13])  # JSON may take 12 bytes to escape one character.
         raise
     if message := agree(""):
         raise UserError(message)
 
 
 def describe() -> str:
+    """Returns the number and kind of the devices, for messages."""
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     return f"{len(devices())} × {devices()[0].device_kind}{hosts}"
 
 
 def join_hosts(coordinator: str | None = None, hosts: int | None = None, host: int | None = None) -> None:
-    """Call before any computation. Without arguments JAX finds the cluster itself, as on a TPU pod."""
+    """Connects this process to the other hosts. Call it before any computation.
+
+    Without arguments, JAX finds the cluster itself, as on a TPU pod.
+    """
     try:
         if coordinator is None:
             jax.distributed.initialize(local_device_ids=cluster.gpus())
@@ -136,7 +162,7 @@ def join_hosts(coordinator: str | None = None, hosts: int | None = None, host: i
                 hosts,
                 host,
                 cluster_detection_method="deactivate",
-                coordinator_bind_address=coordinator,  # And not every interface.
+                coordinator_bind_address=coordinator,  # By default it would listen on every interface.
             )
     except ValueError as error:
         raise UserError(

@@ -1,6 +1,7 @@
-"""Which images and boxes each training step gets, drawn through Grain.
+"""Chooses the images and crop boxes of each training step, with Grain.
 
-Batch n is a function of the seed and n alone, so a run resumes exactly on any number of workers and hosts.
+Batch n depends only on the seed and n, so a run resumes exactly on any number of workers and hosts. `feed.py`
+turns these choices into pixels.
 """
 
 import dataclasses
@@ -22,30 +23,37 @@ from fsljax.models.backbone import BackboneConfig
 if TYPE_CHECKING:
     import grain
 
-_LEAST_BOX_AREA = 0.02  # A smaller foreground box is enlarged from a canvas that suits this one.
+# Canvases are not enlarged for a foreground box that covers less of its image than this. Its crop is
+# upsampled.
+_LEAST_BOX_AREA = 0.02
 
 
 class Plan(NamedTuple):
-    """All that the host decides about several consecutive steps."""
+    """The images and crop boxes that the host has chosen for one or more consecutive steps."""
 
-    indices: Int[np.ndarray, "step batch"]
+    indices: Int[np.ndarray, "step batch"]  # Each image's index in the training set.
     labels: Int[np.ndarray, "step batch"]
-    boxes: Float[np.ndarray, "step batch view 4"]  # Relative to the image on its canvas.
-    zoom: Float[np.ndarray, "step batch view"]  # As in `Batch`.
+    boxes: Float[np.ndarray, "step batch view 4"]  # These are relative to the image, not to its canvas.
+    zoom: Float[np.ndarray, "step batch view"]  # See `Batch.zoom`.
 
 
 class Batch(NamedTuple):
     """The cropped images of one step, as an objective gets them."""
 
     pixels: UInt8[Array, "batch view size size 3"]
-    zoom: Float[Array, "batch view"]  # Pixels of the crop for each pixel of the original.
+    zoom: Float[Array, "batch view"]  # The factor by which each crop was enlarged from the original image.
     labels: Int[Array, " batch"]
-    indices: Int[Array, " batch"]
+    indices: Int[Array, " batch"]  # Each image's index in the training set.
 
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """Fusion sampling (COSOC, section 4.1): train on one of an image's boxes, or else on all of it."""
+    """The boxes and probabilities of fusion sampling (COSOC, section 4.1).
+
+    Each time that training takes a view of an image, it picks one of the image's k boxes with these
+    probabilities, or the whole image with the probability that is left. The usual crop is then taken within
+    that region.
+    """
 
     boxes: Float[np.ndarray, "image k 4"]
     probabilities: Float[np.ndarray, "image k"]
@@ -56,6 +64,8 @@ class Fusion:
     def regions(
         self, indices: Int[np.ndarray, " batch"], draws: Float[np.ndarray, "batch view"]
     ) -> Float[np.ndarray, "batch view 4"]:
+        """Returns the region that each view is cropped from, given a uniform random number for each view."""
+        # A draw beyond the sum of the probabilities gives the index k, where the whole image is appended.
         choice = (draws[..., None] >= self.probabilities[indices].cumsum(-1)[:, None]).sum(-1)
         whole = np.broadcast_to(crops.WHOLE_IMAGE, (len(indices), 1, 4))
         return np.take_along_axis(np.concatenate([self.boxes[indices], whole], 1), choice[..., None], 1)
@@ -63,7 +73,7 @@ class Fusion:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Planner:
-    """Decides what each step of a training stage sees. It reads no image."""
+    """Chooses the images and boxes of each step of a training stage, without reading any image."""
 
     images: ImageSet
     stage: TrainConfig
@@ -72,7 +82,7 @@ class Planner:
     fusion: Fusion | None = None
 
     def plans(self, steps: int, rows: slice = slice(None)) -> "grain.MapDataset":
-        """Returns an endless sequence of `Plan`, each for this many steps and cut to this host's `rows`."""
+        """Returns an endless sequence of `Plan`. Each covers `steps` steps, and only `rows` of each batch."""
         import grain
 
         images, batch_size = self.images, self.stage.batch_size
@@ -87,20 +97,23 @@ class Planner:
     def canvases(self) -> Canvases:
         """Returns canvases that are just large enough for this stage's smallest crops."""
         config, sizes = self.backbone, np.asarray(self.images.sizes)
-        shape, regions = (config.image_size, config.image_size), None
+        shape = config.image_size, config.image_size
+        regions = None
         if not self._has_one_fixed_view:
             shape = shape_for_crops(sizes, config.image_size, self._smallest_area())
         elif self.stage.augment.crop == "center":  # The host then cuts exactly what evaluation will see.
             regions = crops.center_boxes(sizes, config.crop_fraction, config.squash)
-        else:
+        else:  # The whole image is used, so a canvas need not exceed the input size or the largest image.
             shape = tuple(np.minimum(sizes.max(0), config.image_size).tolist())
         return Canvases(self.images, shape, config.interpolation, regions=regions, draft=True)
 
     @property
     def _has_one_fixed_view(self) -> bool:
+        """Whether every step takes the same box of an image, so that its canvas need hold only that box."""
         return not (self.fusion or self.stage.objective.grid_sides() or self.stage.augment.crop == "resized")
 
     def _smallest_area(self) -> float:
+        """Returns the smallest share of an image's area that the canvases must resolve at the input size."""
         areas = [self.stage.augment.min_area if self.stage.augment.crop == "resized" else 1]
         areas += [1 / side**2 for side in self.stage.objective.grid_sides()]
         if self.fusion:  # A few tiny boxes must not enlarge every canvas.
@@ -108,15 +121,18 @@ class Planner:
         return min(areas)
 
     def _draw(self, rows: slice, indices: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        # Every host draws for the whole batch and keeps its rows, so all agree with a single host.
+        """Returns this host's rows of one batch's indices, and of the random numbers for their views."""
+        # Every host draws for the whole batch, so that the numbers do not depend on the number of hosts. A
+        # view's last number is for fusion sampling, and the others are for its crop.
         draws = rng.random((len(indices), self.stage.objective.views(), crops.DRAWS + 1))
         return indices[rows], draws[rows]
 
     def _plan(self, drawn: tuple[np.ndarray, ...]) -> Plan:
         indices, draws = drawn
         boxes = self._boxes(indices.ravel(), draws.reshape(-1, *draws.shape[2:])).reshape(*draws.shape[:3], 4)
+        # The width and height of each box, in pixels of the original image.
         sides = (boxes[..., 2:] - boxes[..., :2]) * np.asarray(self.images.sizes)[indices, None]
-        if self._has_one_fixed_view:  # The canvas is that view already.
+        if self._has_one_fixed_view:  # The canvas holds only that view, so all of it is taken.
             boxes = np.broadcast_to(crops.WHOLE_IMAGE, boxes.shape)
         return Plan(
             indices=indices.astype(np.int32),
@@ -128,6 +144,7 @@ class Planner:
     def _boxes(
         self, indices: Int[np.ndarray, " batch"], draws: Float[np.ndarray, "batch view draws"]
     ) -> Float[np.ndarray, "batch view 4"]:
+        """Returns each view's box: the stage's kind of crop, within the whole image or a foreground box."""
         sizes, augment = np.asarray(self.images.sizes)[indices, None], self.stage.augment
         regions = np.broadcast_to(crops.WHOLE_IMAGE, (*draws.shape[:2], 4))
         if self.fusion:
@@ -135,8 +152,9 @@ class Planner:
         if sides := self.stage.objective.grid_sides():  # DeepEMD enlarges each grid's cells 1 to 3 times.
             return crops.inside(crops.grid_boxes(sides, 1 + 2 * draws[:, : len(sides), -2]), regions)
         if augment.crop == "center":
-            pixels, config = (regions[..., 2:] - regions[..., :2]) * sizes, self.backbone
-            return crops.inside(crops.center_boxes(pixels, config.crop_fraction, config.squash), regions)
+            region_sizes = (regions[..., 2:] - regions[..., :2]) * sizes
+            centres = crops.center_boxes(region_sizes, self.backbone.crop_fraction, self.backbone.squash)
+            return crops.inside(centres, regions)
         if augment.crop == "resized":
             return crops.random_boxes(draws, sizes, augment.min_area, regions)
         return regions

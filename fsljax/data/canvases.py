@@ -1,4 +1,4 @@
-"""Images decoded onto canvases of one shape, so that the device can crop them in batches."""
+"""Decodes images onto canvases: arrays of one shape, which the device can crop in batches."""
 
 import dataclasses
 import math
@@ -12,18 +12,19 @@ from fsljax.core.progress import progress
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 
-# A canvas is stored as one row, since a TPU would pad its last two axes to whole tiles.
+# Each canvas is stored flat, as one row of bytes, because a TPU would pad its last two axes to whole tiles.
 Rows = UInt8[np.ndarray, "image byte"]
 
 _SWAP_AXES = Image.Transpose.TRANSPOSE
-_CHUNK = 4096  # Images that are decoded between two chances to stop.
+_CHUNK = 4096  # The number of images that are decoded between two checks for a request to stop.
 
 
 def shape_for_crops(sizes: Int[np.ndarray, "image 2"], size: int, min_area: float) -> tuple[int, int]:
     """Returns the width and height of a canvas for crops that cover at least `min_area` of an image.
 
-    On a square image, the narrowest such crop is `size` pixels wide. On others it has as many pixels in all.
-    The canvas is no larger than the images, and a few outsized ones are shrunk and do not enlarge it.
+    On a square image, the narrowest such crop is then `size` pixels wide, so it need not be upsampled. On an
+    oblong image, which is squashed to fit, the crop has as many pixels in total. The canvas is never larger
+    than the images, and a few outsized images are shrunk instead of enlarging it.
     """
     side = math.ceil(size / math.sqrt(min_area / crops.MAX_ASPECT))
     usual = np.ceil(1.25 * np.quantile(sizes, 0.95, axis=0, method="higher")).astype(int)
@@ -33,12 +34,13 @@ def shape_for_crops(sizes: Int[np.ndarray, "image 2"], size: int, min_area: floa
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Canvases:
-    """Each image lies at the top left of its canvas. A side that is too long is shrunk to fit.
+    """A set of images as canvases of one shape. Indexing it decodes the images.
 
-    Boxes are relative to the image's size, so squashing an image distorts no crop.
+    Each image lies at the top left of its canvas, and a side that is too long is shrunk to fit. Boxes are
+    relative to the image's size, so squashing an image in this way distorts no crop.
     """
 
-    images: ImageSet  # It must have been surveyed.
+    images: ImageSet  # Its `sizes` must have been filled in by `survey.survey`.
     shape: tuple[int, int]  # The width and height of every canvas.
     interpolation: str
     regions: Float[np.ndarray, "image 4"] | None = None  # If given, this box of each image fills its canvas.
@@ -77,10 +79,12 @@ class Canvases:
         return rows
 
     def _paint(self, row: UInt8[np.ndarray, " byte"], index: int) -> None:
+        """Decodes the image `index` into `row`, which is its flat canvas."""
         extent = self.extents(np.asarray(index))
         region = crops.WHOLE_IMAGE if self.regions is None else self.regions[index]
-        spare = (region[2:] - region[:2]) * np.asarray(self.images.sizes)[index] // extent
-        image = self.images.open(index, reduce=max(int(spare.min()), 1) if self.draft else 1)
+        # How many times larger the region is in the original than on the canvas, along each axis.
+        shrinkage = (region[2:] - region[:2]) * np.asarray(self.images.sizes)[index] // extent
+        image = self.images.open(index, reduce=max(int(shrinkage.min()), 1) if self.draft else 1)
         width, height = extent.tolist()
         # Pillow rearranges the pixels several times as fast as a strided copy in NumPy.
         columns = crops.resized(image, region, (width, height), self.interpolation).transpose(_SWAP_AXES)
@@ -91,5 +95,5 @@ class Canvases:
 def unfolded(
     rows: UInt8[Array | np.ndarray, "*batch byte"], shape: tuple[int, int]
 ) -> UInt8[Array | np.ndarray, "*batch width 3 height"]:
-    """Unfolds stored rows into canvases. The width comes first, since it is resized first."""
+    """Reshapes flat rows into canvases. The width is the first axis, because it is resized first."""
     return rows.reshape(*rows.shape[:-1], shape[0], 3, shape[1])

@@ -1,4 +1,7 @@
-"""Boxes, and the pixels in them. A box is (x0, y0, x1, y1), relative to the image's width and height."""
+"""Draws and measures boxes, and cuts them out of images on the host.
+
+A box is (x0, y0, x1, y1), from 0 to 1 relative to the image's width and height.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,13 +10,13 @@ from jaxtyping import Float, Int, UInt8
 from PIL import Image
 
 Boxes = Float[np.ndarray, "*batch 4"]
-Sizes = Int[np.ndarray, "*batch 2"]
+Sizes = Int[np.ndarray, "*batch 2"]  # Width and height, in pixels.
 
 WHOLE_IMAGE = np.array([0, 0, 1, 1], np.float32)
-MAX_ASPECT = 4 / 3  # Of a random crop: its longer side over its shorter.
-MIN_AREA = 0.08  # The usual least share of an image that a random crop covers.
-_TRIES = 10
-DRAWS = 2 * _TRIES + 2  # The random numbers that one crop uses.
+MAX_ASPECT = 4 / 3  # The largest ratio of a random crop's longer side to its shorter.
+MIN_AREA = 0.08  # The smallest share of an image that a random crop covers, by default.
+_TRIES = 10  # A random crop takes the first of this many shapes that fits, as in torchvision.
+DRAWS = 2 * _TRIES + 2  # The random numbers for one crop: an area and an aspect for each try, then x and y.
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
@@ -23,20 +26,21 @@ def random_boxes(
     min_area: float = MIN_AREA,
     within: Boxes = WHOLE_IMAGE,
 ) -> Boxes:
-    """Random resized crops, distributed as torchvision's, but with sides that need not be whole pixels.
+    """Returns random resized crops, given `DRAWS` uniform random numbers for each.
 
-    A crop lies `within` a region and covers at least `min_area` of the whole image (COSOC's least-area
-    rule), or as much of a smaller region as its aspect ratio allows.
+    They are distributed as torchvision's are, but their sides need not be whole pixels. A crop lies in the
+    region `within`, and covers at least `min_area` of the whole image (COSOC's least-area rule). If the
+    region is smaller than that, the crop covers as much of it as the limit on the aspect ratio allows.
     """
     extent = within[..., 2:] - within[..., :2]
-    region = (extent * sizes)[..., None, :]
-    least = np.minimum(min_area / extent.prod(-1), 1)[..., None]
+    region = (extent * sizes)[..., None, :]  # Its width and height in pixels, with an axis for the tries.
+    least = np.minimum(min_area / extent.prod(-1), 1)[..., None]  # `min_area` as a share of the region.
     area = (least + (1 - least) * draws[..., :_TRIES]) * region.prod(-1)
     aspect = MAX_ASPECT ** (2 * draws[..., _TRIES : 2 * _TRIES] - 1)
-    sides = np.sqrt(np.stack([area * aspect, area / aspect], -1)) / region
+    sides = np.sqrt(np.stack([area * aspect, area / aspect], -1)) / region  # Relative to the region.
     fits = (sides <= 1).all(-1)
     first = np.take_along_axis(sides, fits.argmax(-1)[..., None, None], -2)[..., 0, :]
-    # If no try fits: the largest central crop whose aspect ratio is allowed.
+    # If no try fits, take the largest central crop whose aspect ratio is allowed.
     largest = np.minimum(region[..., ::-1] * MAX_ASPECT / region, 1)[..., 0, :]
     found = fits.any(-1, keepdims=True)
     side = np.where(found, first, largest)
@@ -46,10 +50,10 @@ def random_boxes(
 
 
 def spread_boxes(count: int, min_area: float = MIN_AREA) -> Float[np.ndarray, "count 4"]:
-    """One set for every image, since a single random draw may be a poor one.
+    """Returns a fixed, well-spread set of boxes, for use instead of a single random draw that may be poor.
 
-    Areas are evenly spaced over a random crop's usual range. The smallest box is central, and the others
-    go round it by the golden angle.
+    The areas are evenly spaced over the usual range of a random crop. The smallest box is central, and the
+    others spiral round it by the golden angle.
     """
     turn = np.arange(count)[:, None]
     side = np.sqrt(min_area + (1 - min_area) * 0.8 * (turn + 0.5) / count)
@@ -58,7 +62,11 @@ def spread_boxes(count: int, min_area: float = MIN_AREA) -> Float[np.ndarray, "c
 
 
 def center_boxes(sizes: Sizes, fraction: float, squash: bool) -> Boxes:
-    """The middle `fraction` of each side or, without `squash`, a square from the shorter side."""
+    """Returns each image's centre view.
+
+    With `squash`, it is the middle `fraction` of each side. Without, it is a square whose side is that
+    fraction of the image's shorter side.
+    """
     side = fraction * (np.ones(sizes.shape) if squash else sizes.min(-1, keepdims=True) / sizes)
     return np.concatenate([(1 - side) / 2, (1 + side) / 2], -1).astype(np.float32)
 
@@ -66,7 +74,11 @@ def center_boxes(sizes: Sizes, fraction: float, squash: bool) -> Boxes:
 def grid_boxes(
     sides: Sequence[int], factors: Float[np.ndarray, "*batch grid"]
 ) -> Float[np.ndarray, "*batch cell 4"]:
-    """The cells of each grid, row by row, enlarged about their centres by its factor and then clipped."""
+    """Returns the cells of several square grids, one grid after another and row by row.
+
+    Grid i has `sides[i]` cells along a side. Its cells are enlarged about their centres by `factors[..., i]`,
+    and then clipped to the image.
+    """
     cells = np.array(
         [(x, y, side, grid) for grid, side in enumerate(sides) for y, x in np.ndindex(side, side)]
     )
@@ -75,12 +87,16 @@ def grid_boxes(
 
 
 def inside(boxes: Boxes, regions: Boxes) -> Boxes:
-    """From boxes relative to their regions, to boxes relative to the image."""
+    """Converts boxes that are relative to `regions` into boxes that are relative to the image."""
     return np.tile(regions[..., :2], 2) + boxes * np.tile(regions[..., 2:] - regions[..., :2], 2)
 
 
 def enlarge(boxes: Boxes, factor: float) -> Boxes:
-    """As in COSOC's code, a box shifts where it meets the top or left, and is cut at the bottom or right."""
+    """Scales both sides of each box by `factor`, about its centre.
+
+    As in COSOC's code, a box that crosses the top or left edge is shifted, and one that crosses the bottom or
+    right edge is clipped.
+    """
     side = boxes[..., 2:] - boxes[..., :2]
     corner = np.maximum(boxes[..., :2] - side * (factor - 1) / 2, 0)
     return np.concatenate([corner, np.minimum(corner + side * factor, 1)], -1)
@@ -91,6 +107,7 @@ def area(boxes: Boxes) -> Float[np.ndarray, "*batch"]:
 
 
 def iou(a: Boxes, b: Boxes) -> Float[np.ndarray, "*batch"]:
+    """Returns the intersection over union of each pair of boxes."""
     shared = area(np.concatenate([np.maximum(a, b)[..., :2], np.minimum(a, b)[..., 2:]], -1))
     return shared / (area(a) + area(b) - shared)
 

@@ -1,10 +1,13 @@
-"""Brings each training step its input, with as little work on the host as the memory allows.
+"""Supplies each training step with its images, with as little work on the host as the memory allows.
 
-| Placement | The decoded images are | The host sends |
+The host decodes each image onto a canvas, which is an array of a fixed shape (`canvases.py`), and the device
+crops the canvases. The placement says where the canvases are kept between steps:
+
+| Placement | The canvases are | The host sends |
 |---|---|---|
 | resident | on every device | indices and boxes, for many steps at once |
-| cached | in the host's memory | those and the canvases, for each step |
-| streamed | decoded again for each step, by workers | the same |
+| cached | in the host's memory | indices, boxes and canvases, for each step |
+| streamed | decoded again for each step, by workers | indices, boxes and canvases, for each step |
 
 The device crops the same canvases in all three, so the placement changes no result.
 """
@@ -26,25 +29,32 @@ from fsljax.data.canvases import Canvases, Rows, unfolded
 from fsljax.data.resize import crop_views
 from fsljax.data.workers import affordable_workers, prefetched
 
-_MOST_STEPS, _MOST_ROWS = 32, 8192  # In one plan for a resident set.
-_COPYING_THREADS = 4  # An H100 should take 4 GB of canvases a second, which is too much for one.
+_MOST_STEPS, _MOST_ROWS = 32, 8192  # The limits on the steps and images in one plan for resident canvases.
+_COPYING_THREADS = 4  # An H100 should consume 4 GB of canvases a second, which one thread cannot copy.
 
 
 class Inputs(NamedTuple):
-    """What a step gets on the devices. The canvases are those of a resident set, or else of the batch."""
+    """The input of a step, on the devices.
+
+    It has the canvases of the whole training set if they are resident, and otherwise only those of the batch.
+    """
 
     plan: Plan
     canvases: UInt8[Array, "image byte"]
-    extents: Int[Array, "image 2"]
+    extents: Int[Array, "image 2"]  # The width and height that each image has on its canvas.
 
 
 def placements(canvases: Canvases, visits: int, asked: str) -> list[str]:
-    """Returns the placements to try, best first, for a stage that will look at `visits` images."""
+    """Returns the placements to try, fastest first.
+
+    `visits` is the sum of the batch sizes of the steps that are left, and `asked` is `runtime.images`.
+    """
     if asked != "auto":
         return [asked]
     accelerator = sharding.on_accelerator()
-    # A CPU's step and its copies of the canvases need the same memory.
+    # On a CPU, the host's memory must also hold the step itself, and a copy of the canvases for each device.
     room = resources.memory() / (2 if accelerator else 4 * jax.local_device_count())
+    # Decoding the whole set in advance would waste time on a stage that ends before it has seen every image.
     if visits < len(canvases.images) or not sharding.agree(canvases.nbytes <= room):
         return ["streamed"]
     if not accelerator:
@@ -54,7 +64,7 @@ def placements(canvases: Canvases, visits: int, asked: str) -> list[str]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Feed:
-    """The input of one stage, with its images in one placement."""
+    """Supplies the input of one training stage, with the canvases in one placement."""
 
     planner: Planner
     canvases: Canvases
@@ -71,7 +81,10 @@ class Feed:
         return min(max(_MOST_ROWS // batch_size, 1), _MOST_STEPS) if self._resident else 1
 
     def shapes(self) -> Inputs:
-        """Describes the inputs, so that a step can be compiled, or refused, before any image is decoded."""
+        """Returns the shapes of `Inputs`, so that a step can be compiled before any image is decoded.
+
+        A step that does not fit in memory is then refused without that wait.
+        """
         batch_size = self.planner.stage.batch_size
         plan = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(
@@ -96,8 +109,9 @@ class Feed:
 
     @contextlib.contextmanager
     def inputs(self, steps: range, runtime: RuntimeConfig) -> Iterator[Iterator[Inputs]]:
-        """Decodes the set unless it is streamed, and then yields an iterator over these steps' inputs."""
+        """Decodes all images, unless they are streamed, and yields an iterator of each step's `Inputs`."""
         plans = self.planner.plans(self._steps, sharding.host_rows(self.planner.stage.batch_size))
+        # Keep the plans that cover `steps`. A resumed stage may start in the middle of one.
         plans = plans[steps.start // self._steps : -(-steps.stop // self._steps)]
         if self._resident:
             extents = self.canvases.extents(np.arange(len(self.canvases.images)))
@@ -107,22 +121,25 @@ class Feed:
             return
         source: Rows | Canvases = self.canvases
         if self.placement == "cached":
-            source, workers, threads = self.canvases.decode_all("Decoding"), 0, _COPYING_THREADS
+            source = self.canvases.decode_all("Decoding")
+            workers, threads = 0, _COPYING_THREADS
         else:
             batch_bytes = self.planner.stage.batch_size // jax.process_count() * self.canvases.row_bytes
-            workers, threads = affordable_workers(self.canvases.images, runtime.workers, batch_bytes), 1
-        with prefetched(
-            plans.map(functools.partial(self._with_canvases, source)), workers, threads
-        ) as stream:
+            workers = affordable_workers(self.canvases.images, runtime.workers, batch_bytes)
+            threads = 1
+        batches = plans.map(functools.partial(self._with_canvases, source))
+        with prefetched(batches, workers, threads) as stream:
             yield (Inputs(sharding.shard(plan, axis=1), *sharding.shard(rest)) for plan, *rest in stream)
 
     def _repeated(
         self, plans: Iterator[Plan], resident: tuple[Array, Array], steps: range
     ) -> Iterator[Inputs]:
+        """Yields the inputs of each step. A plan is sent to the devices once, and serves all of its steps."""
         for n in steps:
             if n == steps.start or n % self._steps == 0:
                 inputs = Inputs(sharding.shard(next(plans), axis=1), *resident)
             yield inputs
 
     def _with_canvases(self, source: Rows | Canvases, plan: Plan) -> tuple[Plan, Rows, np.ndarray]:
+        """Returns a one-step plan with its canvases and their extents. Indexing `Canvases` decodes them."""
         return plan, source[plan.indices[0]], self.canvases.extents(plan.indices[0])

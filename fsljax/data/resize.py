@@ -1,4 +1,8 @@
-"""Cropping and antialiased resizing on the device, with Pillow's filters."""
+"""Crops and resizes images on the device, with the same antialiasing filters as Pillow.
+
+Resizing along one axis is a product with a matrix of filter weights. The matrices have the same shape for
+every box, so one compiled program serves all crops.
+"""
 
 import functools
 import math
@@ -17,7 +21,7 @@ def _triangle(distance: Array) -> Array:
 
 
 def _cubic(distance: Array) -> Array:
-    """Keys's cubic with a = -0.5."""
+    """Evaluates Keys's cubic kernel with a = -0.5, which is Pillow's bicubic filter."""
     near = (1.5 * distance - 2.5) * distance**2 + 1
     far = ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
     return jnp.where(distance < 1, near, jnp.where(distance < 2, far, 0))
@@ -25,7 +29,7 @@ def _cubic(distance: Array) -> Array:
 
 class _Filter(NamedTuple):
     weight: Callable[[Array], Array]
-    reach: int  # The distance from which the weight is zero.
+    reach: int  # The weight is zero at this distance and beyond.
 
 
 _FILTERS = {"bilinear": _Filter(_triangle, reach=1), "bicubic": _Filter(_cubic, reach=2)}
@@ -40,13 +44,14 @@ def crop_and_resize(
 ) -> UInt8[Array, "size size 3"]:
     """Resizes one box of an image to a square. A box with x0 > x1 comes out mirrored.
 
-    The image fills the top left of `canvas`, `extent` is its width and height, and `box` is relative to it.
-    The width is resized before the height, and each pass rounds to whole levels as Pillow's do. Pillow takes
-    the height first for some tall images, which can change a pixel's rounding.
+    The image fills the top left of `canvas`, and `extent` is its width and height there. `box` is relative to
+    the image. The width is resized before the height, and each pass rounds to whole pixel values, as in
+    Pillow. Pillow resizes the height first for some tall images, which can change a pixel's rounding.
     """
     width, _, height = canvas.shape
     across = _weights(box[0], box[2], extent[0], width, size, interpolation)
     down = _weights(box[1], box[3], extent[1], height, size, interpolation)
+    # The most columns of the canvas that can contribute to one column of the output.
     taps = min(math.ceil(2 * _FILTERS[interpolation].reach * max(width / size, 1)) + 1, width)
     x = jax.lax.platform_dependent(
         across,
@@ -73,8 +78,12 @@ def crop_views(
 def _weights(
     start: Array, stop: Array, extent: Array, length: int, size: int, interpolation: str
 ) -> Float[Array, "size length"]:
-    """Returns the weight of each of a canvas's pixels in each output pixel, along one axis."""
-    step = (stop - start) * extent / size
+    """Returns the weight of each canvas pixel in each output pixel, along one axis.
+
+    `start` and `stop` are the box's edges, relative to the image, which fills `extent` of the canvas's
+    `length` pixels.
+    """
+    step = (stop - start) * extent / size  # The distance between output pixels, in canvas pixels.
     centres = start * extent + (jnp.arange(size)[:, None] + 0.5) * step
     pixels = jnp.arange(length) + 0.5
     # Shrinking widens the filter, which is what prevents aliasing.
@@ -86,9 +95,10 @@ def _weights(
 def _banded_product(
     weights: Float[Array, "size length"], columns: UInt8[Array, "length rest"], taps: int
 ) -> Float[Array, "size rest"]:
-    """Returns `weights @ columns`, where each row's weights are zero but for a run of at most `taps`.
+    """Returns `weights @ columns`, where each row's non-zero weights lie within `taps` adjacent entries.
 
-    An accelerator has multiplications to spare. On a CPU the whole product takes three times as long.
+    This is for a CPU, where the dense product takes three times as long. An accelerator has arithmetic to
+    spare.
     """
     first = jnp.minimum((weights != 0).argmax(1), len(columns) - taps)
     band = jnp.take_along_axis(weights, first[:, None] + jnp.arange(taps), 1, mode="promise_in_bounds")

@@ -20,17 +20,23 @@ from fsljax.data.dataset import ImageSet
 
 logger = logging.getLogger(__name__)
 
-_WORKER_BYTES = 2**29  # Importing Grain imports JAX.
-_QUEUED = 2  # Batches in each of a worker's two queues. One more waits to enter each.
-# These reach every process of a job at once, but the loop needs a few more batches before it can save.
+_WORKER_BYTES = 2**29  # The memory of an idle worker. It is this large because importing Grain imports JAX.
+_QUEUED = 2  # Each of a worker's two queues holds this many batches, and one more waits to enter it.
+# Workers block these signals. They reach every process of a job at once, but the training loop needs a few
+# more batches before it can save.
 _LEFT_TO_PARENT = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 
 
 def affordable_workers(images: ImageSet, wanted: int = -1, batch_bytes: int = 0) -> int:
-    """As many of those `wanted` as fit. For -1, one for each spare core, in a quarter of the memory."""
-    if wanted == 0 or (wanted < 0 and not sharding.on_accelerator()):  # A CPU's cores go to the step.
+    """Returns how many worker processes to start: `wanted`, or fewer if the cores or the memory run short.
+
+    If `wanted` is -1, an accelerator's host gets one worker for each spare core, up to 32 workers and a
+    quarter of its memory. Training on a CPU then gets none, because the step needs the cores.
+    """
+    if wanted == 0 or (wanted < 0 and not sharding.on_accelerator()):
         return 0
     decoded = 3 * int(np.asarray(images.sizes, np.int64).prod(1).sum())
+    # The bytes that each worker needs: its imports, its queued batches, and its copy of images in memory.
     each = _WORKER_BYTES + 2 * (_QUEUED + 1) * batch_bytes
     each += decoded if isinstance(images.records[0], np.ndarray) else min(decoded, survey.MEMORY)
     cores, memory = resources.cores(), resources.memory()
@@ -40,14 +46,18 @@ def affordable_workers(images: ImageSet, wanted: int = -1, batch_bytes: int = 0)
     if workers < wanted:
         logger.warning(
             "Using %d input workers, not %d: each needs a core and %.1f GB, of %d cores and %.1f GB here.",
-            *(workers, wanted, each / 1e9, cores, memory / 1e9),
+            workers,
+            wanted,
+            each / 1e9,
+            cores,
+            memory / 1e9,
         )
     return workers
 
 
 @contextlib.contextmanager
 def prefetched(dataset: grain.MapDataset, workers: int = 0, threads: int = 1) -> Iterator[Iterator]:
-    """Iterates in order, while threads or worker processes prepare what comes next."""
+    """Yields an iterator over `dataset`, in order, whose next items are prepared by threads or processes."""
     stream = dataset.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1))
     if workers and len(dataset):
         iterator = _in_workers(stream, workers, sum(x.nbytes for x in jax.tree.leaves(dataset[0])))
@@ -60,13 +70,17 @@ def prefetched(dataset: grain.MapDataset, workers: int = 0, threads: int = 1) ->
 
 
 def _in_workers(stream: grain.IterDataset, workers: int, batch_bytes: int) -> grain.DatasetIterator:
-    # Grain never checks for room, and a worker that overfills /dev/shm dies of SIGBUS. The loop holds some.
-    needed, free = (workers + 1) * 2 * (_QUEUED + 1) * batch_bytes, resources.free_shared_memory()
+    """Starts the worker processes, and returns an iterator over the batches that they prepare."""
+    # Grain never checks for room, and a worker that overfills /dev/shm dies of SIGBUS. The training loop also
+    # holds some batches, so it counts as one more worker.
+    needed = (workers + 1) * 2 * (_QUEUED + 1) * batch_bytes
+    free = resources.free_shared_memory()
     if needed > free:
         logger.info(
             "Batches go through pipes, which is slower: /dev/shm has %.0f MB free, and they need %.0f MB. "
             "Docker's --shm-size raises it.",
-            *(free / 1e6, needed / 1e6),
+            free / 1e6,
+            needed / 1e6,
         )
         pipes = grain.experimental.DatasetOptions(min_shm_size=sys.maxsize)
         stream = grain.experimental.WithOptionsIterDataset(stream, pipes)
@@ -80,7 +94,11 @@ def _in_workers(stream: grain.IterDataset, workers: int, batch_bytes: int) -> gr
 
 @contextlib.contextmanager
 def _signals_held() -> Iterator[None]:
-    """A thread or process that starts within never gets them, not even during the seconds of its imports."""
+    """Blocks the signals in `_LEFT_TO_PARENT` within the block.
+
+    A thread or process that is started there inherits the mask, so it never gets those signals, not even
+    during the seconds that its imports take.
+    """
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_PARENT)
     try:
         yield
@@ -89,7 +107,10 @@ def _signals_held() -> Iterator[None]:
 
 
 def _start_tracker() -> None:
-    """Python's process that frees shared memory after a kill or Ctrl-C. It would call that a leak."""
+    """Starts Python's resource tracker, the process that frees shared memory after a kill or Ctrl-C.
+
+    Its warnings are turned off, because it would report that memory as a leak.
+    """
     sys.warnoptions.append("ignore:resource_tracker")
     try:
         with _signals_held():
@@ -99,7 +120,7 @@ def _start_tracker() -> None:
 
 
 def _follow_parent(*_: int) -> None:
-    """A worker ends when its parent does, by whatever cause. Grain's would wait for ever."""
+    """Makes this worker exit when its parent does, for any reason. A Grain worker would wait for ever."""
 
     def end_with(parent: multiprocessing.process.BaseProcess) -> None:
         parent.join()

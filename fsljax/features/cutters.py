@@ -1,6 +1,7 @@
-"""The two ways from images and boxes to a batch of pixels on the devices.
+"""Turns images and boxes into batches of pixels on the devices, by cutting on the host or on the device.
 
-In both, `load` does the host's work for some slots, in any thread, and `pixels` does the devices' work.
+Both cutters have the same two methods. `load` does the host's work for the slots of one batch, and may run in
+any thread. `pixels` sends its result to the devices, and does any work that is left.
 """
 
 import dataclasses
@@ -18,16 +19,18 @@ from fsljax.data.canvases import Canvases, unfolded
 from fsljax.data.dataset import ImageSet
 from fsljax.data.resize import crop_views
 
-Slots = Int[np.ndarray, " slot"]  # View v of image i has the slot i * views + v.
+Slots = Int[np.ndarray, " slot"]  # A slot numbers one box: view v of image i has the slot i * views + v.
 Pixels = UInt8[Array, "batch size size 3"]
 
 
 class Job(NamedTuple):
+    """The boxes that one call of an embedder has to cut, and how they are resized and batched."""
+
     images: ImageSet
     boxes: Float[np.ndarray, "image view 4"]
-    size: int
+    size: int  # The side of each resized crop, in pixels.
     interpolation: str
-    batch: int  # Slots in a batch, over all devices.
+    batch: int  # The number of slots in a batch, over all devices.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +44,9 @@ class HostCutter:
         pixels = np.zeros((rows.stop - rows.start, job.size, job.size, 3), np.uint8)
         image_of, view_of = np.divmod(slots[rows], job.boxes.shape[1])
         for index in np.unique(image_of).tolist():
-            own = np.flatnonzero(image_of == index)
-            boxes = job.boxes[index, view_of[own]]
-            pixels[own] = crops.cut(job.images.open(index), boxes, job.size, job.interpolation)
+            image_rows = np.flatnonzero(image_of == index)
+            boxes = job.boxes[index, view_of[image_rows]]
+            pixels[image_rows] = crops.cut(job.images.open(index), boxes, job.size, job.interpolation)
         return pixels
 
     def pixels(self, loaded: np.ndarray) -> Pixels:
@@ -51,34 +54,36 @@ class HostCutter:
 
 
 class Loaded(NamedTuple):
-    """Each device's canvases, and for each of its slots a box and the canvas that it is cut from."""
+    """The input of `DeviceCutter.pixels`: each device's canvases, and the box and canvas of each slot."""
 
     canvases: UInt8[np.ndarray, "canvas byte"]
-    owners: Int[np.ndarray, " slot"]  # Counted among the canvases of the slot's own device.
-    extents: Int[np.ndarray, "slot 2"]
+    owners: Int[np.ndarray, " slot"]  # The index of each slot's canvas, among those of the slot's device.
+    extents: Int[np.ndarray, "slot 2"]  # The width and height that the slot's image has on its canvas.
     boxes: Float[np.ndarray, "slot 4"]
 
 
 class DeviceCutter:
-    """Sends each image to a device once, and cuts all of its views there. No box may be NaN."""
+    """Sends each image to a device once for a batch, and cuts all its views there. No box may be NaN."""
 
     def __init__(self, job: Job, shape: tuple[int, int]):
-        self.job, self.canvases = job, Canvases(job.images, shape, job.interpolation)
-        self.slots_each = job.batch // len(sharding.devices())
-        # The most images that this many consecutive slots can belong to.
+        self.job = job
+        self.canvases = Canvases(job.images, shape, job.interpolation)
+        self.slots_each = job.batch // len(sharding.devices())  # The slots of a batch on each device.
+        # Each device gets as many canvases as its consecutive slots can span.
         self.canvases_each = -(-(self.slots_each - 1) // job.boxes.shape[1]) + 1
-        # An image's views can straddle batches, and it need not be decoded for each.
+        # An image's views can straddle batches, and this cache saves decoding it again for each.
         self._decode = functools.lru_cache(maxsize=8)(lambda index: self.canvases[np.array([index])][0])
 
     def load(self, slots: Slots) -> Loaded:
         job = self.job
+        # A short batch is padded by repeating its last slot.
         slots = np.pad(slots, (0, job.batch - len(slots)), "edge")[sharding.host_rows(job.batch)]
         image_of, view_of = np.divmod(slots, job.boxes.shape[1])
         by_device = image_of.reshape(-1, self.slots_each)
         canvases = np.zeros((len(by_device), self.canvases_each, self.canvases.row_bytes), np.uint8)
-        for own, images in zip(canvases, by_device.tolist(), strict=True):
-            for place, index in enumerate(range(images[0], images[-1] + 1)):
-                own[place] = self._decode(index)
+        for device_canvases, images in zip(canvases, by_device.tolist(), strict=True):
+            for position, index in enumerate(range(images[0], images[-1] + 1)):
+                device_canvases[position] = self._decode(index)
         return Loaded(
             canvases=canvases.reshape(-1, self.canvases.row_bytes),
             owners=(by_device - by_device[:, :1]).ravel().astype(np.int32),
@@ -95,6 +100,8 @@ class DeviceCutter:
 def compiled_cut(
     shape: tuple[int, int], size: int, interpolation: str, by_rows: Any
 ) -> Callable[..., Pixels]:
+    """Returns a jitted function from a `Loaded` to its crops, in which each device cuts its own slots."""
+
     def cut(loaded: Any) -> Pixels:
         canvases = unfolded(loaded.canvases.at[loaded.owners].get(mode="promise_in_bounds"), shape)
         return crop_views(canvases, loaded.extents, loaded.boxes[:, None], size, interpolation)[:, 0]

@@ -1,4 +1,4 @@
-"""Runs a backbone over boxes of images, on every device."""
+"""Runs a backbone on boxes of images, in batches that are spread over all devices."""
 
 import collections
 import dataclasses
@@ -21,50 +21,58 @@ from fsljax.models import Backbone
 from fsljax.models.layers import with_bfloat16_products
 from fsljax.models.precision import computing_in
 
-Readout = Callable[[Backbone, Array], Any]  # An array for each image, or a tuple of them.
+# Takes a backbone and a batch of pixels. Returns an array, or a tuple of arrays, with a row for each image.
+Readout = Callable[[Backbone, Array], Any]
 
-_STREAMS = 4  # Batches in a CPU's memory at once.
-_FEW = 7  # So few views go singly, which is quicker than padding them to a batch.
+_STREAMS = 4  # The most batches that a CPU runs, and so holds in memory, at once.
+_FEW = 7  # A CPU embeds up to this many views one by one, which is quicker than padding them to a batch.
 
 
 def unwatched(images: int) -> None:
-    """No progress is shown. Unlike a lambda, this can be pickled."""
+    """Ignores a report of progress. Unlike a lambda, this default for `Embedder.advance` can be pickled."""
 
 
 def feature(backbone: Backbone, pixels: Array) -> Array:
+    """Returns the backbone's output feature. This is the default `Readout`."""
     return backbone(pixels)
 
 
 @dataclasses.dataclass
 class Embedder:
-    """A call's batches have one shape, so it compiles once. Only rounding depends on the batch.
+    """Cuts boxes out of images, resizes them, and runs a backbone on them.
 
-    An image with a view or two is cut on the host, exactly as its backbone's own preprocessing does it. The
-    many crops of a data set's images are cut on the device instead: see `for_crops`.
+    All batches of a call have one shape, so the backbone is compiled once. The batching affects only
+    rounding.
+
+    By default the boxes are cut on the host, exactly as the backbone's own preprocessing does it, which suits
+    one or two views of an image. `for_crops` returns an embedder that cuts on the device, which suits many
+    crops of each image of a data set.
     """
 
     backbone: Backbone
-    advance: Callable[[int], None] = unwatched
-    canvas: tuple[int, int] | None = dataclasses.field(default=None, kw_only=True)  # Its width and height.
+    advance: Callable[[int], None] = unwatched  # Gets the number of images that each batch has completed.
+    # If this is set, images go to the device on canvases of this width and height, and are cut there.
+    canvas: tuple[int, int] | None = dataclasses.field(default=None, kw_only=True)
 
     def __getstate__(self) -> dict[str, Any]:
+        # The cached properties are not pickled, since they hold compiled functions and copies of the weights.
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def for_crops(self, images: ImageSet, min_area: float, size: int = 0) -> "Embedder":
-        """Returns an embedder that crops these images on the device, down to `min_area` of an image."""
+        """Returns an embedder that cuts on the device, for crops of at least `min_area` of an image."""
         sizes, size = np.asarray(images.sizes), size or self.backbone.config.image_size
         return dataclasses.replace(self, canvas=shape_for_crops(sizes, size, min_area))
 
     @functools.cached_property
     def _forward(self) -> Callable[[Array, Readout], Any]:
         graph, state = nnx.split(self.backbone)
-        # A call would otherwise spend milliseconds on flattening the state and hashing the graph.
+        # Each batch would otherwise spend milliseconds on flattening the state and hashing the graph.
         weights, structure = jax.tree.flatten(sharding.replicate(state))
         return functools.partial(compiled_forward(graph, structure, sharding.replicated()), weights)
 
     @functools.cached_property
     def in_bfloat16(self) -> "Embedder":
-        """A CPU gains only in the linear layers, so it rounds nothing else."""
+        """This embedder in bfloat16. A CPU uses that only in linear layers, where a transformer gains."""
         if sharding.on_accelerator():
             return dataclasses.replace(self, backbone=computing_in("bfloat16", self.backbone))
         return dataclasses.replace(self, backbone=with_bfloat16_products(self.backbone))
@@ -76,7 +84,11 @@ class Embedder:
         size: int = 0,
         readout: Readout = feature,
     ) -> Any:
-        """Returns what `readout` gives, as [image, view, ...]. A box of NaN is skipped, and gets zeros."""
+        """Returns the result of `readout` for each box, as float32 arrays of shape [image, view, ...].
+
+        Each box is resized to `size` pixels a side, where 0 means the backbone's own size. A box of NaN is
+        skipped, and its result is zeros.
+        """
         features = None
         for slots, result in self.batches(images, boxes, size, readout):
             if features is None:
@@ -92,18 +104,21 @@ class Embedder:
         size: int = 0,
         readout: Readout = feature,
     ) -> Iterator[tuple[Int[np.ndarray, " slot"], Any]]:
-        """Yields each batch's slots, and its results on the device, which may end with rows of padding.
+        """Yields the slots of each batch, and its results, which are still on the devices.
 
-        View v of image i has the slot `i * views + v`.
+        A slot numbers one box: view v of image i has the slot `i * views + v`. The results have one row for
+        each slot, which rows of padding may follow.
         """
         size, views = size or self.backbone.config.image_size, boxes.shape[1]
         slots = np.flatnonzero(np.isfinite(boxes[..., 0]))
         batch = batch_size(size, len(slots))
         groups = np.split(slots, range(batch, len(slots), batch))
-        job = Job(images, boxes, size, self.backbone.config.interpolation, batch)
+        interpolation = self.backbone.config.interpolation
+        job = Job(images=images, boxes=boxes, size=size, interpolation=interpolation, batch=batch)
         cutter = HostCutter(job) if self.canvas is None else DeviceCutter(job, self.canvas)
         forward, lone_cpu = self._forward, sharding.on_lone_cpu()
-        # XLA's threads wait for each other after every layer, and whole batches side by side do not.
+        # A CPU runs several batches side by side. XLA's threads wait for each other after every layer, but
+        # separate batches do not.
         streams = min(resources.cores(), _STREAMS)
 
         def run(loaded: Any) -> Any:
@@ -119,6 +134,7 @@ class Embedder:
             # result is yielded once the next is under way, which keeps the devices busy while it is read.
             sent = map(run, _ahead(cutter.load, groups, threads.THREADS))
             results = (result for result, _ in itertools.pairwise(itertools.chain(sent, [None])))
+        # The number of images that are complete before each batch, and after the last.
         finished = [0, *(int(group[0]) // views for group in groups[1:]), len(boxes)]
         for group, result, count in zip(groups, results, np.diff(finished).tolist(), strict=True):
             yield group, result
@@ -126,7 +142,10 @@ class Embedder:
 
 
 def _ahead(function: Callable[[Any], Any], items: Iterable[Any], count: int) -> Iterator[Any]:
-    """Maps in `count` threads. Unlike an executor's `map`, it holds only a few unclaimed results."""
+    """Yields `function(item)` for each item in order, computing ahead in `count` threads.
+
+    Unlike an executor's `map`, it gets only a few results ahead of the consumer, which bounds the memory.
+    """
     pool, waiting = ThreadPoolExecutor(count), collections.deque[Future]()
     try:
         for item in items:
@@ -140,8 +159,14 @@ def _ahead(function: Callable[[Any], Any], items: Iterable[Any], count: int) -> 
 
 @functools.lru_cache(maxsize=16)
 def compiled_forward(graph: nnx.GraphDef, structure: Any, replicated: Any) -> Callable[..., Any]:
+    """Returns a jitted `forward(weights, pixels, readout)`, which backbones of one architecture share.
+
+    `structure` rebuilds the backbone's state from the flat list `weights`. `replicated` is the result's
+    sharding.
+    """
+
     def forward(weights: list[Array], pixels: UInt8[Array, "batch size size 3"], readout: Readout) -> Any:
-        # An accelerator would otherwise round the factors of float32 products, though not asked to.
+        # By default, an accelerator rounds the factors of a float32 matrix product to fewer bits.
         with jax.default_matmul_precision("highest" if sharding.on_accelerator() else None):
             return readout(nnx.merge(graph, structure.unflatten(weights)), pixels / 255)
 
@@ -149,7 +174,11 @@ def compiled_forward(graph: nnx.GraphDef, structure: Any, replicated: Any) -> Ca
 
 
 def batch_size(size: int, views: int) -> int:
-    """An accelerator wants to be full. A CPU wants a batch in its cache, but reads all weights for each."""
+    """Returns the batch size, over all devices, for embedding `views` boxes at `size` pixels a side.
+
+    An accelerator needs a large batch to be fully used. A CPU is fastest when a batch fits in its cache, but
+    it reads all weights for each batch, so small images are still batched.
+    """
     if sharding.on_accelerator():
         each = max(2**21 // size**2, 8)
     else:

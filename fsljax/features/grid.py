@@ -1,4 +1,4 @@
-"""The patches of DeepEMD-Grid (Zhang et al. 2020)."""
+"""The views of DeepEMD-Grid (Zhang et al. 2020), which are the overlapping cells of two grids."""
 
 from typing import Annotated
 
@@ -14,11 +14,11 @@ from fsljax.features.views import Seeds, Size, ViewBoxes, Views
 
 @register("grid")
 class Grid(Views):
-    """The cells of a coarse and a fine grid, each enlarged about its centre."""
+    """Embeds the cells of a coarse and a fine grid, each enlarged about its centre."""
 
-    coarse: Annotated[int, Between(1, 16)] = 2  # Cells along a side.
-    fine: Annotated[int, Between(0, 16)] = 3  # With 0, there is one grid.
-    enlarge: Annotated[float, Between(1)] = 2.0
+    coarse: Annotated[int, Between(1, 16)] = 2  # The number of cells along a side of the first grid.
+    fine: Annotated[int, Between(0, 16)] = 3  # The same for the second grid, which 0 leaves out.
+    enlarge: Annotated[float, Between(1)] = 2.0  # Both sides of each cell are scaled by this factor.
     size: Size = 0
 
     @property

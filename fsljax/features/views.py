@@ -1,4 +1,8 @@
-"""Ways to look at an image: each chooses boxes, and the backbone gives a feature for each box."""
+"""Chooses which parts of an image the backbone sees.
+
+A view is one box of an image, resized to the backbone's input, and it gives one feature. Each subclass of
+`Views` is one way to choose the boxes, and can be named in a method, as `crops` is in `crops:9+proto`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -24,48 +28,61 @@ from fsljax.models.precision import computing_in, extraction_dtype
 from fsljax.models.readouts import pooled_over_turns
 from fsljax.models.zooms import Images, over_zooms
 
-# One row of whole numbers for each image, which alone decides that image's random crops.
+# Each image has one row of integers, which alone determines its random crops. None asks for fixed crops.
 Seeds = Int[np.ndarray, "image number"] | None
 ViewBoxes = Float[np.ndarray, "image view 4"]
-Size = Annotated[int, Between(0, 2048)]  # With 0, the backbone's own.
+Size = Annotated[int, Between(0, 2048)]  # The side of a resized view, in pixels. 0 means the backbone's own.
 
 FEATURES_ONLY = Needs()
 _MOST_TILES = 15
 
 
 class Views(Part):
+    """The base class of the ways to choose views. A subclass usually implements only `boxes`."""
+
     kinds = Registry("views")
-    true_boxes: ClassVar[bool] = False  # It needs the data's boxes.csv.
-    zoomed: ClassVar[bool] = False  # A box's features are pooled over turned zooms into it.
-    size = 0  # A subclass that declares these two makes them settings.
+    true_boxes: ClassVar[bool] = False  # Whether these views need the data's boxes.csv.
+    zoomed: ClassVar[bool] = False  # Whether a box's features are averaged over rotated zooms into it.
+    # The input size, and the number of views of an image. Annotating one in a subclass makes it a setting.
+    size = 0
     count = 1
 
     def smallest_area(self) -> float | None:
-        """Views that are many crops of each image say how small these get, and are cut on the device."""
+        """Returns the smallest share of an image that a box covers, or None to cut the boxes on the host.
+
+        Views that take many crops of each image return a number, and a data set's crops are then cut on the
+        device.
+        """
         return None
 
     def at(self, precision: Precision, backbone: Backbone) -> tuple[Self, str]:
-        """Returns these views as they run when this precision is asked for, and the type that results."""
+        """Returns these views adapted to the requested precision, and the type that they will compute in."""
         return self, extraction_dtype(precision)
 
     def embedder(self, embed: Embedder, images: ImageSet, dtype: str) -> Embedder:
-        """Sets `embed` up for these views of a whole data set."""
+        """Returns `embed`, set up to compute in `dtype` and to cut these views of a whole data set."""
         embed = dataclasses.replace(embed, backbone=computing_in(dtype, embed.backbone))
-        return embed.for_crops(images, area, self.size) if (area := self.smallest_area()) else embed
+        area = self.smallest_area()
+        return embed.for_crops(images, area, self.size) if area else embed
 
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
+        """Returns each image's boxes as (x0, y0, x1, y1), from 0 to 1. A box with x0 > x1 is mirrored."""
         raise NotImplementedError
 
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
+        """Embeds these views of each image, with any readouts and pixels that `needs` asks for."""
         return rows_at(embed, images, self.boxes(embed, images, seeds), self.size, needs, self.zoomed)
 
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """What is taken from each view, with the feature last. Equal ones share a compiled program."""
+    """A `Readout` for the embedder, which returns a tuple of arrays with the output feature last.
 
-    readouts: bool
-    zoomed: bool
+    It is a frozen dataclass so that equal instances share one compiled program.
+    """
+
+    readouts: bool  # Whether the summaries of intermediate layers come before the feature.
+    zoomed: bool  # Whether the results are averaged over rotated zooms.
 
     def __call__(self, backbone: Backbone, pixels: Images) -> tuple[Array, ...]:
         read = backbone.readouts if self.readouts else lambda batch: (backbone(batch),)
@@ -77,6 +94,7 @@ class Reading:
 def rows_at(
     embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int, needs: Needs, zoomed: bool = False
 ) -> Rows:
+    """Embeds the given boxes. Readouts are averaged over each image's boxes, leaving out those of NaN."""
     *early, last = embed(images, boxes, size, Reading(needs.readouts, zoomed))
     counts = np.isfinite(boxes[..., :1]).sum(1, dtype=np.float32)
     readouts = [layer.sum(1) / counts for layer in (*early, last)] if needs.readouts else ()
@@ -84,15 +102,24 @@ def rows_at(
 
 
 def _pixels(embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int) -> np.ndarray:
+    """Returns the resized pixels of each image's first box."""
     config = embed.backbone.config
-    how = size or config.image_size, config.interpolation
-    return np.concatenate([crops.cut(images.open(i), own[:1], *how) for i, own in enumerate(boxes)])
+    size = size or config.image_size
+    return np.concatenate(
+        [
+            crops.cut(images.open(i), image_boxes[:1], size, config.interpolation)
+            for i, image_boxes in enumerate(boxes)
+        ]
+    )
 
 
 def random_boxes(
     images: ImageSet, seeds: Seeds, count: int, flip: bool = False, min_area: float = crops.MIN_AREA
 ) -> ViewBoxes:
-    """Without seeds, every image gets the same relative boxes."""
+    """Returns `count` random resized crops of each image. With `flip`, about half of them are mirrored.
+
+    If `seeds` is None, every image gets the same well-spread boxes.
+    """
     if seeds is None:
         boxes = np.tile(crops.spread_boxes(count, min_area), (len(images), 1, 1))
         mirrored = np.arange(count)[:, None] % 2 == 1
@@ -105,7 +132,7 @@ def random_boxes(
 
 @register("center")
 class Center(Views):
-    """The backbone's own centre view."""
+    """Embeds the centre view that the backbone's own preprocessing takes."""
 
     size: Size = 0
 
@@ -113,21 +140,23 @@ class Center(Views):
         return crops.center_boxes(np.asarray(images.sizes), *self.frame(embed.backbone.config))[:, None]
 
     def frame(self, config: BackboneConfig) -> tuple[float, bool]:
-        """The share of a side that is kept, and whether the picture is squashed to a square."""
+        """Returns the share of a side that is kept, and whether the image is squashed to a square."""
         return config.crop_fraction, config.squash
 
 
 @register("whole")
 class Whole(Center):
-    """The centre view of an ordinary photo, and the mean over square tiles of a longer one."""
+    """Embeds the centre view of an ordinary photo, and averages square tiles of a longer one."""
 
-    ordinary: Annotated[float, Between(1)] = 1.6  # The longer side over the shorter. Cameras give up to 3:2.
-    precision: Precision = "auto"  # On a CPU, it applies to a transformer's linear layers alone.
+    # A photo is tiled if the ratio of its longer side to its shorter exceeds this. Cameras give up to 3:2.
+    ordinary: Annotated[float, Between(1)] = 1.6
+    precision: Precision = "auto"  # On a CPU, this applies only to a transformer's linear layers.
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """`auto` is decided here, so that results and saved classifiers say what was used."""
-        if (views := super().of(values)).precision != "auto":
+        """Builds the views and resolves "auto", so that results and classifiers record the precision."""
+        views = super().of(values)
+        if views.precision != "auto":
             return views
         quicker = sharding.on_accelerator() or resources.multiplies_bfloat16()
         return views.replace(precision="bfloat16" if quicker else "float32")
@@ -146,10 +175,13 @@ class Whole(Center):
         centres, sizes = self.boxes(embed, images, seeds), np.asarray(images.sizes)
         long = (sizes.max(1) > self.ordinary * sizes.min(1))[:, None, None]
         tiles = _tiles(sizes)
+        # An ordinary photo gets its centre view in place of the first tile, and NaN, which is skipped, for
+        # the rest.
         tiles = np.where(long, tiles, np.where(np.arange(tiles.shape[1])[:, None] == 0, centres, np.nan))
-        unseen = needs._replace(pixels=False)
-        rows = rows_at(embed, images, tiles.astype(np.float32), self.size, unseen, self.zoomed)
+        without_pixels = needs._replace(pixels=False)
+        rows = rows_at(embed, images, tiles.astype(np.float32), self.size, without_pixels, self.zoomed)
         mean = rows.views.sum(1) / np.isfinite(tiles[..., :1]).sum(1, dtype=np.float32)
+        # The mean counts as one view. For a long photo, that view's box and pixels are the whole image.
         boxes = np.where(long, crops.WHOLE_IMAGE, centres)
         pixels = _pixels(embed, images, boxes, self.size) if needs.pixels else None
         return Rows.of(mean[:, None], boxes, rows.readouts, pixels)
@@ -157,7 +189,10 @@ class Whole(Center):
 
 @register("zooms")
 class Zooms(Whole):
-    """Pools all of a photo with two zooms into its middle, turned either way. A long one is tiled first."""
+    """Averages the whole photo with two rotated zooms into its middle.
+
+    The zooms are turned by 90° in opposite directions. A long photo is tiled first, and each tile is zoomed.
+    """
 
     zoomed = True
 
@@ -166,23 +201,29 @@ class Zooms(Whole):
 
 
 def _tiles(sizes: Int[np.ndarray, "image 2"]) -> ViewBoxes:
-    """Squares from end to end, then NaN. Their number is odd, so that one lies where most subjects do."""
+    """Returns tiles that cover each image from end to end, padded with boxes of NaN to one count.
+
+    An image's number of tiles is odd, so that one lies in the middle, where most subjects are. The tiles are
+    square, unless the image is too long for `_MOST_TILES` squares to cover it.
+    """
     aspect = sizes.max(1, keepdims=True) / sizes.min(1, keepdims=True)
     count = np.clip(np.ceil(aspect) // 2 * 2 + 1, 3, _MOST_TILES)
-    place, side = np.arange(count.max()), np.maximum(1 / aspect, 1 / count)
-    start = np.where(place < count, place / (count - 1) * (1 - side), np.nan)
+    index = np.arange(count.max())
+    side = np.maximum(1 / aspect, 1 / count)  # A tile's length, as a share of the image's longer side.
+    start = np.where(index < count, index / (count - 1) * (1 - side), np.nan)
+    # These are the tiles of a wide image, and a tall one swaps x and y. `0 * start` keeps the padding NaN.
     across = np.stack([start, 0 * start, np.minimum(start + side, 1), 0 * start + 1], -1)
     return np.where((sizes[:, 0] >= sizes[:, 1])[:, None, None], across, across[..., [1, 0, 3, 2]])
 
 
 @register("crops")
 class Crops(Views):
-    """Random resized crops."""
+    """Embeds random resized crops."""
 
     count: Annotated[int, Between(1, 1000)] = 7
     size: Size = 0
-    flip: bool = False
-    min_area: Fraction = crops.MIN_AREA
+    flip: bool = False  # Mirrors about half of the crops.
+    min_area: Fraction = crops.MIN_AREA  # The smallest share of the image that a crop covers.
     authors: ClassVar = {"flip": True}
 
     def smallest_area(self) -> float:
@@ -194,7 +235,7 @@ class Crops(Views):
 
 @register("box")
 class TrueBox(Views):
-    """The true box, from the data's boxes.csv. An image that has none is taken whole."""
+    """Embeds the true box from the data's boxes.csv, or the whole image if it has none."""
 
     size: Size = 0
     true_boxes = True
@@ -207,7 +248,7 @@ class TrueBox(Views):
 def _register_detector(detector: str) -> None:
     @register(detector)
     class Salient(Views):
-        __doc__ = f"The box that the {detector.upper()} saliency detector finds."
+        __doc__ = f"Embeds the box that the {detector.upper()} saliency detector finds."
         threshold: Share = DETECTORS[detector].threshold
         size: Size = 0
 

@@ -1,4 +1,19 @@
-"""COS over a whole set. Each device keeps the features of one class, and then clusters them."""
+"""Runs COS, the Clustering-based Object Seeker, on every class of a training set.
+
+`methods/cos.py` explains the method and holds its mathematics. This module supplies the features and collects
+the results. For each class, it:
+
+1. draws `config.crops` random boxes in each image, and embeds them with the backbone;
+2. calls `foreground_distances`, which clusters the class's crops, keeps the clusters that enough images
+   share, and gives each crop's distance d to the nearest kept centroid;
+3. keeps the `config.top_k` crops of each image with the smallest d, and records η, the class's largest d.
+
+A kept crop's foreground score is 1 - d / η. `fusion.py` turns the boxes and scores into the probabilities
+with which training samples them.
+
+Classes are independent of each other, so they are taken in groups of one class for each device. A device
+holds the features of its class and clusters them, and only the distances return to the host.
+"""
 
 import functools
 import hashlib
@@ -24,35 +39,50 @@ from fsljax.foreground.boxes import ForegroundBoxes
 from fsljax.methods.cos import foreground_distances
 from fsljax.models import Backbone
 
-Found = dict[str, np.ndarray]  # For one class: its best `boxes`, their `distances`, and `eta`.
+# The result for one class: the best "boxes" of each image [image, top_k, 4], their "distances" to the nearest
+# kept centroid [image, top_k], and the class's "eta".
+Found = dict[str, np.ndarray]
 
 
 def cos_inputs(backbone: Backbone, images: ImageSet, config: CosConfig, seed: int) -> dict[str, Any]:
+    """Returns the settings and fingerprints that COS's boxes depend on, by which stale boxes are detected.
+
+    The precision is left out, so that finished boxes stay valid at any precision.
+    """
     made_from = {"weights": weights.fingerprint(backbone), "data": survey.fingerprint(images)}
-    own = settings.to_dict(config) | {"seed": seed, "size": backbone.config.image_size}
-    del own["backbone"]  # The weights tell which it was, wherever they lie now.
-    return made_from | {"settings": own}
+    cos_settings = settings.to_dict(config) | {"seed": seed, "size": backbone.config.image_size}
+    del cos_settings["backbone"]  # The fingerprint identifies the weights, even if their file has moved.
+    return made_from | {"settings": cos_settings}
 
 
 def seek_foreground(
     backbone: Backbone, images: ImageSet, config: CosConfig, seed: int = 0, cache: epath.Path | None = None
 ) -> ForegroundBoxes:
-    """Finished classes wait in `cache`, so that an interrupted search resumes."""
+    """Returns the `config.top_k` crops of each image that most likely show its object, with their scores.
+
+    Each finished class is stored in the folder `cache`, if one is given, so that an interrupted search can
+    resume.
+    """
     images = survey.survey(images)
     made_from = cos_inputs(backbone, images, config, seed)
+    # The images are sorted by class, so `members[label]` is a run of consecutive indices.
     members = np.split(np.arange(len(images)), np.bincount(images.labels).cumsum()[:-1])
-    recorded = made_from | {"precision": backbone.dtype}  # Finished boxes stay valid at any precision.
-    tag = hashlib.sha256(
-        json.dumps(made_from if backbone.dtype == "float32" else recorded).encode()
-    ).hexdigest()[:16]
+    recorded = made_from | {"precision": backbone.dtype}
+
+    # A cached class is named by a hash of the inputs, so that only the same search reuses it.
+    cache_key = made_from if backbone.dtype == "float32" else recorded
+    tag = hashlib.sha256(json.dumps(cache_key).encode()).hexdigest()[:16]
     files = [cache / f"{tag}-{label}.npz" for label in range(len(members))] if cache else []
     done = [label for label, file in enumerate(files) if sharding.agree(storage.exists(file))]
     found = {label: storage.read_arrays(files[label], "COS class")[1] for label in done}
-    # Classes of like size go together, since those that are clustered at once are padded alike.
+
+    # The classes of a group are padded to the largest of them, so classes of similar size go together.
     waiting = sorted(set(range(len(members))) - set(done), key=lambda label: (len(members[label]), label))
     with progress("cos", len(images), "images", sum(len(members[label]) for label in done)) as advance:
-        embed, width = Embedder(backbone, advance).for_crops(images, crops.MIN_AREA), len(sharding.devices())
-        for group in (waiting[start : start + width] for start in range(0, len(waiting), width)):
+        embed = Embedder(backbone, advance).for_crops(images, crops.MIN_AREA)
+        devices = len(sharding.devices())
+        for start in range(0, len(waiting), devices):
+            group = waiting[start : start + devices]
             preemption.stop_if_requested()
             results = _seek(embed, images, group, [members[label] for label in group], config, seed)
             for label, result in zip(group, results, strict=True):
@@ -61,11 +91,14 @@ def seek_foreground(
                     storage.write_arrays(files[label], "COS class", {}, **result)
 
     classes = [found[label] for label in range(len(members))]
-    boxes, distances = (np.concatenate([each[name] for each in classes]) for name in ("boxes", "distances"))
-    eta = np.array([each["eta"] for each in classes])
-    # The authors' code has one η for the whole set, taken over all centroids. Scores can then be negative.
-    scores = 1 - distances / np.maximum(eta.max() if config.reference else eta[images.labels, None], 1e-6)
-    return ForegroundBoxes(images.names, boxes, scores, recorded)
+    boxes = np.concatenate([each["boxes"] for each in classes])
+    distances = np.concatenate([each["distances"] for each in classes])
+    class_eta = np.array([each["eta"] for each in classes])
+    # The paper has one η for each class. The authors' code has one for the whole set, and measures it to the
+    # nearest of all centroids, kept or not. A distance can then exceed η, which gives a negative score.
+    eta = class_eta.max() if config.reference else class_eta[images.labels, None]
+    scores = 1 - distances / np.maximum(eta, 1e-6)
+    return ForegroundBoxes(names=images.names, boxes=boxes, scores=scores, made_from=recorded)
 
 
 def _seek(
@@ -76,38 +109,56 @@ def _seek(
     config: CosConfig,
     seed: int,
 ) -> list[Found]:
-    width, longest = len(sharding.devices()), padded_class_size(max(map(len, members)))
-    rows = np.concatenate(members)
-    own = images.take(rows)
-    boxes = random_boxes(own, np.column_stack([np.full(len(rows), seed), rows]), config.crops)
-    if config.reference:
-        boxes = np.concatenate([np.broadcast_to(crops.WHOLE_IMAGE, (len(rows), 1, 4)), boxes], 1)
-    mask, keys = np.zeros((width, longest), bool), np.zeros((width, 2), np.uint32)
-    for device, (label, class_rows) in enumerate(zip(labels, members, strict=True)):
-        mask[device, : len(class_rows)], keys[device] = True, (seed, label)
+    """Runs COS on a group of classes, at most one for each device, and returns the result of each.
 
-    features = _embed_by_class(embed, own, boxes, mask)
+    `members[i]` holds the indices in `images` of the class `labels[i]`.
+    """
+    devices = len(sharding.devices())
+    padded_size = padded_class_size(max(map(len, members)))
+    rows = np.concatenate(members)
+    group_images = images.take(rows)
+    # An image's boxes depend only on the seed and its index in the whole set, and so not on the grouping.
+    image_seeds = np.column_stack([np.full(len(rows), seed), rows])
+    boxes = random_boxes(group_images, image_seeds, config.crops)
+    if config.reference:  # The authors' code makes the whole image a candidate too.
+        boxes = np.concatenate([np.broadcast_to(crops.WHOLE_IMAGE, (len(rows), 1, 4)), boxes], 1)
+
+    mask = np.zeros((devices, padded_size), bool)  # True for an image, and False for padding.
+    kmeans_seeds = np.zeros((devices, 2), np.uint32)
+    for device, (label, class_rows) in enumerate(zip(labels, members, strict=True)):
+        mask[device, : len(class_rows)] = True
+        kmeans_seeds[device] = seed, label
+
+    features = _embed_by_class(embed, group_images, boxes, mask)
     cluster = compiled_clustering(config.clusters, config.gamma, config.reference, sharding.replicated())
-    local = sharding.host_rows(width)
-    found = cluster(features, *sharding.shard((keys[local], mask[local])))
-    candidates = np.split(boxes, mask.sum(1).cumsum()[: len(members) - 1])
+    local = sharding.host_rows(devices)
+    distances = cluster(features, *sharding.shard((kmeans_seeds[local], mask[local])))
+    # Each crop's distance to the nearest kept centroid, and to the nearest of all, as [device, image, crop].
+    all_to_kept, all_to_any = jax.device_get(distances)
+
+    boxes_by_class = np.split(boxes, mask.sum(1).cumsum()[: len(members) - 1])
     results = []
-    for boxes, to_kept, to_any in zip(candidates, *jax.device_get(found), strict=False):
-        best = np.argsort(to_kept[: len(boxes)], axis=1, kind="stable")[:, : config.top_k]
-        rows = np.arange(len(boxes))[:, None]
-        eta = (to_any if config.reference else to_kept).max()
-        results.append({"boxes": boxes[rows, best], "distances": to_kept[rows, best], "eta": eta})
+    # The last group may have fewer classes than there are devices.
+    for class_boxes, to_kept, to_any in zip(boxes_by_class, all_to_kept, all_to_any, strict=False):
+        best = np.argsort(to_kept[: len(class_boxes)], axis=1, kind="stable")[:, : config.top_k]
+        image = np.arange(len(class_boxes))[:, None]
+        eta = (to_any if config.reference else to_kept).max()  # The padding has distances of 0.
+        results.append({"boxes": class_boxes[image, best], "distances": to_kept[image, best], "eta": eta})
     return results
 
 
 def _embed_by_class(
     embed: Embedder, images: ImageSet, boxes: Float[np.ndarray, "image crop 4"], mask: np.ndarray
 ) -> Float[Array, "device image crop dim"]:
-    """Gathers the features on the devices, with the images in the places that `mask` marks."""
+    """Embeds every box, and returns the features with each class on its own device.
+
+    `mask[device, position]` is True at the positions that the images fill, in order. The others stay zero.
+    """
     features = jnp.zeros((*mask.shape, boxes.shape[1], embed.backbone.dim), device=sharding.by_rows())
+    # `places[slot]` is the (device, image, crop) of the box that the embedder numbers `slot`.
     places = np.argwhere(np.broadcast_to(mask[..., None], features.shape[:3])).astype(np.int32)
     for slots, batch in embed.batches(images, boxes):
-        # The rows of padding are sent out of bounds, where they are dropped.
+        # A batch may end with rows of padding. Their device index is out of bounds, so they are dropped.
         where = np.pad(places[slots], ((0, len(batch) - len(slots)), (0, 0)), constant_values=len(mask))
         features = compiled_store(sharding.by_rows())(features, sharding.replicate(where), batch)
     return features
@@ -115,6 +166,11 @@ def _embed_by_class(
 
 @functools.cache
 def compiled_store(by_rows: Any) -> Callable[..., Array]:
+    """Returns a jitted function that writes a batch of features into the array of all features, in place.
+
+    Each row of its `places` is the (device, image, crop) of one feature. `by_rows` is the result's sharding.
+    """
+
     def store(features: Array, places: Int[Array, "batch 3"], batch: Float[Array, "batch dim"]) -> Array:
         return features.at[tuple(places.T)].set(batch, mode="drop")
 
@@ -122,7 +178,10 @@ def compiled_store(by_rows: Any) -> Callable[..., Array]:
 
 
 def padded_class_size(images: int) -> int:
-    """At most an eighth more, so that uneven classes share a few compilations."""
+    """Rounds a class's size up, so that classes of uneven sizes share a few compiled programs.
+
+    The result is a multiple of 8. A class of 64 images or more grows by at most an eighth.
+    """
     return images + -images % 2 ** max(images.bit_length() - 4, 3)
 
 
@@ -130,6 +189,13 @@ def padded_class_size(images: int) -> int:
 def compiled_clustering(
     clusters: int, gamma: float, strict: bool, replicated: Any
 ) -> Callable[..., tuple[Array, Array]]:
+    """Returns a jitted function that runs `foreground_distances` on each device, for that device's class.
+
+    The function takes the features, the pair (seed, label) that seeds k-means, and the mask of real images,
+    each with a first axis over the devices. `replicated` is the sharding of its results, which every host
+    reads.
+    """
+
     def cluster(features: Array, seeds: Array, mask: Array) -> tuple[Array, Array]:
         key = jax.random.fold_in(jax.random.key(seeds[0]), seeds[1])
         return foreground_distances(features, key, clusters=clusters, gamma=gamma, mask=mask, strict=strict)

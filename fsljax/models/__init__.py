@@ -18,7 +18,10 @@ MAX_DEPTH, MAX_WEIGHTS = 64, 2_000_000_000
 
 
 def build_backbone(config: BackboneConfig, seed: int = 0, *, abstract: bool = False) -> Backbone:
-    """An untrained backbone. An `abstract` one has only the shapes of its weights, for a loader to fill."""
+    """Returns the backbone that `config` describes, with random weights and in inference mode.
+
+    With `abstract`, its weights are only shapes, which a loader then fills.
+    """
     config = settings.checked(config, "backbone.")
     if len(config.widths) > MAX_DEPTH:
         raise UserError(f"backbone.widths may have {MAX_DEPTH} entries at most, not {len(config.widths)}.")
@@ -29,7 +32,8 @@ def build_backbone(config: BackboneConfig, seed: int = 0, *, abstract: bool = Fa
     def build() -> Backbone:
         return at_rest(kind(config, rngs=(ShapesOnly if abstract else nnx.Rngs)(seed)))
 
-    # Counting takes a moment, and narrower networks cannot reach the limit.
+    # Only wide networks are counted, because counting takes a moment and narrower ones cannot reach the
+    # limit.
     if not abstract and max(*config.widths, config.hidden, 0) > 1024:
         count = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(nnx.eval_shape(build))))
         if count > MAX_WEIGHTS:

@@ -1,4 +1,4 @@
-"""What every backbone shares: its description, and the way from pixels to a feature vector."""
+"""The config and the base class of all backbones, the networks that turn an image into a feature vector."""
 
 import contextlib
 import dataclasses
@@ -29,74 +29,88 @@ Width = Annotated[int, Between(1, 8192)]
 
 @dataclasses.dataclass(unsafe_hash=True)
 class BackboneConfig:
-    """An architecture and its preprocessing. It is stored beside the weights."""
+    """Describes an architecture and its preprocessing. It is stored beside the weights."""
 
     name: str = "resnet12"
-    widths: tuple[Width, ...] = ()  # Channels of each stage; empty means the architecture's own.
-    # "mean": the spatial mean. "unit": the mean of unit vectors, as COSOC's authors pool.
-    # "flatten": the whole map. "token": a transformer's class token, or SigLIP's attention pooling.
+    widths: tuple[Width, ...] = ()  # The channels of each stage. Empty means the architecture's usual ones.
+    # How the last feature map becomes a vector. "mean" averages over its positions. "unit" first scales each
+    # position to unit length, as COSOC's authors do. "flatten" keeps the whole map. "token" takes a
+    # transformer's class token, or SigLIP's attention pooling.
     pooling: str = Suggested("mean")
-    dropout: Annotated[float, Between(0, 0.99)] = 0.0  # DropBlock, in ResNet-12's last two blocks.
+    # The dropout rate of ResNet-12 and WRN. ResNet-12's last two blocks apply it as DropBlock.
+    dropout: Annotated[float, Between(0, 0.99)] = 0.0
     drop_block: Count = 5  # The side of DropBlock's squares.
-    image_size: Annotated[int, Between(1, MAX_SIZE)] = 84
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    image_size: Annotated[int, Between(1, MAX_SIZE)] = 84  # The side of the square input, in pixels.
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # This and `std` standardise the RGB values.
     std: tuple[Positive, ...] = (0.229, 0.224, 0.225)
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     crop_fraction: Fraction = 84 / 92  # The share of a side that the centre view keeps.
-    squash: bool = True  # Whether that is of each side, or a square cut from the shorter one.
+    # If true, the centre view keeps that share of each side, and is squashed to a square. If false, it is a
+    # square whose side is that share of the shorter side.
+    squash: bool = True
     # The rest describe transformers only.
-    heads: Natural = 0  # 0 means one for every 64 channels.
-    patch: Annotated[int, Between(1, 256)] = 14
+    heads: Natural = 0  # The number of attention heads. 0 means one for every 64 channels.
+    patch: Annotated[int, Between(1, 256)] = 14  # The side of a patch, in pixels.
     grid: Annotated[int, Between(1, 256)] = 37  # The side of the stored position embeddings, in patches.
-    swiglu: bool = False  # The gated MLP of DINOv2's giant model.
+    swiglu: bool = False  # Uses a gated MLP, as DINOv2's giant model does.
     hidden: Annotated[int, Between(0, 32_768)] = 0  # The MLP's width. 0 means the usual one.
-    # Training sets this: the shapes of `Backbone.learner_weights`, as in "feat_query:640x640".
+    # Training sets this to the names and shapes of `Backbone.learner_weights`, as in "feat_query:640x640".
     learner_weights: tuple[str, ...] = ()
 
     def adjustments(self) -> dict[str, Any]:
-        """What applies to weights that bring their own architecture: the size, and a chosen pooling."""
+        """Returns the arguments of `Backbone.adjust` for loaded weights, which bring their own architecture.
+
+        These are the image size, and the pooling if the user set it.
+        """
         chosen = {} if isinstance(self.pooling, Suggested) else {"pooling": self.pooling}
         return {"image_size": self.image_size, **chosen}
 
 
 class Backbone(nnx.Module):
-    """Subclasses build their layers, set `channels` and list their `stages`."""
+    """A network that maps a batch of images to one feature vector each.
+
+    It standardises the pixels, runs its `stages` in order, applies `finish`, and pools the resulting map. A
+    subclass builds its layers, sets `channels` and implements `stages`. Methods that take `train` run in
+    inference mode if it is None.
+    """
 
     kinds: ClassVar[Registry[Callable[..., "Backbone"]]] = Registry("backbone")
     poolings: ClassVar[tuple[str, ...]] = ("mean", "unit", "flatten")
-    channels: int
-    min_size = 1  # The smallest input that leaves a feature map.
+    channels: int  # The number of channels in the last feature map.
+    min_size = 1  # The smallest input size that leaves a feature map of at least one pixel.
     frozen_stages = 0  # This many of the first stages run as in inference, even in training.
-    rematerialize = False  # Training then keeps only each stage's input, and computes the rest again.
+    rematerialize = False  # If true, training keeps only each stage's input, and recomputes the rest.
     quick_in_bfloat16 = False  # Whether a CPU with bfloat16 instructions trains it faster with them.
 
     def __init__(self, config: BackboneConfig):
         self.config = config
-        self.trained_size = config.image_size  # Stays when the backbone is given another size.
-        self.dtype = "float32"  # Of the computation. Weights and features are always float32.
+        self.trained_size = config.image_size  # `adjust` changes the input size, but not this record of it.
+        self.dtype = "float32"  # The type that it computes in. Weights and features are always float32.
         check_choice(f"pooling for {config.name}", config.pooling, self.poolings)
         self.carry({name: jnp.zeros(shape) for name, shape in map(_named_shape, config.learner_weights)})
 
     def carry(self, weights: Mapping[str, Array]) -> None:
-        """Takes the weights of a learner that trains with this backbone, in place of any earlier ones.
+        """Stores the weights of a learner that is trained with this backbone, replacing any earlier ones.
 
-        They mean nothing without it, and in it they reach every checkpoint, export and classifier.
+        Such weights, like FEAT's attention, are useless with another backbone. Keeping them in this one puts
+        them in every checkpoint, export and saved classifier.
         """
         self.learner_weights = nnx.Dict({name: nnx.Param(value) for name, value in weights.items()})
         shapes = tuple(f"{name}:{'x'.join(map(str, value.shape))}" for name, value in weights.items())
         self.config = dataclasses.replace(self.config, learner_weights=shapes)
 
     def carried(self) -> dict[str, Array]:
+        """Returns the learner's weights that `carry` stored, by name."""
         return {name: weight[...] for name, weight in self.learner_weights.items()}
 
     def check_size(self, size: int) -> None:
-        """Raises `UserError` unless images of this many pixels a side can be given."""
+        """Raises `UserError` unless the backbone accepts images of `size` pixels a side."""
         if not self.min_size <= size <= MAX_SIZE:
             bound = f"at least {self.min_size}" if size < self.min_size else f"at most {MAX_SIZE}"
             raise UserError(f"{self.config.name} needs an image size of {bound}, not {size}.")
 
     def adjust(self, image_size: int | None = None, pooling: str | None = None) -> Self:
-        """Changes, in place, the settings that the weights do not depend on."""
+        """Changes the input size or pooling in place, and returns `self`. No weight depends on either."""
         size, pooling = image_size or self.config.image_size, pooling or self.config.pooling
         self.check_size(size)
         check_choice(f"pooling for {self.config.name}", pooling, self.poolings)
@@ -104,18 +118,22 @@ class Backbone(nnx.Module):
         return self
 
     def stages(self) -> Sequence[Stage]:
-        """Manifold mixup may act before the first of these, and after each."""
+        """Returns the network as a sequence of functions, each called as `stage(x, train)`.
+
+        Stages are the units that are frozen, rematerialised and summarised as readouts. Manifold mixup may
+        act before the first stage, and after each.
+        """
         raise NotImplementedError
 
     def finish(self, x: Map, train: Train | None) -> Map:
-        """Layers after the last place where mixup may act."""
+        """Applies any layers that follow the last stage. Manifold mixup never acts after them."""
         return x
 
     def standardize(self, pixels: Pixels) -> Map:
         return ((pixels - jnp.array(self.config.mean)) / jnp.array(self.config.std)).astype(self.dtype)
 
     def through(self, stages: Sequence[Stage], pixels: Pixels, train: Train | None = None) -> list[Map]:
-        """The map after each of `stages`, and then after `finish`."""
+        """Runs `stages` on the pixels. Returns the map after each, and then the map after `finish`."""
         mix = train.mix if train and train.mix else lambda x, site: x
         with in_mode(self, train):
             maps = [mix(self.standardize(pixels), 0)]
@@ -128,9 +146,11 @@ class Backbone(nnx.Module):
             return [*maps[1:], self.finish(maps[-1], train).astype(jnp.float32)]
 
     def feature_map(self, pixels: Pixels, train: Train | None = None) -> Map:
+        """Returns the last feature map, before pooling."""
         return self.through(self.stages(), pixels, train)[-1]
 
     def pool(self, x: Map) -> Features:
+        """Reduces a feature map to one vector for each image, as `config.pooling` says."""
         if self.config.pooling == "flatten":  # Channels first, to match features made with PyTorch.
             return x.transpose(0, 3, 1, 2).reshape(len(x), -1)
         return (normalize(x) if self.config.pooling == "unit" else x).mean((1, 2))
@@ -139,18 +159,25 @@ class Backbone(nnx.Module):
         return self.pool(self.feature_map(pixels, train))
 
     def readouts(self, pixels: Pixels) -> tuple[Features, ...]:
-        """From one pass: the `summaries` of up to four depths, and last the feature."""
+        """Returns summaries of up to four intermediate maps, and then the output feature, from one pass.
+
+        `readouts.py` describes the summaries. A backbone that does not implement `stages` returns only its
+        feature.
+        """
         cls = type(self)
         if cls.stages is Backbone.stages:
             return (self(pixels),)
         *maps, finished = self.through(self.stages(), pixels)
-        # Where a subclass has its own way to the feature, the compiler merges what the two passes share.
+        # A subclass that computes its feature in its own way is called again. The compiler merges what the
+        # two passes share.
         usual = cls.__call__ is Backbone.__call__ and cls.feature_map is Backbone.feature_map
-        # The last means often equal the feature. Left out, adapt does worse on birds.
+        # The last map's means often equal the feature. They are kept because `adapt` does worse on birds
+        # without them.
         return (*summaries(evenly_spaced(maps)), self.pool(finished) if usual else self(pixels))
 
     @property
     def dim(self) -> int:
+        """The length of the feature vector."""
         if self.config.pooling != "flatten":
             return self.channels
         size = self.config.image_size
@@ -162,6 +189,7 @@ def _run_stage(index: int, backbone: Backbone, x: Map, train: Train | None) -> M
 
 
 def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    """Parses an entry of `learner_weights`, such as "feat_query:640x640", into its name and shape."""
     if not (match := re.fullmatch(r"(\w+):(\d{1,4}(x\d{1,4})?)", text)):
         raise UserError(f"backbone.learner_weights needs entries such as name:64x64, not {text!r}.")
     return match[1], tuple(map(int, match[2].split("x")))

@@ -23,15 +23,19 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 @dataclasses.dataclass
 class Train:
-    """What one forward pass needs in order to train. Passing `None` instead means inference."""
+    """The context of a forward pass in training. A layer that gets `None` instead runs in inference mode."""
 
     key: PRNGKeyArray
     step: Int[Array, ""] | int = 0
-    groups: int = 1  # BatchNorm takes its statistics within this many runs of consecutive rows.
-    places: Int[Array, " batch"] | None = None  # Groups the rows as if each had been moved to this place.
-    mix: Callable[[Map, int], Map] | None = None  # Manifold mixup: sees the map at each numbered site.
+    groups: int = 1  # BatchNorm normalises this many groups of consecutive rows separately.
+    # For shuffled BatchNorm: row i joins the group that it would be in at the position `places[i]`.
+    places: Int[Array, " batch"] | None = None
+    # For manifold mixup: `mix(x, site)` replaces the map before the first stage (site 0) and after each
+    # stage.
+    mix: Callable[[Map, int], Map] | None = None
 
     def next_key(self) -> PRNGKeyArray:
+        """Returns a new random key, and advances `key` in place."""
         self.key, key = jax.random.split(self.key)
         return key
 
@@ -39,7 +43,10 @@ class Train:
 def rematerialized(
     function: Callable[[Model, Map, Train | None], Map], module: Model, x: Map, train: Train | None
 ) -> Map:
-    """Calls `function`, and has the backward pass call it again with the same random draws."""
+    """Returns `function(module, x, train)`, without keeping its activations for the backward pass.
+
+    The backward pass calls the function again instead, with the same random draws.
+    """
     if train is None:
         return function(module, x, None)
 
@@ -52,6 +59,8 @@ def rematerialized(
 
 
 class Conv(nnx.Module):
+    """A `size` × `size` convolution, padded by half the kernel, with He initialisation by fan-out."""
+
     def __init__(
         self, inputs: int, outputs: int, size: int, *, stride: int = 1, bias: bool = False, rngs: nnx.Rngs
     ):
@@ -66,30 +75,33 @@ class Conv(nnx.Module):
 
 
 class Linear(nnx.Module):
+    """A dense layer with a bias, initialised as in PyTorch."""
+
     def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs):
         self.kernel = nnx.Param(uniform(rngs, (inputs, outputs), inputs))
         self.bias = nnx.Param(uniform(rngs, (outputs,), inputs))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         kernel, bias = self.kernel[...], self.bias[...].astype(x.dtype)
-        if kernel.dtype == jnp.bfloat16:
+        if kernel.dtype == jnp.bfloat16:  # See `with_bfloat16_products`.
             return jnp.matmul(x.astype(kernel.dtype), kernel, preferred_element_type=x.dtype) + bias
         return x @ kernel.astype(x.dtype) + bias
 
 
 def with_bfloat16_products(model: Model) -> Model:
-    """A copy for inference, whose linear layers round their factors and still sum in float32."""
-    for _, layer in nnx.iter_graph(model := nnx.clone(model)):
+    """Returns a copy for inference, whose linear layers multiply in bfloat16 but still sum in float32."""
+    model = nnx.clone(model)
+    for _, layer in nnx.iter_graph(model):
         if isinstance(layer, Linear):
             layer.kernel = nnx.Param(layer.kernel[...].astype(jnp.bfloat16))
     return model
 
 
 class BatchNorm(nnx.Module):
-    """Unlike Flax's, this one tracks the unbiased variance and can normalise sub-batches apart.
+    """Batch normalisation that, unlike Flax's, tracks the unbiased variance and supports groups of rows.
 
-    Under `jit` the statistics span all devices, so groups are what keeps MoCo's keys from sharing
-    statistics with their queries, whatever the number of devices.
+    Under `jit`, a batch's statistics span all devices. MoCo's keys must not share statistics with their
+    queries, so `Train.groups` divides the batch explicitly, in the same way for any number of devices.
     """
 
     momentum = 0.9
@@ -109,17 +121,18 @@ class BatchNorm(nnx.Module):
             gain = self.scale[...] * jax.lax.rsqrt(self.var[...] + self.epsilon)
             return (x * gain + (self.bias[...] - self.mean[...] * gain)).astype(x.dtype)
         rows = x.reshape(len(x), -1, x.shape[-1]).astype(jnp.float32)
-        # Moments are taken for each image and then pooled, so shuffling the groups moves no image.
+        # Moments are taken for each image and then averaged by group, so shuffling the groups moves no image.
         places = jnp.arange(len(x)) if train.places is None else train.places
-        member = jax.nn.one_hot(places * train.groups // len(x), train.groups)
+        member = jax.nn.one_hot(places * train.groups // len(x), train.groups)  # [batch, group]
         moments = moments or Moments.of(x)
-        shares = member.T / member.sum(0)[:, None]
+        shares = member.T / member.sum(0)[:, None]  # [group, batch]. Each row averages one group's images.
         mean, square = jnp.matmul(shares, jnp.stack([moments.mean, moments.square]), precision=HIGHEST)
         var = jnp.maximum(square - jnp.square(mean), 0)
-        count = len(x) * moments.pixels / train.groups
+        count = len(x) * moments.pixels / train.groups  # The values behind each mean and variance.
         for running, value in (self.mean, mean), (self.var, var * count / max(count - 1, 1)):
             running[...] = self.momentum * running[...] + (1 - self.momentum) * value.mean(0)
         gain = self.scale[...] * jax.lax.rsqrt(var + self.epsilon)
+        # Each image takes the gain and the bias of its group.
         gain, bias = jnp.matmul(member, jnp.stack([gain, self.bias[...] - mean * gain]), precision=HIGHEST)
         return (rows * gain[:, None] + bias[:, None]).reshape(x.shape).astype(x.dtype)
 
@@ -131,12 +144,16 @@ def dropout(x: Map, rate: float, train: Train | None) -> Map:
 
 
 def drop_block(x: Map, rate: float, size: int, train: Train | None) -> Map:
-    """DropBlock (Ghiasi et al. 2018): zeroes squares, at a rate that ramps up over 40,000 steps."""
+    """Applies DropBlock (Ghiasi et al. 2018), which zeroes random squares of `size` pixels a side.
+
+    The share that is dropped rises linearly to about `rate` over the first 40,000 steps.
+    """
     if train is None or rate == 0:
         return x
     batch, height, width, channels = x.shape
     size = min(size, height, width)
     rows, columns = height - size + 1, width - size + 1
+    # `gamma` is the probability that a square starts at a given position.
     gamma = rate * jnp.minimum(train.step / 40_000, 1) * height * width / (size**2 * rows * columns)
     seeds = jax.random.bernoulli(train.next_key(), gamma, (batch, rows, columns, channels))
     pad = (size - 1, size - 1)
@@ -147,11 +164,14 @@ def drop_block(x: Map, rate: float, size: int, train: Train | None) -> Map:
 
 
 class ShapesOnly(nnx.Rngs):
-    """For a model whose weights will be loaded. Merely tracing their draws takes a second."""
+    """Random streams for which `uniform` and `normal` return zeros, for a model whose weights will be loaded.
+
+    Even tracing the random draws, without running them, would take a second.
+    """
 
 
 def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], fan_in: int) -> Array:
-    """PyTorch's start for linear layers."""
+    """Draws weights uniformly from ±1/√fan_in, which is PyTorch's initialisation for linear layers."""
     return _draw(rngs, shape, lambda rng: rng.uniform(-1, 1, shape) / math.sqrt(fan_in))
 
 
@@ -160,7 +180,8 @@ def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = 1) -> Array:
 
 
 def _draw(rngs: nnx.Rngs, shape: tuple[int, ...], sample: Callable[[np.random.Generator], Any]) -> Array:
-    # NumPy draws the weights: compiling JAX's samplers for each shape takes ten seconds for a ResNet-12.
+    # NumPy draws the weights, because compiling JAX's samplers for each shape of a ResNet-12 takes ten
+    # seconds.
     def draw(seed: Array) -> np.ndarray:
         return sample(np.random.default_rng(np.asarray(seed))).astype(np.float32)
 

@@ -1,4 +1,4 @@
-"""Feature maps, and XLA's convolution of them."""
+"""Defines the types of feature maps and their moments, and XLA's plain convolution."""
 
 import dataclasses
 
@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 Map = Float[Array, "batch height width channel"]
 Kernel = Float[Array, "size size inputs outputs"]
 
-# Under `with PLAIN(True)` layers are traced for another runtime, which XLA's detours would only slow.
+# Under `with PLAIN(True)`, layers use only their textbook operations. The ONNX export sets this, because the
+# rewrites that are faster under XLA would only slow another runtime down.
 PLAIN = jax.make_user_context(False)
 
 
@@ -29,7 +30,10 @@ class Moments:
 
 
 def xla_convolve(x: Map, kernel: Kernel, stride: int = 1) -> Map:
-    """Padded by half the kernel on every side, which at stride 2 is not XLA's "SAME"."""
+    """Convolves a map that is padded by half the kernel on every side, as in PyTorch.
+
+    At stride 2, this differs from XLA's "SAME" padding.
+    """
     padding = ((len(kernel) // 2,) * 2,) * 2
     layouts = "NHWC", "HWIO", "NHWC"
     return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layouts)

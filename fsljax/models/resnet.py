@@ -14,9 +14,12 @@ from fsljax.models.pooling import overlapping_max_pool
 
 
 class Residual(nnx.Module):
-    """Subclasses supply the branch. The shortcut is a projection wherever the shape changes."""
+    """A residual block, which adds a subclass's `branch` to a shortcut.
 
-    expansion = 1  # How many times as wide the block's output is as its inside.
+    The shortcut is the identity, or a 1×1 convolution with BatchNorm if the block changes the shape.
+    """
+
+    expansion = 1  # The ratio of the block's output channels to its inner channels.
 
     def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
         projects = stride != 1 or inputs != outputs
@@ -34,6 +37,8 @@ class Residual(nnx.Module):
 
 
 class Basic(Residual):
+    """The block of ResNet-18, with two 3×3 convolutions."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
         super().__init__(inputs, outputs, stride, rngs=rngs)
         self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride=stride, rngs=rngs), BatchNorm(outputs)
@@ -45,7 +50,7 @@ class Basic(Residual):
 
 
 class Bottleneck(Residual):
-    """The stride is on the 3×3 convolution, as in torchvision and timm."""
+    """The block of ResNet-50. Its stride is on the 3×3 convolution, as in torchvision and timm."""
 
     expansion = 4
 
@@ -63,8 +68,10 @@ class Bottleneck(Residual):
 
 
 class ResNet(Backbone):
+    """A 7×7 stem and four stages of residual blocks. The stem counts as part of the first stage."""
+
     block: type[Residual]
-    depths: tuple[int, ...]
+    depths: tuple[int, ...]  # The number of blocks in each stage.
     quick_in_bfloat16 = True
 
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
@@ -88,7 +95,8 @@ class ResNet(Backbone):
 
     def _stage(self, index: int, x: Map, train: Train | None) -> Map:
         if index == 0:
-            # The ReLU gives the same after the pooling as before it, for a quarter of the work.
+            # ReLU is monotonic, so applying it after the pooling gives the same result for a quarter of the
+            # work.
             x = jax.nn.relu(overlapping_max_pool(self.bn(self.conv(x), train)))
         for block in self.groups[index]:
             x = block(x, train)

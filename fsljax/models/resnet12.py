@@ -13,6 +13,8 @@ from fsljax.models.pooling import max_pool
 
 
 class Block(nnx.Module):
+    """A residual block of three 3×3 convolutions with leaky ReLUs, followed by 2×2 max-pooling."""
+
     def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs):
         self.conv1, self.bn1 = Conv(inputs, outputs, 3, rngs=rngs), BatchNorm(outputs)
         self.conv2, self.bn2 = Conv(outputs, outputs, 3, rngs=rngs), BatchNorm(outputs)
@@ -23,12 +25,14 @@ class Block(nnx.Module):
         y = jax.nn.leaky_relu(self.bn1(self.conv1(x), train), 0.1)
         y = jax.nn.leaky_relu(self.bn2(self.conv2(y), train), 0.1)
         y = self.bn3(self.conv3(y), train) + self.shortcut_bn(self.shortcut(x), train)
-        # The activation is monotonic, so pooling first gives the same for a quarter of the work.
+        # The activation is monotonic, so pooling first gives the same result for a quarter of the work.
         return jax.nn.leaky_relu(max_pool(y), 0.1)
 
 
 @register("resnet12")
 class ResNet12(Backbone):
+    """A stack of residual blocks, four by default. Dropout follows the first two, and DropBlock the rest."""
+
     quick_in_bfloat16 = True
 
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):

@@ -11,10 +11,12 @@ from fsljax.core.registry import register
 from fsljax.models.backbone import Backbone, BackboneConfig, Stage
 from fsljax.models.layers import BatchNorm, Conv, Map, Train, dropout, rematerialized
 
-STEM = 16
+STEM = 16  # The number of channels that the first convolution gives.
 
 
 class Block(nnx.Module):
+    """A pre-activation residual block: BatchNorm and a ReLU come before each of its two 3×3 convolutions."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
         self.bn1, self.conv1 = BatchNorm(inputs), Conv(inputs, outputs, 3, stride=stride, rngs=rngs)
         self.bn2, self.conv2 = BatchNorm(outputs), Conv(outputs, outputs, 3, rngs=rngs)
@@ -30,6 +32,8 @@ class Block(nnx.Module):
 
 @register("wrn28_10")
 class WideResNet(Backbone):
+    """A 3×3 stem, three stages of four blocks each, and a final BatchNorm and ReLU."""
+
     quick_in_bfloat16 = True
 
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
@@ -56,12 +60,12 @@ class WideResNet(Backbone):
             return block(x, self.config.dropout, train)
 
         for block in self.groups[index]:
-            # The first stage's maps are so large that even one stage's are too many to keep.
-            x = (
-                rematerialized(run, block, x, train)
-                if self.rematerialize and index == 0
-                else run(block, x, train)
-            )
+            # The first stage's maps are so large that recomputing the whole stage at once would still keep
+            # too many, so it is also rematerialised block by block.
+            if self.rematerialize and index == 0:
+                x = rematerialized(run, block, x, train)
+            else:
+                x = run(block, x, train)
         return x
 
     def finish(self, x: Map, train: Train | None) -> Map:

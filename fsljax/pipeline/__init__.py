@@ -1,4 +1,8 @@
-"""A run's stages in order. Those that are finished are not done again."""
+"""Runs the stages of a run in order: pretraining, the foreground search, training and evaluation.
+
+Each stage stores its result in the run's folder. Starting a run again skips the stages that are finished, and
+resumes the one that was interrupted.
+"""
 
 import contextlib
 import dataclasses
@@ -23,27 +27,39 @@ __all__ = ["evaluate_run", "run"]
 
 def run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
     """Trains and evaluates, or resumes doing so. Returns the content of the results file."""
-    config, folder = check_config(config), Run(workdir)
+    config = check_config(config)
+    folder = Run(workdir)
     folder.check_config(config)
     with stages.started(config, folder), contextlib.ExitStack() as held:
         data, backbone, record = stages.open_inputs(config, folder)
-        # Validation keeps to the episodes that the run began with, or its best accuracy would mean nothing.
-        first = folder.config().eval if folder.exists() else config.eval
+        # `eval` may change when a run is resumed. Validation keeps the settings that the run began with,
+        # because accuracies on different episodes could not be compared to choose the best checkpoint.
+        original_eval = folder.config().eval if folder.exists() else config.eval
         held.enter_context(folder.claimed(config, record))
         held.enter_context(preemption.watch())
-        log, objective = held.enter_context(contextlib.closing(MetricsLog(folder.folder))), None
+        log = held.enter_context(contextlib.closing(MetricsLog(folder.folder)))
+        objective = None
         for name, stage in config.stages().items():
             fusion = foreground_stage(config, stage, folder, data, backbone)
-            protocol = validation_protocol(first, stage, data)
+            protocol = validation_protocol(original_eval, stage, data)
             validate = validator(protocol, data, config.precision) if protocol else None
             objective = stages.training_stage(
-                config, name, folder, data["train"], backbone, objective, fusion, validate, log, Clock()
+                config,
+                name,
+                folder,
+                images=data["train"],
+                backbone=backbone,
+                earlier=objective,
+                fusion=fusion,
+                validate=validate,
+                log=log,
+                clock=Clock(),
             )
             backbone = objective.backbone
         with stages.evaluating():
             content = evaluation_stage(config, folder, data, backbone, resuming=True)
         if sharding.is_leader():
-            # The results are written. A cache that stays costs only room.
+            # The results are already written, so a failure to remove the cache only wastes disk space.
             with contextlib.suppress(StorageError), storage.translated("remove", folder.cache):
                 folder.cache.rmtree(missing_ok=True)
         return content
@@ -51,7 +67,8 @@ def run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
 
 def evaluate_run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
     """Restores the run's backbone and evaluates it. Only `eval` and `precision` may differ from the run's."""
-    config, folder = settings.checked(config), Run(workdir)
+    config = settings.checked(config)
+    folder = Run(workdir)
     if changes := differences(dataclasses.replace(folder.config(), precision=config.precision), config):
         raise UserError(f"--mode eval can change only --config.eval and the precision, but {changes}.")
     if not config.data.path:
@@ -60,7 +77,7 @@ def evaluate_run(config: Config, workdir: epath.PathLike) -> dict[str, Any]:
         if names := list(config.stages()):
             backbone, progress = folder.backbone()
             finished = progress.finished and bool(Checkpoints(folder.folder / names[-1]).steps())
-        else:
+        else:  # A run without training stages evaluates its initial weights.
             backbone, finished = first_backbone(config, folder), True
         data = stages.open_data(config, folder)
         folder.check_data(data.describe(config.eval.split))

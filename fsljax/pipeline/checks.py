@@ -1,4 +1,4 @@
-"""Everything about a run that can be found wrong before it trains."""
+"""Checks a run's config and data before training, so that a mistake does not surface hours later."""
 
 import logging
 import math
@@ -22,10 +22,13 @@ logger = logging.getLogger(__name__)
 
 
 def check_config(config: Config) -> Config:
-    """A checked copy."""
-    config, devices, earlier = settings.checked(config), len(sharding.devices()), ObjectiveConfig()
+    """Returns a checked copy of `config`, or raises `UserError` if its settings cannot work together."""
+    config = settings.checked(config)
+    devices = len(sharding.devices())
+    earlier = ObjectiveConfig()  # The objective "none", since the first stage follows no other.
     for name, stage in config.stages().items():
         if stage.batch_size % devices:
+            # The suggested size must divide evenly among the devices, and hold whole episodes.
             unit = math.lcm(devices, math.prod(stage.objective.episode() or ()))
             raise UserError(
                 f"{name}.batch_size is {stage.batch_size}, which {devices} devices cannot share. "
@@ -53,12 +56,15 @@ def check_config(config: Config) -> Config:
 
 
 def check_data(config: Config, data: Benchmark, backbone: Backbone, record: dict[str, Any]) -> None:
-    """`record` is what the run will store as `data.json`."""
+    """Raises `UserError` unless the data and the backbone suit every stage, including its validation.
+
+    `record` is the description of the data that the run will store as `data.json`.
+    """
     if config.eval.image_size:
         backbone.check_size(config.eval.image_size)
     _warn_of_departures(config, data, backbone)
     if config.cos.backbone and config.train.enabled and config.train.foreground == "cos":
-        load_backbone(config.cos.backbone, backbone.config.image_size)
+        load_backbone(config.cos.backbone, backbone.config.image_size)  # Raises if it cannot be loaded.
     protocols = [config.eval]
     for name, stage in config.stages().items():
         check_frozen(backbone, stage.optimizer.frozen_stages)
@@ -66,34 +72,56 @@ def check_data(config: Config, data: Benchmark, backbone: Backbone, record: dict
         if len(images.classes) < 2:
             raise UserError(f"Training needs two classes or more, but {data.name}/train has one.")
         if episode := stage.objective.episode():
+            # Building a sampler raises if the data cannot fill an episode.
             Sampler(images.labels, images.classes, *episode, what=f"{data.name}/train")
         if protocol := validation_protocol(config.eval, stage, data):
             protocols.append(protocol)
         elif stage.validation.every:
             logger.warning("%s has no val split, so %s keeps its last checkpoint.", data.name, name)
     for protocol in protocols:
-        target = Opener(backbone, None, lineage(record) if protocol is config.eval else {}).target(
-            data, protocol
-        )
+        # Only the final evaluation warns of classes that the backbone was trained on.
+        trained_on = lineage(record) if protocol is config.eval else {}
+        target = Opener(backbone, backbone_name=None, trained_on=trained_on).target(data, protocol)
         target.warn_if_seen()
         check_protocol(target.source, protocol, target.base, target.validation)
 
 
 def _warn_of_departures(config: Config, data: Benchmark, backbone: Backbone) -> None:
-    """From the published protocols, where a run would otherwise pass for one of them."""
-    own = {benchmark: preset for preset, benchmark in PUBLISHED.items()}.get(data.dataset.benchmark)
-    if own and config.preset in PUBLISHED and own != config.preset and config.stages():
-        message = "%s is %s, but the preset %s is made for %s. Its own is --config %s:%s."
-        names = data.name, data.dataset.benchmark, config.preset, PUBLISHED[config.preset], config.name, own
-        logger.warning(message, *names)
+    """Warns of departures from the published protocols, so that a run is not mistaken for one of them.
+
+    These are a preset that was made for another benchmark, and images too small to take small crops from.
+    """
+    preset_of = {benchmark: preset for preset, benchmark in PUBLISHED.items()}
+    data_preset = preset_of.get(data.dataset.benchmark)
+    if data_preset and config.preset in PUBLISHED and data_preset != config.preset and config.stages():
+        logger.warning(
+            "%s is %s, but the preset %s is made for %s. Its own is --config %s:%s.",
+            data.name,
+            data.dataset.benchmark,
+            config.preset,
+            PUBLISHED[config.preset],
+            config.name,
+            data_preset,
+        )
     cropping = any(s.augment.crop == "resized" or s.foreground != "none" for s in config.stages().values())
-    if cropping and not data.dataset.synthetic and own != "cifar":  # CIFAR has no larger originals.
+    if cropping and not data.dataset.synthetic and data_preset != "cifar":  # CIFAR has no larger originals.
         warn_if_shrunk(data["train"], backbone.config.image_size)
 
 
 def validation_protocol(test: EvalConfig, stage: TrainConfig, data: Benchmark) -> EvalConfig | None:
-    """Episodes shaped like the test's, with fewer ways if the validation classes are too few."""
+    """Returns the settings of a stage's validation episodes, or None if the stage does not validate.
+
+    The way, the queries and the seed are those of `test`. The way is lowered if there are too few validation
+    classes.
+    """
     if not stage.validation.every or "val" not in data:
         return None
-    own, way = stage.validation, max(min(test.way, len(data["val"].classes)), 2)
-    return EvalConfig((own.method,), "val", way, (own.shot,), test.queries, own.episodes, seed=test.seed)
+    return EvalConfig(
+        methods=(stage.validation.method,),
+        split="val",
+        way=max(min(test.way, len(data["val"].classes)), 2),
+        shots=(stage.validation.shot,),
+        queries=test.queries,
+        episodes=stage.validation.episodes,
+        seed=test.seed,
+    )

@@ -1,4 +1,8 @@
-"""A run's last stage. Nothing is overwritten: other settings or weights get a results file of their own."""
+"""Evaluates a run's backbone, both in the last stage and for validation during training.
+
+Results are never overwritten. Each results file records, under "made_from", the weights and settings that
+gave it, and other weights or settings get a new file.
+"""
 
 import dataclasses
 import json
@@ -32,17 +36,25 @@ logger = logging.getLogger(__name__)
 def evaluation_stage(
     config: Config, folder: Run, data: Benchmark, backbone: Backbone, resuming: bool, finished: bool = True
 ) -> dict[str, Any]:
-    """Only a run that is `resuming` reuses stored results, and keeps features until it ends."""
-    backbone, own = backbone.adjust(config.eval.image_size), folder.config()
+    """Evaluates the backbone, writes the results if they are new, and returns the results file's content.
+
+    With `resuming`, stored results are returned without evaluating again, and features are cached until the
+    run ends, in case it is interrupted. `finished` says whether the backbone's training is complete.
+    """
+    backbone = backbone.adjust(config.eval.image_size)
+    original = folder.config()
+    # The trip through JSON turns tuples into lists, so that the settings compare equal to stored ones.
     asked = json.loads(json.dumps(settings.to_dict(config.eval)))
     made_from = {"weights": weights.fingerprint(backbone), "eval": asked}
-    if code := "".join(parse_method(text).code for text in config.eval.methods):
+    code = "".join(parse_method(text).code for text in config.eval.methods)
+    if code:  # Only a user's own parts have a fingerprint of their code.
         made_from["code"] = code
-    if (dtype := extraction_dtype(config.precision)) != "float32":
+    dtype = extraction_dtype(config.precision)
+    if dtype != "float32":
         made_from["precision"] = dtype
     files = folder.results_files()
-    if not finished or (config.eval, config.precision) != (own.eval, own.precision):
-        next(files)  # `results.json` is for the finished run under its own settings.
+    if not finished or (config.eval, config.precision) != (original.eval, original.precision):
+        next(files)  # Skip `results.json`, which is reserved for the finished run with its original settings.
     file = next(f for f in files if not storage.exists(f) or _made_from(storage.read_json(f)) == made_from)
     stored = sharding.agree(storage.exists(file))
     if stored and resuming:
@@ -52,27 +64,31 @@ def evaluation_stage(
     def stored_bank(backbone: Backbone) -> Features | None:
         return folder.bank(backbone) if sharding.agree(storage.exists(folder.bank_file)) else None
 
-    cache, lineage = folder.cache if resuming else None, training_splits(folder.folder)
     opener = Opener(
         backbone,
-        str(folder.folder),
-        lineage,
-        cache=cache,
+        backbone_name=str(folder.folder),
+        trained_on=training_splits(folder.folder),
+        cache=folder.cache if resuming else None,
         stored_bank=stored_bank,
         precision=config.precision,
     )
     target = opener.target(data, config.eval)
     if target.base:
-        target = dataclasses.replace(target, base=(bank := bank_features(target.base)))
-        # The finished run stores its bank, for evaluation on other data.
-        keep = finished and (config.eval.image_size, config.precision) == (own.eval.image_size, own.precision)
-        if keep and sharding.is_leader() and not storage.exists(folder.bank_file):
+        bank = bank_features(target.base)
+        target = dataclasses.replace(target, base=bank)
+        # A finished run stores the features of its base classes, for later evaluation on other data.
+        unchanged = (
+            config.eval.image_size == original.eval.image_size and config.precision == original.precision
+        )
+        if finished and unchanged and sharding.is_leader() and not storage.exists(folder.bank_file):
             save_features(bank, folder.bank_file)
     content, (outcomes,) = evaluate_targets([target], config.eval)
     add_published(content["results"], config, data.dataset.benchmark)
-    content["made_from"], content["protocol"]["training_seed"] = made_from, config.seed
+    content["made_from"] = made_from
+    content["protocol"]["training_seed"] = config.seed
     assert isinstance(target.source, Extractor)
-    sheet = _matches(target.source, outcomes, config.eval.seed)  # Every host takes part in embedding.
+    # Only the leader writes the picture, but every host must take part in embedding its images.
+    sheet = _picture_of_matches(target.source, outcomes, config.eval.seed)
     if sharding.is_leader() and not stored:
         if sheet:
             storage.write_bytes(file.with_name(f"{file.stem}-soc.png"), sheet)
@@ -83,32 +99,42 @@ def evaluation_stage(
 
 
 def _made_from(content: dict[str, Any]) -> dict[str, Any]:
-    """With today's defaults for the settings that an older file lacks."""
+    """Returns a results file's "made_from", with the current defaults for settings that an old file lacks."""
     made_from = dict(content.get("made_from", {}))
     defaults = json.loads(json.dumps(settings.to_dict(EvalConfig())))
     return made_from | {"eval": defaults | made_from.get("eval", {})}
 
 
-def _matches(source: Extractor, outcomes: Sequence[Outcome], seed: int) -> bytes | None:
-    """Of the first episode, under a method that compares views: each image's best view for its own class."""
+def _picture_of_matches(source: Extractor, outcomes: Sequence[Outcome], seed: int) -> bytes | None:
+    """Returns a PNG of the first episode, which outlines the view of each image that best matches its class.
+
+    The result is None unless a method that compares single views, such as SOC, ran on balanced episodes and
+    can say which view counted most.
+    """
     matching = [o for o in outcomes if o.method.needs.views and not o.method.needs.pixels]
-    if not (balanced := [(o.method, o.episodes) for o in matching if isinstance(o.episodes, Episodes)]):
+    balanced = [(o.method, o.episodes) for o in matching if isinstance(o.episodes, Episodes)]
+    if not balanced:
         return None
     method, episodes = max(balanced, key=lambda pair: pair[1].shot)
     shot = episodes.shot
-    indices = episodes.indices[0, :8, : shot + 3]
+    indices = episodes.indices[0, :8, : shot + 3]  # Up to eight classes, with three queries each.
     rows = source.extract(method.views, indices.ravel(), (seed, 0), method.needs).rows
-    labels, places = np.divmod(np.arange(len(rows)), indices.shape[1])
-    support = places < shot
-    if (views := Fitted(method.learner, rows[support], labels[support])(rows).views) is None:
+    labels, position_in_class = np.divmod(np.arange(len(rows)), indices.shape[1])
+    support = position_in_class < shot
+    fitted = Fitted(method.learner, rows[support], labels[support])
+    views = fitted(rows).views  # The best view of each image for each class.
+    if views is None:
         return None
     boxes = np.asarray(rows.boxes)[np.arange(len(rows)), views[np.arange(len(rows)), labels]]
     return sheets.matches_sheet(source.images, indices, boxes.reshape(*indices.shape, 4), shot)
 
 
 def validator(protocol: EvalConfig, data: Benchmark, precision: Precision) -> Callable[[Backbone], float]:
+    """Returns a function that gives a backbone's mean accuracy on the episodes of `protocol`."""
+
     def validate(backbone: Backbone) -> float:
-        target = Opener(backbone, None, {}, precision=precision).target(data, protocol)
+        opener = Opener(backbone, backbone_name=None, trained_on={}, precision=precision)
+        target = opener.target(data, protocol)
         return float(compare(target.source, protocol, target.base, target.validation)[0].accuracies.mean())
 
     return validate

@@ -1,4 +1,13 @@
-"""The stage that finds the boxes for fusion sampling."""
+"""The stage that finds the object in each training image, before a training stage that samples from it.
+
+The boxes come from COS, from a saliency detector, or from the data's true boxes. `Cos` and `Saliency` have
+the same four methods:
+
+- `inputs` describes what the boxes depend on, so that stale stored boxes are refused.
+- `search` finds the boxes.
+- `fusion` turns them into the boxes and probabilities of fusion sampling (`fsljax.data.batches.Fusion`).
+- `show` writes files with which a person can judge them.
+"""
 
 import dataclasses
 import logging
@@ -27,12 +36,12 @@ from fsljax.runs import Run, load_backbone
 
 logger = logging.getLogger(__name__)
 
-_SALIENCY_CHUNK = 256
+_SALIENCY_CHUNK = 256  # The most images that are searched between two checks for a request to stop.
 
 
 @dataclasses.dataclass
 class Saliency:
-    """One box an image, from the detector that the stage names."""
+    """Finds one box in each image, with the saliency detector that the stage names."""
 
     config: Config
     stage: TrainConfig
@@ -48,7 +57,12 @@ class Saliency:
                 preemption.stop_if_requested()
                 boxes[rows] = saliency_boxes(images.take(rows), self.stage.foreground)
                 advance(len(rows))
-        return ForegroundBoxes(images.names, boxes[:, None], np.ones((len(boxes), 1)), self.inputs(images))
+        return ForegroundBoxes(
+            names=images.names,
+            boxes=boxes[:, None],
+            scores=np.ones((len(boxes), 1)),
+            made_from=self.inputs(images),
+        )
 
     def fusion(self, found: ForegroundBoxes) -> Fusion:
         return fusion_from_single(found.boxes[:, 0], self.stage.foreground_share)
@@ -58,10 +72,14 @@ class Saliency:
 
 
 class Cos:
-    """The best crops of each image, as the stage's backbone or the config's own scorer sees them."""
+    """Finds the best crops of each image with COS.
+
+    The crops are embedded by the backbone in `cos.backbone`, or else by the run's backbone as it is so far.
+    """
 
     def __init__(self, config: Config, stage: TrainConfig, backbone: Backbone):
-        self.cos, self.seed, size = config.cos, config.seed, backbone.config.image_size
+        self.cos, self.seed = config.cos, config.seed
+        size = backbone.config.image_size
         scorer = load_backbone(self.cos.backbone, size) if self.cos.backbone else backbone
         self.scorer = computing_in(training_dtype(config.precision, scorer), scorer)
 
@@ -88,12 +106,18 @@ FINDERS: dict[str, type[Cos | Saliency]] = {"cos": Cos, **dict.fromkeys(DETECTOR
 def foreground_stage(
     config: Config, stage: TrainConfig, folder: Run, data: Benchmark, backbone: Backbone
 ) -> Fusion | None:
+    """Returns the boxes and probabilities of the stage's fusion sampling, or None if it does not use any.
+
+    Boxes that have to be searched for are stored in the run's folder, and a resumed run reads them from
+    there.
+    """
     if stage.foreground == "none":
         return None
-    if stage.foreground not in FINDERS:
+    if stage.foreground not in FINDERS:  # It is "boxes", which come with the data.
         return fusion_from_single(np.asarray(data.with_boxes("train").boxes), stage.foreground_share)
     finder = FINDERS[stage.foreground](config, stage, backbone)
-    images, file = data["train"], folder.folder / stage.foreground / "boxes.npz"
+    images = data["train"]
+    file = folder.folder / stage.foreground / "boxes.npz"
     if sharding.agree(storage.exists(file)):
         logger.info("%s: already done.", stage.foreground)
         return finder.fusion(ForegroundBoxes.load(file, finder.inputs(images)))
@@ -106,7 +130,10 @@ def foreground_stage(
 
 
 def true_boxes(data: Benchmark) -> ImageSet | None:
-    """The training images with their true boxes, if the data has any. Training does not depend on them."""
+    """Returns the training images with their true boxes, or None if the data has no usable ones.
+
+    These boxes only serve to measure COS's, so a broken file gives a warning and does not stop the run.
+    """
     if data["train"].boxes is None and not storage.exists(storage.locate(data.dataset.path) / BOXES_FILE):
         return None
     try:

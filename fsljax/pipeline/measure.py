@@ -1,4 +1,7 @@
-"""Times a sample of some work, to project the whole. With several hosts, all go by the leader's clock."""
+"""Times a sample of some work, so that the time of the whole can be projected.
+
+With several hosts, the leader's clock decides how large a sample is, so that all hosts do the same work.
+"""
 
 import dataclasses
 import math
@@ -11,15 +14,20 @@ import jax
 from fsljax.core import sharding
 from fsljax.training.clock import Clock
 
-SAMPLE_SECONDS = 4.0  # For work whose rate is steady from the start.
-TRAINING_SECONDS = 24.0
+SAMPLE_SECONDS = 4.0  # The duration that `grown` aims for. It suits work whose rate is steady from the start.
+TRAINING_SECONDS = 24.0  # How long `Stopwatch` lets a stage train.
 _FEWEST_STEPS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
+    """The time that some work takes, with compilation counted separately.
+
+    Multiplying a cost scales only `seconds`, because repeated work is compiled once.
+    """
+
     seconds: float = 0
-    compiling: float = 0  # Further seconds, which work that is repeated takes only once.
+    compiling: float = 0  # The seconds spent compiling, which are not included in `seconds`.
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.seconds + other.seconds, self.compiling + other.compiling)
@@ -33,6 +41,7 @@ class Cost:
 
 
 def timed(work: Callable[[], Any]) -> Cost:
+    """Calls `work`, and returns its duration, split into JAX's compilation and the rest."""
     spans = []
 
     def listen(event: str, start: float, end: float, **_: Any) -> None:
@@ -46,14 +55,21 @@ def timed(work: Callable[[], Any]) -> Cost:
         seconds = time.perf_counter() - start
     finally:
         jax.monitoring.unregister_event_time_span_listener(listen)  # type: ignore[arg-type]
-    compiling, reached = 0.0, -math.inf
-    for start, end in sorted(spans):  # Tracing one function can hold the tracing of others.
-        compiling, reached = compiling + max(end - max(start, reached), 0), max(reached, end)
+    # Tracing one function can include the tracing of others, so overlapping spans are counted only once.
+    compiling, counted_until = 0.0, -math.inf
+    for start, end in sorted(spans):
+        compiling += max(end - max(start, counted_until), 0)
+        counted_until = max(counted_until, end)
     return Cost(*sharding.agree([max(seconds - compiling, 0), compiling]))
 
 
 def grown(sample: Callable[[int], Cost], least: int, most: int) -> tuple[Cost, int]:
-    """The cost and size of a sample that takes long enough for its fixed costs not to count, or of all."""
+    """Times ever larger samples until fixed costs are negligible. Returns the last one's cost and size.
+
+    `sample(size)` does the work and returns its cost. The size starts at `least` and never exceeds `most`.
+    The returned compilation time is the longest of any sample, because later samples may reuse compiled
+    programs.
+    """
     size, compiling = min(least, most), 0.0
     while True:
         cost = sample(size)
@@ -64,18 +80,19 @@ def grown(sample: Callable[[int], Cost], least: int, most: int) -> tuple[Cost, i
 
 
 class Stopwatch(Clock):
-    """Ends a training stage once its rate is steady."""
+    """A clock that ends a training stage early, once it has run long enough to measure a steady rate."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._marks: list[tuple[float, float]] = []  # After each step: the time, and that spent on input.
-        self._asking = _FEWEST_STEPS
+        # For each step, the time at its end, and the seconds spent waiting for input until then.
+        self._marks: list[tuple[float, float]] = []
+        self._next_check = _FEWEST_STEPS
 
     def enough(self, steps: int) -> bool:
         self._marks.append((time.perf_counter(), self.spent["input"]))
-        if steps < self._asking:
+        if steps < self._next_check:
             return False
-        self._asking = steps + 1 + steps // 16  # Seldom, since hosts must meet to agree.
+        self._next_check = steps + 1 + steps // 16  # Checks get rarer, because each synchronises the hosts.
         return sharding.agree(self._marks[-1][0] - self._marks[0][0] >= TRAINING_SECONDS)
 
     @property
@@ -83,9 +100,10 @@ class Stopwatch(Clock):
         return len(self._marks)
 
     def rate(self) -> tuple[float, float]:
-        """Seconds a step, and the share of them spent waiting for input.
+        """Returns the seconds that a step takes, and the share of that time spent waiting for input.
 
-        The first quarter is left out. It warms up, and lives on batches that were queued beforehand.
+        The first quarter of the steps is left out, because it warms up and uses batches that were queued in
+        advance.
         """
         steady = self._marks[self.steps // 4 :]
         seconds, waited = (last - first for last, first in zip(steady[-1], steady[0], strict=True))

@@ -1,4 +1,4 @@
-"""Each recipe's published figures, which a run on the same benchmark shows beside its own."""
+"""The published accuracies of each recipe, which a run on the same benchmark shows beside its own."""
 
 from typing import Any
 
@@ -8,11 +8,12 @@ from fsljax.presets import PUBLISHED
 
 _COSOC, _COSOC_CODE = "Luo et al. 2021", "the code of Luo et al. 2021"
 _TCPR, _TCPR_CODE = "Xu et al. 2022", "the code of Xu et al. 2022"
-Figures = dict[str, tuple[float | None, float | None, str]]  # By method: 1-shot, 5-shot, and the source.
+# Maps a method to its 1-shot accuracy, its 5-shot accuracy, and their source.
+Figures = dict[str, tuple[float | None, float | None, str]]
 
 _S2M2: Figures = {"head@reference": (64.63, 83.50, _TCPR), "tcpr@reference": (68.05, 84.51, _TCPR)}
 _S2M2_TIERED: Figures = {"head@reference": (74.87, 87.61, _TCPR), "tcpr@reference": (77.67, 88.89, _TCPR)}
-_FIGURES: dict[str, dict[str, Figures]] = {
+_FIGURES: dict[str, dict[str, Figures]] = {  # The keys are the preset, and then the config's name.
     "paper": {
         "baseline_pp": {"head@reference": (54.23, 76.11, _TCPR), "tcpr@reference": (58.67, 77.31, _TCPR)},
         "cosine": {"proto": (63.89, 80.94, _COSOC_CODE)},
@@ -20,7 +21,8 @@ _FIGURES: dict[str, dict[str, Figures]] = {
         "cosoc": dict.fromkeys(["soc", "soc@reference", "soc:alpha=0.8@reference"], (69.28, 85.16, _COSOC)),
         "deepemd": {"crops:9+deepemd@reference": (68.77, 84.13, "Zhang et al. 2020")},
         "deepemd_grid": {"grid+deepemd": (67.83, 83.14, "Zhang et al. 2020")},
-        "feat": {"feat": (66.78, None, "Ye et al. 2020")},  # Here and below, five shots had their own model.
+        # The 5-shot figures of these two came from separately trained models, so they are left out.
+        "feat": {"feat": (66.78, None, "Ye et al. 2020")},
         "meta_baseline": {"meta-baseline": (63.17, None, "Chen et al. 2021")},
         "inv_equ": {
             "logistic:c=5": (67.28, 84.78, "Rizve et al. 2021, with an augmented support"),
@@ -46,21 +48,29 @@ _FIGURES: dict[str, dict[str, Figures]] = {
 
 
 def add_published(rows: list[dict[str, Any]], config: Config, benchmark: str) -> None:
-    """Only for the preset's own benchmark and model, and the published kind of episode."""
+    """Adds a "published" entry to each row of results that has a published accuracy.
+
+    Nothing is added unless the run has the preset's own benchmark and model, and the standard kind of
+    episode.
+    """
+    # These settings may have any value. The others, such as the way, must have their defaults.
     free = {name: getattr(config.eval, name) for name in ("methods", "shots", "episodes", "repeats", "seed")}
-    usual = config.eval == EvalConfig(**free)
-    if not usual or benchmark != PUBLISHED.get(config.preset):
+    standard_episodes = config.eval == EvalConfig(**free)
+    if not standard_episodes or benchmark != PUBLISHED.get(config.preset):
         return
     figures = _FIGURES.get(config.preset, {}).get(config.name, {})
     if not figures or _model(config) != _model(load_config(f"{config.name}:{config.preset}")):
         return
     for row in rows:
-        one, five, source = figures.get(row["method"], (None, None, ""))
-        if accuracy := {1: one, 5: five}.get(row["shot"]):
+        one_shot, five_shot, source = figures.get(row["method"], (None, None, ""))
+        if accuracy := {1: one_shot, 5: five_shot}.get(row["shot"]):
             row["published"] = {"accuracy": accuracy, "source": source}
 
 
 def _model(config: Config) -> tuple[Any, ...]:
-    """What a figure belongs to. Another seed, batch size or schedule still aims at it."""
+    """Returns the settings that identify the model that a figure was published for.
+
+    The seed, batch size and schedule are left out, because a run that changes them still aims at that figure.
+    """
     stages = [(stage.objective, stage.foreground) for stage in config.stages().values()]
     return config.backbone.name, config.backbone.widths, config.backbone.image_size, config.init, stages

@@ -1,4 +1,8 @@
-"""`--mode check`: a sample of every stage at full size, from which the whole run's needs are projected."""
+"""Rehearses a run for `--mode check`, to project the time, memory and disk space that it will need.
+
+Each stage runs with its real model, image size and batch size, but on a sample of its steps or images, and
+writes to a temporary folder.
+"""
 
 import contextlib
 import copy
@@ -32,12 +36,16 @@ from fsljax.training.objective import Objective
 
 logger = logging.getLogger(__name__)
 
-_NEVER = 2**62
-_HELD = 4  # Checkpoints at most: the best, the last two, and one that is being written.
+_NEVER = 2**62  # An interval, in steps, that no stage reaches.
+_MOST_CHECKPOINTS = 4  # A stage has at most the best, the last two, and one that is being written.
+_LOG_BYTES = 500  # An estimate of the disk space that one logged step takes.
 
 
 def _peak_memory() -> int:
-    """A device's or, on a CPU, the process's. Neither count can be reset, so it is the peak so far."""
+    """Returns the peak bytes in use on the fullest local accelerator or, on a CPU, in this process.
+
+    Neither counter can be reset, so the peak includes all earlier stages.
+    """
     if sharding.on_accelerator():
         return max(
             (device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()
@@ -47,17 +55,21 @@ def _peak_memory() -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Projection:
+    """The projected needs of one stage, which make one row of the table."""
+
     stage: str
     seconds: float
-    work: str
-    disk: float = 0  # Bytes, like `memory`.
-    input_wait: float | None = None
+    work: str  # Describes how much work the stage has, as in "38,400 images".
+    disk: float = 0  # In bytes, as is `memory`.
+    input_wait: float | None = None  # The share of a training step that is spent waiting for input.
     memory: int = dataclasses.field(default_factory=_peak_memory)
 
 
 def rehearse(config: Config, workdir: epath.PathLike) -> list[Projection]:
-    """What a run from the start would need, stage by stage. It changes no run, and leaves no file."""
-    config, folder, start = check_config(config), Run(workdir), time.perf_counter()
+    """Returns what each stage of a new run would need. It changes no existing run, and leaves no file."""
+    config = check_config(config)
+    folder = Run(workdir)
+    start = time.perf_counter()
     folder.check_config(config)
     with stages.started(config, folder), preemption.watch():
         data, backbone, record = stages.open_inputs(config, folder)
@@ -76,16 +88,16 @@ def rehearse(config: Config, workdir: epath.PathLike) -> list[Projection]:
 
 
 def table(rows: list[Projection]) -> str:
-    whole = Projection(
-        "total",
-        sum(r.seconds for r in rows),
-        "",
-        sum(r.disk for r in rows),
-        None,
-        max(r.memory for r in rows),
+    """Formats the projections as a Markdown table, with their total in the last row."""
+    total = Projection(
+        stage="total",
+        seconds=sum(r.seconds for r in rows),
+        work="",
+        disk=sum(r.disk for r in rows),
+        memory=max(r.memory for r in rows),
     )
     cells = [["stage", "projected time", "peak memory", "input wait", "disk", "work"]]
-    for row in (*rows, whole):
+    for row in (*rows, total):
         wait = "" if row.input_wait is None else f"{row.input_wait:.0%}"
         cells.append(
             [row.stage, _duration(row.seconds), _bytes(row.memory), wait, _bytes(row.disk), row.work]
@@ -105,7 +117,11 @@ def _bytes(count: float) -> str:
 
 @contextlib.contextmanager
 def _scratch(run: Run) -> Iterator[Run]:
-    """Where the run will be, or beside it if it is there already. No run ever looks in this folder."""
+    """Creates a temporary run folder, and afterwards removes it and any parents that were made for it.
+
+    It lies inside the folder that the run will have, or beside that folder if the run exists, so that it is
+    on the same storage. No run ever reads it.
+    """
     place = run.folder.parent if run.exists() else run.folder
     scratch = Run(place / sharding.agree(f".check-{uuid.uuid4().hex[:8]}"))
     local = not storage.in_bucket(place)
@@ -133,6 +149,10 @@ def _foreground(
     backbone: Backbone,
     rows: list[Projection],
 ) -> Fusion | None:
+    """Times the search for boxes on a sample, and adds its projection to `rows`.
+
+    It returns the fusion sampling to rehearse training with. A stage that needs no search adds no projection.
+    """
     if stage.foreground not in foreground.FINDERS:
         return foreground.foreground_stage(config, stage, scratch, data, backbone)
     logger.info("%s: on a sample of the images.", stage.foreground)
@@ -141,17 +161,18 @@ def _foreground(
     foreground.true_boxes(data)  # Warns of a broken file.
 
     def sample(count: int) -> Cost:
-        first = images.take(np.arange(count))  # Whole classes, as far as they go.
+        # Images are sorted by class, so all classes of this sample but the last are complete.
+        first = images.take(np.arange(count))
         return timed(lambda: found.append(finder.search(first)))
 
-    cost, count = grown(sample, 4, len(images))
-    # Training takes as long on another image's boxes as on its own.
-    fusion, again = finder.fusion(found[-1]), np.arange(len(images)) % count
-    fusion = Fusion(fusion.boxes[again], fusion.probabilities[again])
+    cost, count = grown(sample, least=4, most=len(images))
+    # The sample's boxes are repeated for all images. Training takes as long on another image's boxes.
+    sampled = finder.fusion(found[-1])
+    repeated = np.arange(len(images)) % count
+    fusion = Fusion(sampled.boxes[repeated], sampled.probabilities[repeated])
     disk = 2 * (fusion.boxes.nbytes + fusion.probabilities.nbytes) + sum(map(len, images.names))
-    rows.append(
-        Projection(stage.foreground, (cost * (len(images) / count)).total, f"{len(images):,} images", disk)
-    )
+    seconds = (cost * (len(images) / count)).total
+    rows.append(Projection(stage.foreground, seconds, f"{len(images):,} images", disk))
     return fusion
 
 
@@ -165,9 +186,13 @@ def _training(
     fusion: Fusion | None,
     rows: list[Projection],
 ) -> Objective:
-    stage, clock, validation = config.stages()[name], Stopwatch(), Cost()
-    steps, protocol = stage.length(len(data["train"])), validation_protocol(config.eval, stage, data)
-    once = copy.deepcopy(config)  # Validates and saves at the last step alone.
+    """Times the first steps of a stage, adds its projections to `rows`, and returns its objective."""
+    stage = config.stages()[name]
+    clock = Stopwatch()
+    validation = Cost()  # The projected cost of one validation, which `validate` sets.
+    steps = stage.length(len(data["train"]))
+    protocol = validation_protocol(config.eval, stage, data)
+    once = copy.deepcopy(config)  # This copy validates and saves only at the last step.
     once.runtime.checkpoint_every = once.stages()[name].validation.every = _NEVER
     once.runtime.profile = False
 
@@ -181,20 +206,32 @@ def _training(
 
     start = time.perf_counter()
     with contextlib.closing(MetricsLog(scratch.folder)) as log:
-        inputs = data["train"], backbone, earlier, fusion, validate if protocol else None
-        objective = stages.training_stage(once, name, scratch, *inputs, log, clock)
-    # This has compiled, started the input, saved and restored, as the stage itself will.
+        objective = stages.training_stage(
+            once,
+            name,
+            scratch,
+            images=data["train"],
+            backbone=backbone,
+            earlier=earlier,
+            fusion=fusion,
+            validate=validate if protocol else None,
+            log=log,
+            clock=clock,
+        )
+    # This time includes the real stage's fixed costs: compiling, starting the input, one save and a restore.
     rehearsed = time.perf_counter() - start - clock.spent["validation"]
 
     step, input_wait = clock.rate()
+    # The real stage validates at these steps. It saves at each of them, and at every checkpoint interval.
     validated = {*range(stage.validation.every, steps, stage.validation.every), steps} if protocol else set()
-    saves = len(
-        {*range(config.runtime.checkpoint_every, steps, config.runtime.checkpoint_every), steps} | validated
-    )
-    # Writing holds training up only if it outlasts the steps between two saves.
+    checkpointed = {*range(config.runtime.checkpoint_every, steps, config.runtime.checkpoint_every), steps}
+    saves = len(checkpointed | validated)
+    # A checkpoint is written in the background, so writing delays training only if it outlasts the steps
+    # between two saves.
     save = clock.spent["copy"] + max(clock.spent["write"] - step * steps / saves, 0)
     seconds = rehearsed + step * (steps - clock.steps) + save * (saves - 1)
-    disk = size_on_disk(scratch.folder / name) * min(saves, _HELD) + 500 * steps / config.runtime.log_every
+    checkpoint_bytes = size_on_disk(scratch.folder / name) * min(saves, _MOST_CHECKPOINTS)
+    disk = checkpoint_bytes + _LOG_BYTES * steps / config.runtime.log_every
     work = f"{steps:,} steps of {step:.3g} s; {saves:,} × save of {clock.spent['write']:.2g} s"
     rows.append(Projection(name, seconds, work, disk, input_wait))
     if validated:
@@ -206,6 +243,7 @@ def _training(
 def _evaluation(
     config: Config, scratch: Run, data: Benchmark, backbone: Backbone, rows: list[Projection]
 ) -> None:
+    """Times the final evaluation on a sample, and adds its projection to `rows`."""
     logger.info("eval: on a sample of the images and episodes.")
     protocol = config.eval
     with stages.evaluating():

@@ -1,4 +1,4 @@
-"""What a validation or an evaluation will cost, from a sample of its images and of its episodes."""
+"""Projects the cost of a validation or an evaluation from a sample of its images and episodes."""
 
 import dataclasses
 import math
@@ -19,30 +19,39 @@ from fsljax.pipeline.measure import Cost, grown, timed
 def project_evaluation(
     protocol: EvalConfig, data: Benchmark, backbone: Backbone, cache: epath.Path, precision: Precision
 ) -> tuple[Cost, float, float]:
-    """Its cost, the bytes of its features, and the first method's accuracy on the sample.
+    """Returns the projected cost, the projected bytes of features, and the first method's sample accuracy.
 
-    The same comparison is made twice. The second finds its features in `cache`, so embedding is the
-    difference between them.
+    Embedding and scoring are projected separately. To time embedding, the same comparison runs twice. The
+    second run finds its features in `cache`, so the difference between the two is the time spent embedding.
     """
-    target = Opener(backbone, None, {}).target(data, protocol)
+    target = Opener(backbone, backbone_name=None, trained_on={}).target(data, protocol)
     assert isinstance(target.source, Extractor)
-    images, each = target.source.images, max(protocol.shots) + protocol.queries
-    once, accuracies = dataclasses.replace(protocol, repeats=1, disjoint=False), []
+    images = target.source.images
+    per_class = max(protocol.shots) + protocol.queries  # The images that an episode takes from a class.
+    once = dataclasses.replace(protocol, repeats=1, disjoint=False)
+    accuracies: list[float] = []
 
     def part(whole: object, classes: int, rows: int, name: str) -> Extractor | None:
-        """The first images of the first classes, without copies, which cannot share an episode."""
+        """Returns an extractor for the first `rows` images of each of the first `classes` classes.
+
+        Duplicate images are left out, because they cannot share an episode.
+        """
         if not isinstance(whole, Extractor):
             return None
         distinct = np.sort(np.unique(np.asarray(whole.images.digests), return_index=True)[1])
         labels = whole.images.labels[distinct]
-        chosen = distinct[(labels < classes) & (np.arange(len(labels)) - labels.searchsorted(labels) < rows)]
+        position_in_class = np.arange(len(labels)) - labels.searchsorted(labels)
+        chosen = distinct[(labels < classes) & (position_in_class < rows)]
         sampled = whole.images.take(chosen)
         return Extractor(backbone, sampled, f"a sample of {whole.name}", cache / name, precision)
 
     def sample(size: int) -> list[Extractor | None]:
-        """About `size` episodes' worth of images, from more classes or else from more of each."""
+        """Returns samples of the evaluated, base and validation images, of about `size` episodes each.
+
+        A larger sample takes more classes, and once it has all of them, more images of each.
+        """
         classes = min(size * protocol.way, len(images.classes))
-        rows = each * size * protocol.way // classes
+        rows = per_class * size * protocol.way // classes
         return [
             part(whole, classes, rows, str(size)) for whole in (target.source, target.base, target.validation)
         ]
@@ -54,23 +63,25 @@ def project_evaluation(
         return timed(lambda: accuracies.append(compare(source, short, base, validation)[0].accuracies.mean()))
 
     def embed(size: int) -> Cost:
-        episodes = 1 if size == 1 else 4 * size  # Enough to meet nearly every image.
+        episodes = 1 if size == 1 else 4 * size  # These draw nearly every image of the sample.
         cold, warm = run(size, episodes), run(size, episodes)
         return Cost(max(cold.seconds - warm.seconds, 0), cold.compiling)
 
-    embedded, size = grown(embed, 1, math.ceil(len(images) / (protocol.way * each)))
-    scored, episodes = grown(lambda episodes: run(1, episodes), 2, protocol.episodes)
+    embedded, size = grown(embed, least=1, most=math.ceil(len(images) / (protocol.way * per_class)))
+    scored, episodes = grown(lambda episodes: run(1, episodes), least=2, most=protocol.episodes)
 
-    # Only the images that some episode draws are embedded. The bank is taken to cost as much an image.
+    # Only the images that some episode draws are embedded. On average, d draws from n images hit
+    # n(1 - exp(-d/n)) of them. A base or validation image is assumed to cost as much as an evaluated one.
     draws = protocol.episodes * protocol.way * sum(shot + protocol.queries for shot in protocol.shots)
     wanted = len(images) * -math.expm1(-draws / len(images)) * protocol.repeats
     wanted += sum(len(other.labels) for other in (target.base, target.validation) if other)
-    share = wanted / sum(len(each.labels) for each in sample(size) if each)
-    cost = embedded * share + Cost(scored.seconds * protocol.episodes * protocol.repeats / episodes)
-    return cost, size_on_disk(cache / str(size)) * share, float(accuracies[-1])
+    scale = wanted / sum(len(source.labels) for source in sample(size) if source)
+    cost = embedded * scale + Cost(scored.seconds * protocol.episodes * protocol.repeats / episodes)
+    return cost, size_on_disk(cache / str(size)) * scale, float(accuracies[-1])
 
 
 def size_on_disk(folder: epath.Path) -> int:
+    """Returns the bytes of all files in `folder` and its subfolders."""
     folders, files = storage.entries(folder)
     with storage.translated("measure", folder):
         own = sum((folder / name).stat().length for name in files)

@@ -1,4 +1,4 @@
-"""What a run and its rehearsal share: opening its inputs, and one training stage."""
+"""The steps that a run shares with its rehearsal (`--mode check`): opening the inputs, and training."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def started(config: Config, folder: Run) -> Iterator[None]:
-    """Says what runs where. JAX uses the config's compilation cache until the end, and then its own again."""
+    """Logs the run's preset, data, devices and folder, and uses its compilation cache within the block."""
     synthetic = " (synthetic)" if config.data.path.partition(":")[0] == "scenes" else ""
     logger.info("Preset:  %s:%s\nData:    %s%s", config.name, config.preset, config.data.path, synthetic)
     logger.info("Devices: %s\nFolder:  %s", sharding.describe(), folder.folder)
@@ -41,6 +41,7 @@ def started(config: Config, folder: Run) -> Iterator[None]:
 
 
 def open_data(config: Config, folder: Run) -> Benchmark:
+    """Opens the run's data, and splits it by class if it has no splits. A resumed run keeps its splits."""
     data = Benchmark(config.data, resuming=folder.exists())
     splits = folder.data()["splits"] if folder.exists() else {}
     if data.unsplit:
@@ -49,15 +50,20 @@ def open_data(config: Config, folder: Run) -> Benchmark:
             data.use_split(stored)
         else:
             data.split_by_class(config.eval.way)
-    elif splits:  # A split that has appeared since the run began would change how it validates.
+    elif splits:  # Ignore a split that was added since the run began, because it would change validation.
         known = {name: images for name, images in data.dataset.splits.items() if name in splits}
         data.dataset = dataclasses.replace(data.dataset, splits=known)
     return data
 
 
 def open_inputs(config: Config, folder: Run) -> tuple[Benchmark, Backbone, dict[str, Any]]:
-    """The checked data and first backbone, and what the run stores as `data.json`."""
-    data, backbone = open_data(config, folder), first_backbone(config, folder)
+    """Opens and checks the inputs. Returns the data, the initial backbone and the content of `data.json`.
+
+    This updates `config` in place, with the data's resolved path and, for a new run, the architecture of the
+    initial weights.
+    """
+    data = open_data(config, folder)
+    backbone = first_backbone(config, folder)
     if config.init and not folder.exists():
         config.backbone = backbone.config  # The run records the architecture that it really has.
     config.data.path = data.dataset.path
@@ -78,12 +84,18 @@ def training_stage(
     log: MetricsLog,
     clock: Clock,
 ) -> Objective:
-    """The trained objective, as it was at the kept checkpoint."""
-    stage, seed = config.stages()[name], (2 * config.seed + (name == "train")) % 2**31
+    """Runs or resumes the stage `name`, and returns its objective with the weights of the kept checkpoint.
+
+    `earlier` is the objective of the previous stage, if there was one.
+    """
+    stage = config.stages()[name]
+    # The two stages get different seeds, so that they do not draw the same batches.
+    seed = (2 * config.seed + (1 if name == "train" else 0)) % 2**31
     if stage.from_scratch:
         backbone = build_backbone(backbone.config, config.seed)
-    # Random weights and COS's probabilities are left out. They follow from the rest, but another device or
-    # version of JAX rounds them differently.
+    # A checkpoint is resumed only if these fingerprints match. Random initial weights and COS's probabilities
+    # are left out: they follow from the other inputs, but another device or version of JAX rounds them
+    # differently.
     made_from = {"data": survey.fingerprint(images), "code": code_fingerprint(stage.objective)}
     if (earlier or config.init) and not stage.from_scratch:
         made_from["weights"] = weights.fingerprint(backbone)
@@ -91,13 +103,33 @@ def training_stage(
         made_from["COS boxes"] = storage.checksum(fusion.boxes)
     elif fusion:
         made_from["boxes"] = fusion.fingerprint()
+    # Step n folds n into the same key, so the objective's initial weights use a number that no step reaches.
     rngs = nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**31 - 1))
-    setup = Setup(backbone, len(images.classes), len(images), stage.augment, rngs, earlier)
+    setup = Setup(
+        backbone=backbone,
+        classes=len(images.classes),
+        images=len(images),
+        augment=stage.augment,
+        rngs=rngs,
+        earlier=earlier,
+    )
     objective = stage.objective.build(setup)
-    inputs = images, seed, made_from, fusion, validate, config.precision, config.runtime
-    train(objective, Stage(name, folder.folder, stage, *inputs), log, clock)
+    inputs = Stage(
+        name=name,
+        run=folder.folder,
+        config=stage,
+        images=images,
+        seed=seed,
+        made_from=made_from,
+        fusion=fusion,
+        validate=validate,
+        precision=config.precision,
+        runtime=config.runtime,
+    )
+    train(objective, inputs, log, clock)
     return objective
 
 
 def evaluating() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which running out of memory raises a `UserError` with advice for evaluation."""
     return memory.fitting("eval", "Lower --config.eval.image_size, or ask for fewer --config.eval.methods.")

@@ -20,15 +20,16 @@ logger = logging.getLogger(__name__)
 
 
 class CompiledStep(NamedTuple):
-    """`run(leaves, n, inputs)` crops and trains, and returns the new leaves, n + 1 and the metrics.
+    """A compiled training step, and the feed that supplies its inputs.
 
-    The state is passed as a flat list, and the step's number stays on the device. Flattening the state and
-    sending a number at each step would take longer than a small network's step does.
+    `run(leaves, n, inputs)` crops the batch and trains on it. It returns the new leaves, n + 1 and the
+    metrics. `leaves` is the `State` as a flat list, and the step's number `n` stays on the device, because
+    flattening the state and sending a number at each step would take longer than a small network's step does.
     """
 
     run: jax.stages.Compiled
     feed: Feed
-    rematerialized: bool
+    rematerialized: bool  # Whether the backward pass recomputes activations, to save memory.
 
 
 def compile_to_fit(
@@ -39,9 +40,13 @@ def compile_to_fit(
     steps: int,
     runtime: RuntimeConfig,
 ) -> CompiledStep:
-    """Moves the images off the device if the step needs their room, and rematerialises if it needs more.
+    """Returns the first compiled step that fits in memory, or raises `UserError` if none does.
 
-    `make_step` is told whether to rematerialise, and `steps` is how many steps are left.
+    It tries each placement of the images, fastest first, which moves them off the device if the step needs
+    their room. As a last resort it also rematerialises: the backward pass recomputes activations instead of
+    keeping them.
+
+    `make_step` is told whether to rematerialise, and `steps` is the number of steps that are left.
     """
     canvases, limit = planner.canvases(), sharding.device_memory()
     places = placements(canvases, steps * planner.stage.batch_size, runtime.images)
@@ -54,7 +59,8 @@ def compile_to_fit(
             if rematerialize or not memory.is_exhausted(error):
                 raise
             continue
-        if (needed := memory.needed_by(run)) <= limit:
+        needed = memory.needed_by(run)
+        if needed <= limit:
             if rematerialize:
                 logger.info("%s: recomputing activations in the backward pass, to fit in memory.", name)
             return CompiledStep(run, feed, rematerialize)
@@ -62,6 +68,7 @@ def compile_to_fit(
 
 
 def _compile(step: Step, state: State, feed: Feed) -> jax.stages.Compiled:
+    """Compiles cropping and training as one program, which overwrites the state that it is given."""
     leaves, structure = jax.tree.flatten(state)
 
     def run(leaves: list[Array], n: Int[Array, ""], inputs: Inputs) -> tuple[list[Array], Array, Metrics]:

@@ -1,4 +1,4 @@
-"""The training loop, for every objective."""
+"""The training loop, which all objectives share. It also logs, validates, saves checkpoints and resumes."""
 
 import contextlib
 import dataclasses
@@ -32,32 +32,41 @@ from fsljax.weights.checkpoint import Checkpoints, Progress
 
 logger = logging.getLogger(__name__)
 
-_PROFILED = range(5, 15)  # Steps since this start. The first ones compile and fill the input queue.
+# The steps that are profiled, counted from the start or resumption. Earlier ones warm up and fill the input
+# queue.
+_PROFILED = range(5, 15)
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    name: str
-    run: epath.Path
+    """Everything that the loop needs to train one stage, apart from the objective."""
+
+    name: str  # "pretrain" or "train", which is also the name of the folder of its checkpoints.
+    run: epath.Path  # The run's folder.
     config: TrainConfig
     images: ImageSet
     seed: int
-    made_from: dict[str, Any]  # Fingerprints of its inputs. A checkpoint made from others is refused.
-    fusion: Fusion | None = None
-    validate: Callable[[Backbone], float] | None = None
+    made_from: dict[str, Any]  # Fingerprints of the inputs. A checkpoint made from other inputs is refused.
+    fusion: Fusion | None = None  # The foreground boxes to sample from, if there are any.
+    validate: Callable[[Backbone], float] | None = None  # Returns a backbone's validation accuracy.
     precision: Precision = "auto"
     runtime: RuntimeConfig = dataclasses.field(default_factory=RuntimeConfig)
 
 
 def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> None:
-    """Trains, or goes on from the last checkpoint, and leaves `objective` as it was at the kept one."""
+    """Trains `objective` in place, resuming from the stage's last checkpoint if there is one.
+
+    Afterwards `objective` has the weights of the kept checkpoint. That is the best on validation, or the last
+    if the stage does not validate or `validation.keep` is "last".
+    """
     checkpoints = Checkpoints(stage.run / stage.name)
     state, progress = _starting_point(objective, stage, checkpoints)
     if progress.finished:
         logger.info("%s: already done.", stage.name)
     else:
         stage = dataclasses.replace(stage, precision=_precision(objective, stage, progress))
-        progress.made_from = progress.made_from | {"precision": (dtype := extraction_dtype(stage.precision))}
+        dtype = extraction_dtype(stage.precision)
+        progress.made_from = progress.made_from | {"precision": dtype}
         what = f"{stage.config.objective.name} in {dtype}"
         logger.info("%s: %s, from step %d to %d.", stage.name, what, progress.step, progress.steps)
         log.begin(stage.name, progress.step)
@@ -70,16 +79,16 @@ def train(objective: Objective, stage: Stage, log: MetricsLog, clock: Clock) -> 
 
 
 def _starting_point(objective: Objective, stage: Stage, checkpoints: Checkpoints) -> tuple[State, Progress]:
-    """Returns the newest sound checkpoint, or else the state before the first step."""
-    first, finished = sharding.replicate(first_state(objective, stage.config.optimizer)), False
+    """Returns the state and progress of the newest undamaged checkpoint, or else of a new stage."""
+    first = sharding.replicate(first_state(objective, stage.config.optimizer))
+    finished = False  # Whether any checkpoint that was tried, even a damaged one, had finished the stage.
 
     def resume(at: int) -> tuple[State, Progress]:
         nonlocal finished
         progress = checkpoints.progress(at)
-        stored = stage.made_from | progress.made_from
-        if changed := [
-            name for name, now in stage.made_from.items() if not same_fingerprint(stored[name], now)
-        ]:
+        stored = stage.made_from | progress.made_from  # An input that was not recorded counts as unchanged.
+        changed = [name for name, now in stage.made_from.items() if not same_fingerprint(stored[name], now)]
+        if changed:
             raise UserError(
                 f"{checkpoints.folder} was trained from other {' and '.join(changed)} than this run now has. "
                 "Use another --workdir, or move that folder away to train it again."
@@ -87,22 +96,24 @@ def _starting_point(objective: Objective, stage: Stage, checkpoints: Checkpoints
         finished |= progress.finished
         state = checkpoints.restore(at, first)
         try:
-            if progress.kept_step != at:
+            if progress.kept_step != at:  # Check now that the kept checkpoint can be read at the end.
                 checkpoints.restore(progress.kept_step, first)
         except DamagedFile as error:
-            if finished:  # Later stages and results rest on it, so no other may take its place.
+            if finished:  # Later stages and results depend on the kept checkpoint, so none may replace it.
                 raise
             logger.warning("%s It was the best so far. Choosing the best afresh, from step %d on.", error, at)
             progress.kept_step, progress.best_accuracy = at, None
         return state, progress
 
     steps = stage.config.length(len(stage.images))
-    fresh = Progress(dataclasses.asdict(objective.backbone.config), stage.made_from, steps)
+    fresh = Progress(
+        backbone=dataclasses.asdict(objective.backbone.config), made_from=stage.made_from, steps=steps
+    )
     return checkpoints.newest(resume) or (first, fresh)
 
 
 def _precision(objective: Objective, stage: Stage, progress: Progress) -> Precision:
-    """Resolves "auto" on a CPU. A resumed stage keeps the type that it began in, on whatever CPU."""
+    """Resolves "auto" on a CPU. A resumed stage keeps the type that it began in, even on another CPU."""
     if stage.precision != "auto" or sharding.on_accelerator():
         return stage.precision
     if progress.step:
@@ -112,6 +123,7 @@ def _precision(objective: Objective, stage: Stage, progress: Progress) -> Precis
 
 
 def compile_stage(objective: Objective, stage: Stage, state: State, steps_left: int) -> CompiledStep:
+    """Compiles the stage's training step, and chooses where its images are kept so that it fits in memory."""
     config, steps = stage.config, stage.config.length(len(stage.images))
     return compile_to_fit(
         stage.name,
@@ -133,6 +145,10 @@ def _run(
     log: MetricsLog,
     clock: Clock,
 ) -> State:
+    """Takes the stage's remaining steps, and returns the last state. It updates `progress` in place.
+
+    If a signal asks the run to stop, it saves a checkpoint and raises `Preempted`.
+    """
     config, runtime, start = stage.config, stage.runtime, progress.step
 
     def check_finite(n: int, tree: Any) -> None:
@@ -144,8 +160,12 @@ def _run(
         progress_bar(stage.name, progress.steps, "steps", start) as advance,
         contextlib.ExitStack() as profiling,
     ):
-        n, note, previous, last = start, "", None, False
-        (leaves, structure), counter = jax.tree.flatten(state), sharding.replicate(np.int32(start))
+        n = start  # The number of the step that is under way, counted from 1.
+        note = ""  # The text beside the progress bar.
+        loss = None
+        last = False
+        leaves, structure = jax.tree.flatten(state)
+        counter = sharding.replicate(np.int32(start))  # The number of finished steps, on the devices.
         clock.start()
         while not last:
             n += 1
@@ -156,12 +176,14 @@ def _run(
             with clock.timing("input"):
                 inputs = next(all_inputs)
             leaves, counter, metrics = step.run(leaves, counter, inputs)
-            # Reading the loss one step late keeps the device busy meanwhile.
-            check_finite(n - 1, previous)
-            previous, last = metrics["loss"], clock.enough(n - start) or n == progress.steps
+            # Reading a loss waits for its step. Checking the previous step's loss keeps the device busy
+            # meanwhile.
+            check_finite(n - 1, loss)
+            loss = metrics["loss"]
+            last = clock.enough(n - start) or n == progress.steps
 
             if last or n % runtime.log_every == 0:
-                check_finite(n, previous)
+                check_finite(n, loss)
                 figures = {name: float(value) for name, value in metrics.items()}
                 log.write(n, figures | clock.lap(n - start, config.batch_size))
                 note = f"loss {figures['loss']:.3f}"
@@ -171,12 +193,15 @@ def _run(
             validating = stage.validate and (last or n % config.validation.every == 0)
             stopping = preemption.requested()
             if last or validating or stopping or n % runtime.checkpoint_every == 0:
-                check_finite(n, previous)
+                check_finite(n, loss)
                 state = structure.unflatten(leaves)
                 with clock.timing("copy"):
-                    # A copy on the host, since the next step reuses these buffers while it is being written.
-                    check_finite(n, snapshot := jax.tree.map(np.array, state))
-                before, accuracy = dataclasses.replace(progress), None
+                    # The checkpoint is written in the background while the next step reuses the state's
+                    # buffers, so it needs a copy on the host.
+                    snapshot = jax.tree.map(np.array, state)
+                    check_finite(n, snapshot)
+                before = dataclasses.replace(progress)  # A copy, because `_record` changes `progress`.
+                accuracy = None
                 if validating:
                     nnx.update(objective, state.params, state.rest)
                     with clock.timing("validation"):
@@ -203,6 +228,7 @@ def _validate(stage: Stage, backbone: Backbone, n: int, log: MetricsLog) -> floa
 
 
 def _record(progress: Progress, n: int, accuracy: float | None, keep: str) -> None:
+    """Advances `progress` to step `n`, and updates its best accuracy and its kept step."""
     progress.step = n
     if accuracy is not None and (progress.best_accuracy is None or accuracy > progress.best_accuracy):
         progress.best_accuracy, progress.kept_step = accuracy, n
@@ -211,6 +237,7 @@ def _record(progress: Progress, n: int, accuracy: float | None, keep: str) -> No
 
 
 def _diverged(name: str, n: int, checkpoints: Checkpoints) -> UserError:
+    """Returns the error to raise when the loss or the weights are no longer finite."""
     checkpoints.wait()
     steps = checkpoints.steps()
     kept = f"The last good checkpoint, of step {steps[0]}, is kept" if steps else "No checkpoint was written"

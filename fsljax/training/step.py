@@ -1,4 +1,4 @@
-"""The optimiser, and the one training step."""
+"""Builds the optimiser, and the training step that all objectives share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,17 +20,21 @@ from fsljax.training.objective import TRAINED, Metrics, Objective
 
 
 class State(NamedTuple):
-    params: nnx.State
-    rest: nnx.State  # BatchNorm's statistics, queues, memories and frozen networks.
-    optimizer: Any
+    """The arrays that a training step takes and returns, and that a checkpoint stores."""
+
+    params: nnx.State  # The weights that the optimiser trains.
+    rest: nnx.State  # All other variables: BatchNorm's statistics, queues, memories and frozen weights.
+    optimizer: Any  # Optax's state, such as the momentum.
 
 
 Step = Callable[[State, Batch, Int[Array, ""]], tuple[State, Metrics]]
 
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """Returns the learning rate as a function of the step: any linear warm-up, then the chosen schedule."""
     rate, warmup = config.learning_rate, min(config.warmup_steps, steps - 1)
     drops = [round(at * steps) for at in config.milestones]
+    # These schedules count steps from the end of the warm-up, but milestones count from the stage's start.
     main = {
         "cosine": optax.cosine_decay_schedule(rate, steps - warmup),
         "constant": optax.constant_schedule(rate),
@@ -40,6 +44,7 @@ def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
 
 
 def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """Returns the optimiser. AdamW decouples weight decay, and the others add it to the gradient."""
     if config.name == "adamw":
         return optax.adamw(schedule, weight_decay=config.weight_decay)
     descent = (
@@ -51,6 +56,7 @@ def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.G
 
 
 def _in_head(path: tuple[Any, ...]) -> bool:
+    """Returns whether the weight at `path` belongs to a head or a learner, and so gets `head_factor`."""
     return path[0].key != "backbone" or path[1].key == "learner_weights"
 
 
@@ -62,20 +68,27 @@ def make_step(
     precision: Precision,
     rematerialize: bool = False,
 ) -> Step:
-    """Returns the pure function `step(state, batch, n)`. Its randomness comes from the seed and n alone."""
+    """Returns the pure function `step(state, batch, n)`, which gives the new state and the metrics.
+
+    Its randomness depends only on the seed and the step's number `n`, so a resumed run repeats exactly. With
+    `rematerialize`, the backward pass recomputes the backbone's activations, to save memory.
+    """
     schedule = make_schedule(config, steps)
     optimizer = make_optimizer(config, schedule)
-    computing = at_rest(nnx.clone(objective))
-    for _, module in nnx.iter_graph(computing):
+    # These settings apply only within the step, so they are made on a copy of the objective.
+    template = at_rest(nnx.clone(objective))
+    for _, module in nnx.iter_graph(template):
         if isinstance(module, Backbone):
             module.dtype = extraction_dtype(precision)
             module.frozen_stages, module.rematerialize = config.frozen_stages, rematerialize
-    graph, trained = nnx.graphdef(computing), _trained(objective, config)
+    graph = nnx.graphdef(template)
+    trained = _trained(objective, config)
 
     def step(state: State, batch: Batch, n: Int[Array, ""]) -> tuple[State, Metrics]:
         def loss(params: nnx.State) -> tuple[Array, tuple[Metrics, nnx.State]]:
             model = nnx.merge(graph, params, state.rest, copy=True)
-            train, exact = Train(jax.random.fold_in(jax.random.key(seed), n), n), precision == "float32"
+            train = Train(key=jax.random.fold_in(jax.random.key(seed), n), step=n)
+            exact = precision == "float32"
             with jax.default_matmul_precision("highest" if exact else None), in_mode(model, train):
                 metrics = model(batch, train)
             return metrics["loss"], (metrics, nnx.state(model, nnx.Not(trained)))
@@ -101,5 +114,6 @@ def first_state(objective: Objective, config: OptimizerConfig) -> State:
 
 
 def _trained(objective: Objective, config: OptimizerConfig) -> nnx.filterlib.Filter:
+    """Returns a filter that selects the weights to train, leaving out frozen networks and frozen stages."""
     frozen = {("backbone", *path) for path in stage_weights(objective.backbone, config.frozen_stages)}
     return nnx.All(TRAINED, lambda path, _: path not in frozen)

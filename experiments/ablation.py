@@ -1,9 +1,9 @@
 """COSOC, Table 1 and Figure 5: the cosine classifier (CC) with and without fine-tuning from Exemplar (FT),
 COS and SOC, and its curves with and without COS. The foreground rows are left out if there are no boxes."""
 
-from experiments.figures import accuracy_plot, compared, final_errors
-from experiments.study import Argv, Scores, Study, flags, launch
-from experiments.variants import cos_from_scratch, finetuned
+from experiments.common.figures import accuracy_plot, compared, final_errors
+from experiments.common.study import Argv, Scores, Study, flags, launch
+from experiments.common.variants import cos_from_scratch, finetuned
 
 
 def main(argv: Argv = None) -> None:

@@ -1,7 +1,7 @@
 """COSOC, Figure 12: SOC's β at the smallest shot, and its α at the largest with β at 0.8."""
 
-from experiments.figures import compared, panels
-from experiments.study import Argv, Study, flags, launch
+from experiments.common.figures import compared, panels
+from experiments.common.study import Argv, Study, flags, launch
 from fsljax.evaluation import mean_and_interval
 
 VALUES = (0.2, 0.4, 0.6, 0.8, 0.9, 1.0)

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special
 
-from experiments.figures import interval, panels, table
-from experiments.study import Argv, Study, count, flags, launch
+from experiments.common.figures import interval, panels, table
+from experiments.common.study import Argv, Study, count, flags, launch
 from fsljax.data.episodes import Episodes, Sampler
 from fsljax.evaluation import evaluate, parse_method
 from fsljax.evaluation.runner import accuracies

@@ -4,8 +4,8 @@ The centroid is estimated from one task that holds every class, at the smallest 
 
 import numpy as np
 
-from experiments.figures import panels, table
-from experiments.study import Argv, Study, flags, launch
+from experiments.common.figures import panels, table
+from experiments.common.study import Argv, Study, flags, launch
 from fsljax.data.episodes import Sampler
 from fsljax.learners.tcpr import default_k
 from fsljax.methods import remove_projection, task_centroid

@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy import stats
 
-from experiments.figures import panels, table
-from experiments.study import Argv, Study, flags, launch
-from experiments.variants import exemplar, trained_on
+from experiments.common.figures import panels, table
+from experiments.common.study import Argv, Study, flags, launch
+from experiments.common.variants import exemplar, trained_on
 from fsljax.data import crops
 from fsljax.evaluation.compare import Outcome
 from fsljax.features.extract import Extractor

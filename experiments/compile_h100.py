@@ -53,7 +53,7 @@ def h100s(count: int) -> tuple[Any, ...]:
 
 def report(args: argparse.Namespace, devices: Callable[[int], tuple[Any, ...]] = h100s) -> Iterator[str]:
     """Yields the lines of a Markdown table as the programs are compiled."""
-    from experiments import programs
+    from experiments.common import programs
     from fsljax.core import resources, sharding
     from fsljax.training.memory import needed_by
 

@@ -2,9 +2,9 @@
 
 `multicrop` has the table's re-implemented rivals."""
 
-from experiments.figures import accuracy_plot, compared
-from experiments.study import Argv, Study, flags, launch
-from experiments.variants import after_exemplar, finetuned
+from experiments.common.figures import accuracy_plot, compared
+from experiments.common.study import Argv, Study, flags, launch
+from experiments.common.variants import after_exemplar, finetuned
 
 
 def main(argv: Argv = None) -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.figures import accuracy_plot, compared, figure_table
+from experiments.common.figures import accuracy_plot, compared, figure_table
+from experiments.common.study import Argv, Scores, Study, flags, launch
+from experiments.common.variants import UNTRAINED, trained_on, untrained
 from experiments.saliency import within
-from experiments.study import Argv, Scores, Study, flags, launch
-from experiments.variants import UNTRAINED, trained_on, untrained
 from fsljax.core import storage
 from fsljax.features.extract import Extractor
 from fsljax.features.saliency import DETECTORS, saliency_boxes

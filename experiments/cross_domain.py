@@ -3,8 +3,8 @@
 Taken at the smallest shot. Every transform feeds the trained cosine head. `tcpr-transductive` also looks
 at the queries, and `@reference` rows follow the authors' code. `k_sweep` shows which `--k` suits a domain."""
 
-from experiments.figures import dots, interval, panels, table
-from experiments.study import Argv, Study, flags, launch
+from experiments.common.figures import dots, interval, panels, table
+from experiments.common.study import Argv, Study, flags, launch
 
 RIVALS = ("tcpr-support", "simpleshot+head", "zn+head")
 

@@ -1,9 +1,9 @@
 """COSOC, Figure 2b and Table 6: Exemplar against the cosine classifier, on original and foreground images.
 The data needs true boxes."""
 
-from experiments.figures import accuracy_plot, compared
-from experiments.study import Argv, Scores, Study, flags, launch
-from experiments.variants import VIEWS, exemplar
+from experiments.common.figures import accuracy_plot, compared
+from experiments.common.study import Argv, Scores, Study, flags, launch
+from experiments.common.variants import VIEWS, exemplar
 
 
 def main(argv: Argv = None) -> None:

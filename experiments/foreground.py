@@ -1,9 +1,9 @@
 """COSOC, Figures 2a and 9 and Table 5: training on original, foreground or fused images, against
 evaluation on original or foreground images. The data needs true boxes."""
 
-from experiments.figures import accuracy_plot, compared, final_errors
-from experiments.study import Argv, Scores, Study, flags, launch
-from experiments.variants import TRAINING_SETS, VIEWS, trained_on
+from experiments.common.figures import accuracy_plot, compared, final_errors
+from experiments.common.study import Argv, Scores, Study, flags, launch
+from experiments.common.variants import TRAINING_SETS, VIEWS, trained_on
 
 
 def main(argv: Argv = None) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from experiments.figures import interval, panels, table
-from experiments.study import Argv, Study, count, flags, launch
+from experiments.common.figures import interval, panels, table
+from experiments.common.study import Argv, Study, count, flags, launch
 from fsljax.core.errors import UserError
 from fsljax.data import crops
 from fsljax.data.episodes import Sampler

@@ -18,8 +18,9 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
-from experiments.figures import interval, panels, table
-from experiments.study import Argv, count, launch
+from experiments.common.figures import interval, panels, table
+from experiments.common.study import Argv, count, launch
+from experiments.common.view_flops import view_flops
 from fsljax import load_backbone
 from fsljax.core import storage
 from fsljax.core.errors import UserError, check_choice
@@ -30,7 +31,7 @@ from fsljax.evaluation import evaluate, parse_method
 from fsljax.evaluation.runner import accuracies
 from fsljax.features.embed import Embedder
 from fsljax.features.extract import Extractor
-from fsljax.features.flops import largest_size, pass_flops, view_flops
+from fsljax.features.flops import largest_size, pass_flops
 from fsljax.features.guided import look_feature
 from fsljax.features.views import FEATURES_ONLY, Seeds, Views
 from fsljax.learners import Needs, Rows

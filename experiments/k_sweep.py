@@ -4,8 +4,8 @@ Taken at the smallest shot. To choose a k, add --config.eval.split=val."""
 
 import numpy as np
 
-from experiments.figures import interval, panels, table
-from experiments.study import Argv, Study, flags, launch
+from experiments.common.figures import interval, panels, table
+from experiments.common.study import Argv, Study, flags, launch
 from fsljax.evaluation import mean_and_interval
 
 SHARES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.26, 0.5, 1.0)  # Of the bank. The paper's k is 0.26 of its own.

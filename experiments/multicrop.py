@@ -3,9 +3,9 @@
 Each recipe has its own classifier. The recipe `cosoc` gives the paper's row COS, and also gets a row for SOC.
 DeepEMD's two rows are its two recipes: the grid, and nine sampled crops."""
 
-from experiments.figures import accuracy_plot, compared
-from experiments.study import Argv, Scores, Study, flags, launch
-from experiments.variants import finetuned, own_method
+from experiments.common.figures import accuracy_plot, compared
+from experiments.common.study import Argv, Scores, Study, flags, launch
+from experiments.common.variants import finetuned, own_method
 
 RECIPES = "protonet baseline cosine meta_baseline rfs feat deepemd_grid deepemd s2m2 inv_equ cosoc"
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from experiments.figures import interval, panels, table
-from experiments.study import Argv, Study, flags, launch
+from experiments.common.figures import interval, panels, table
+from experiments.common.study import Argv, Study, flags, launch
 from fsljax.data.episodes import sample_episodes
 from fsljax.learners.tcpr import default_k
 from fsljax.methods import mean_centroid, remove_projection, task_centroid

@@ -27,7 +27,7 @@ from fsljax.evaluation.runner import accuracies
 from fsljax.features import Features, load_features
 from fsljax.learners import Learner
 from fsljax.models import Backbone
-from fsljax.pipeline.measure import timed
+from fsljax.pipeline.rehearsal.measure import timed
 from fsljax.runs import load_backbone
 
 FIRST = ("proto", "multicrop", "simpleshot", "tcpr", "tcpr-support", "tcpr-transductive", "grid+deepemd")

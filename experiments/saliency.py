@@ -7,9 +7,9 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float
 
-from experiments.figures import accuracy_plot, compared, interval, table
-from experiments.study import Argv, Study, flags, launch
-from experiments.variants import cos_from_scratch
+from experiments.common.figures import accuracy_plot, compared, interval, table
+from experiments.common.study import Argv, Study, flags, launch
+from experiments.common.variants import cos_from_scratch
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.data.survey import survey

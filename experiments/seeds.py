@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from experiments.figures import figure_table, interval
-from experiments.study import Argv, launch
-from experiments.variants import UNTRAINED
+from experiments.common.figures import figure_table, interval
+from experiments.common.study import Argv, launch
+from experiments.common.variants import UNTRAINED
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 

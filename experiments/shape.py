@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.figures import dots, interval, panels, table
-from experiments.study import Argv, Study, flags, launch
-from experiments.variants import exemplar, trained_on
+from experiments.common.figures import dots, interval, panels, table
+from experiments.common.study import Argv, Study, flags, launch
+from experiments.common.variants import exemplar, trained_on
 from fsljax.core.errors import UserError
 from fsljax.data.dataset import ImageSet
 from fsljax.data.sources import scenes

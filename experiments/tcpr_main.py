@@ -6,9 +6,9 @@ on nine crops, as in the paper's starred rows, and by Distribution Calibration a
 
 from pathlib import Path
 
-from experiments.figures import accuracy_plot, compared
-from experiments.study import Argv, Scores, Study, flags, launch
-from experiments.variants import own_method
+from experiments.common.figures import accuracy_plot, compared
+from experiments.common.study import Argv, Scores, Study, flags, launch
+from experiments.common.variants import own_method
 
 RESNET12, RIVALS = "baseline_pp_resnet12", ["protonet", "deepemd_grid", "deepemd"]
 _PAPER_BACKBONE = {"name": "resnet12", "image_size": "84", "crop_fraction": str(84 / 92)}

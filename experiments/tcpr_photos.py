@@ -7,9 +7,9 @@ import dataclasses
 
 import numpy as np
 
-from experiments.figures import accuracy_plot, compared, figure_table
-from experiments.study import Argv, Scores, Study, count, flags, launch
-from experiments.variants import UNTRAINED, untrained
+from experiments.common.figures import accuracy_plot, compared, figure_table
+from experiments.common.study import Argv, Scores, Study, count, flags, launch
+from experiments.common.variants import UNTRAINED, untrained
 from fsljax.features import Features
 from fsljax.features.bank import bank_features
 from fsljax.methods.sphere import unit

@@ -1,7 +1,7 @@
 """TCPR, Table 4: the trained cosine head before and after TCPR, over ways and shots."""
 
-from experiments.figures import compared, panels
-from experiments.study import Argv, Scores, Study, count, flags, launch
+from experiments.common.figures import compared, panels
+from experiments.common.study import Argv, Scores, Study, count, flags, launch
 from fsljax.evaluation import mean_and_interval
 from fsljax.evaluation.datasets import Target
 

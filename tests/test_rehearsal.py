@@ -9,8 +9,9 @@ from fsljax import cli
 from fsljax.config import Config, TrainConfig
 from fsljax.core import resources, storage
 from fsljax.core.errors import UserError
-from fsljax.pipeline import measure, rehearsal, stages
-from fsljax.pipeline.measure import Cost
+from fsljax.pipeline import rehearsal, stages
+from fsljax.pipeline.rehearsal import measure
+from fsljax.pipeline.rehearsal.measure import Cost
 from fsljax.runs import Run
 from fsljax.training import memory
 from tests.bucket import Bucket

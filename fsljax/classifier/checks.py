@@ -15,11 +15,11 @@ from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos
 from fsljax.core import settings, storage
 from fsljax.core.errors import UserError
-from fsljax.data.images import read
-from fsljax.data.sources.naming import some
+from fsljax.core.text import abbreviate
+from fsljax.data.pixels.images import read
 from fsljax.data.survey import digest
-from fsljax.evaluation.method import Method
 from fsljax.features.bank import no_bank
+from fsljax.features.method import Method
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,9 @@ def warn_of_doubtful_labels(photos: Photos) -> None:
         if a.casefold() == b.casefold()
     ]
     if alike:
-        logger.warning("These classes differ only in letter case, and are learnt as two: %s.", some(alike))
+        logger.warning(
+            "These classes differ only in letter case, and are learnt as two: %s.", abbreviate(alike)
+        )
     order = np.argsort(photos.digests, kind="stable")
     a, b = order[:-1], order[1:]
     conflicts = np.flatnonzero(
@@ -100,7 +102,7 @@ def warn_of_doubtful_labels(photos: Photos) -> None:
     )
     if len(conflicts):
         pairs = [f"{photos.names[a[i]]} = {photos.names[b[i]]}" for i in conflicts]
-        logger.warning("The same photo is in two classes, and both labels are learnt: %s.", some(pairs))
+        logger.warning("The same photo is in two classes, and both labels are learnt: %s.", abbreviate(pairs))
 
 
 def chosen(known: Photos, classes: Any, photos: Any) -> Bool[np.ndarray, " photo"]:
@@ -110,7 +112,7 @@ def chosen(known: Photos, classes: Any, photos: Any) -> Bool[np.ndarray, " photo
     """
     classes = [str(name) for name in np.atleast_1d(list(classes) if isinstance(classes, set) else classes)]
     if missing := [name for name in classes if name not in known.classes]:
-        raise UserError(f"There is no class {missing[0]!r}. The classes are {some(known.classes)}.")
+        raise UserError(f"There is no class {missing[0]!r}. The classes are {abbreviate(known.classes)}.")
     found = np.isin(known.class_names, classes)
     names = np.array([os.path.normpath(name) for name in known.names])
     sources = inputs.Sources(list(inputs.each_image([photos] if inputs.is_path(photos) else photos)))

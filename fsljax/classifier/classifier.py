@@ -14,6 +14,7 @@ from jaxtyping import Float
 from fsljax import weights
 from fsljax.classifier import checks, inputs, scoring, stored
 from fsljax.classifier.embedding import DEFAULT_BACKBONE, open_backbone
+from fsljax.classifier.findings import Prediction, Review, Support
 from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos, embed_photos, embed_rows
 from fsljax.classifier.review import review
@@ -23,14 +24,12 @@ from fsljax.core.progress import progress
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
 from fsljax.data.layout import Layout
-from fsljax.evaluation.datasets import Opener
-from fsljax.evaluation.method import Method, parse_method
 from fsljax.features import Features
 from fsljax.features.bank import bank_features, check_bank, given_for
 from fsljax.features.embed import Embedder
+from fsljax.features.method import Method, parse_method
+from fsljax.features.sources import open_source
 from fsljax.models import Backbone
-from fsljax.report.findings import Prediction, Review, Support
-from fsljax.report.predictions import write_report
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +69,7 @@ class Classifier:
         self.threshold = threshold
         checks.usable(parsed, base is not None, transductive)
         self._open(backbone, image_size)
-        bank = base and Opener(self.backbone, None, {}, base=os.fspath(base)).bank()
+        bank = base and open_source(os.fspath(base), self.backbone, split="train")
         if bank:
             origin = {"backbone": self.backbone.config.name, "weights": weights.fingerprint(self.backbone)}
             check_bank("the support", self.backbone.dim, origin, bank)
@@ -204,6 +203,8 @@ class Classifier:
 
         The predictions are made now, unless they are given.
         """
+        from fsljax.report.predictions import write_report
+
         settings = {
             "Backbone": os.path.basename(self._source or self.backbone.config.name),
             "Input size": f"{self._method.views.size or self.backbone.config.image_size} px",
@@ -244,7 +245,7 @@ class Classifier:
 
     def export(self, path: epath.PathLike) -> None:
         """Writes a new ONNX file that computes `probabilities` and includes the backbone's weights."""
-        from fsljax.classifier.export import write_onnx
+        from fsljax.onnx import write_onnx
 
         write_onnx(path, self.backbone, self._method, self._fitted)
 

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from fsljax.classifier import calibration
+from fsljax.classifier.findings import Prediction
 from fsljax.classifier.photos import Photos
 from fsljax.learners import Learner, Rows
 from fsljax.learners.driver import Answers, Fitted
 from fsljax.methods.sphere import unit
-from fsljax.report.findings import Prediction
 
 
 @dataclasses.dataclass(eq=False)

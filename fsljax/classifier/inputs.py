@@ -15,11 +15,11 @@ from PIL import Image, ImageOps
 
 from fsljax.core.errors import UserError
 from fsljax.core.storage import locate
+from fsljax.core.text import abbreviate
 from fsljax.data.dataset import ImageSet
-from fsljax.data.images import Record, UnreadableImage
 from fsljax.data.layout import Layout
+from fsljax.data.pixels.images import Record, UnreadableImage
 from fsljax.data.sources import folders, open_dataset
-from fsljax.data.sources.naming import some
 from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
@@ -155,7 +155,7 @@ def _without_queries(images: ImageSet, folder: str, queries: Iterable[str | os.P
     given = {place(str(locate(query))) for query in queries}
     asked = given - {root, *root.parents}
     if asked != given:
-        logger.warning(_SUPPORT_AMONG_QUERIES, some(images.classes, 10))
+        logger.warning(_SUPPORT_AMONG_QUERIES, abbreviate(images.classes, 10))
     if not asked or not isinstance(images.records[0], str):
         return images
     files = [place(str(images.records[index])) for index in range(len(images))]
@@ -166,12 +166,12 @@ def _without_queries(images: ImageSet, folder: str, queries: Iterable[str | os.P
     unsorted = within | whole_classes[images.labels]
 
     def classes(chosen: Bool[np.ndarray, " image"]) -> str:
-        return some([images.classes[label] for label in np.unique(images.labels[chosen])])
+        return abbreviate([images.classes[label] for label in np.unique(images.labels[chosen])])
 
     if unsorted.all():
         if len(asked) == 1 and root in asked.pop().parents:
             raise UserError(f"All the support found in {folder} lies among the queries. Keep the two apart.")
-        logger.warning(_SUPPORT_AMONG_QUERIES, some(images.classes, 10))
+        logger.warning(_SUPPORT_AMONG_QUERIES, abbreviate(images.classes, 10))
         return images
     in_both = named & ~unsorted
     if in_both.any():

@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
+import io
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
+from PIL import Image
 
 from fsljax.core.errors import UserError
 from fsljax.data.dataset import ImageSet
-from fsljax.evaluation.method import Method
 from fsljax.features.embed import Embedder
+from fsljax.features.method import Method
 from fsljax.learners import Rows
 from fsljax.methods.sphere import unit
-from fsljax.report.predictions import THUMBNAIL, thumbnail
+
+THUMBNAIL = 128  # Pixels on the longer side.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,6 +106,15 @@ def embed_photos(embed: Embedder, method: Method, images: ImageSet) -> Photos:
         names, class_names, digests, embed_rows(embed, method, images), small, dict(images.scale or {})
     )
     return photos.take(np.arange(len(photos)))
+
+
+def thumbnail(image: Image.Image) -> bytes:
+    """Returns the image as a JPEG file, scaled so that its longer side is `THUMBNAIL` pixels."""
+    scale = THUMBNAIL / max(image.size)
+    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    buffer = io.BytesIO()
+    image.resize(size, reducing_gap=3).save(buffer, "JPEG", quality=80)
+    return buffer.getvalue()
 
 
 def thumbnails(images: ImageSet) -> Iterator[bytes]:

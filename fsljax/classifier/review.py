@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 from PIL import Image
 
+from fsljax.classifier.findings import Review
 from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos
-from fsljax.report.findings import Review
 
 # A photo looks mislabelled if its held-out probabilities pass both of these limits.
 _OWN_CLASS_BELOW = 0.01

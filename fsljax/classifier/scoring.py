@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import scipy
 
+from fsljax.classifier.findings import Prediction
 from fsljax.classifier.photos import Photos, thumbnails
 from fsljax.classifier.review import same_picture
 from fsljax.core.errors import UserError
+from fsljax.core.text import abbreviate
 from fsljax.data.dataset import ImageSet
-from fsljax.data.sources.naming import some
-from fsljax.report.findings import Prediction
 
 logger = logging.getLogger(__name__)
 
@@ -75,10 +75,10 @@ def check_classes(test: ImageSet, known: Photos) -> None:
     if others := [name for name in test.classes if name not in known.classes]:
         if len(others) == len(test.classes):
             raise UserError(
-                f"No test class ({some(others)}) is one of the classifier's ({some(known.classes)}). "
-                "Name the folders alike."
+                f"No test class ({abbreviate(others)}) is one of the classifier's "
+                f"({abbreviate(known.classes)}). Name the folders alike."
             )
-        logger.warning("Not in the accuracy, since the classifier has no such class: %s.", some(others))
+        logger.warning("Not in the accuracy, since the classifier has no such class: %s.", abbreviate(others))
 
 
 def score(
@@ -103,7 +103,7 @@ def score(
         message = (
             "%d test photos are copies or near copies of support photos, which flatters the accuracy: %s."
         )
-        logger.warning(message, len(duplicates), some([f"{a} = {b}" for a, b in duplicates]))
+        logger.warning(message, len(duplicates), abbreviate([f"{a} = {b}" for a, b in duplicates]))
     sizes = dict(zip(test.classes, np.bincount(test.labels).tolist(), strict=True))
     ours = set(known.classes)
     others = sizes.keys() - ours

@@ -12,9 +12,9 @@ import numpy as np
 from fsljax.classifier.photos import Photos
 from fsljax.core.errors import UserError
 from fsljax.core.registry import code_fingerprint
-from fsljax.data.scale import FULL_RANGE
-from fsljax.evaluation.method import Method, parse_method
+from fsljax.data.pixels.scale import FULL_RANGE
 from fsljax.features import Features
+from fsljax.features.method import Method, parse_method
 from fsljax.learners import Rows
 
 Header = dict[str, Any]

@@ -21,7 +21,7 @@ class HelpWithMethods(argparse.Action):
     """Prints the help and then the list of methods. The list imports JAX, so it is built only on request."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from fsljax.evaluation.method import method_help
+        from fsljax.features.method import method_help
 
         print(f"{parser.format_help()}\n{method_help()}")
         parser.exit()

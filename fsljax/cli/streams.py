@@ -34,11 +34,6 @@ def harden() -> None:
         sys.stderr = _reopened(sys.stderr, log=True)
 
 
-def unread() -> bool:
-    """Returns whether the reader of standard output has closed it, as `head` does."""
-    return getattr(getattr(getattr(sys.stdout, "buffer", None), "raw", None), "lost", False)
-
-
 def _reopened(stream: TextIO | None, log: bool) -> TextIO:
     if stream:
         stream.flush()

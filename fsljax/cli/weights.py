@@ -61,8 +61,8 @@ def _export_backbone(args: argparse.Namespace) -> None:
 
 def _export_classifier(args: argparse.Namespace) -> None:
     from fsljax.classifier import Classifier
-    from fsljax.classifier.export import check_export
     from fsljax.core import storage
+    from fsljax.onnx import check_export
 
     check_export(args.file)
     if storage.is_dir(args.source) or args.source.endswith(".safetensors"):

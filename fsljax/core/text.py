@@ -1,6 +1,7 @@
-"""Escapes users' text, such as class names, so that CSV, Markdown and LaTeX treat it as plain text."""
+"""Prepares users' text, such as class names, for messages and as plain text in CSV, Markdown and LaTeX."""
 
 import re
+from collections.abc import Sequence
 
 _LATEX = {c: "\\" + c for c in "#$%&_{}"} | {c: "{" + c + "}" for c in "[]*`'"}
 _LATEX |= {
@@ -31,3 +32,8 @@ def latex_text(text: str) -> str:
     """
     escaped = "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
     return re.sub(r"-(?=-)", "-{}", escaped).replace("±", r"$\pm$")
+
+
+def abbreviate(names: Sequence[str], shown: int = 5) -> str:
+    """Joins the first `shown` names for a message, and says how many more there are."""
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")

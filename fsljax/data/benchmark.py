@@ -41,6 +41,10 @@ class Benchmark:
     def name(self) -> str:
         return self.dataset.path.rstrip("/").rpartition("/")[2]
 
+    def name_of(self, split: str) -> str:
+        """Returns how messages and results refer to a split."""
+        return self.name if split == WHOLE else f"{self.name}/{split}"
+
     @property
     def unsplit(self) -> bool:
         return WHOLE in self.dataset.splits

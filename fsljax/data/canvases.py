@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
@@ -14,6 +15,7 @@ from fsljax.data.dataset import ImageSet
 
 # Each canvas is stored flat, as one row of bytes, because a TPU would pad its last two axes to whole tiles.
 Rows = UInt8[np.ndarray, "image byte"]
+Bytes = TypeVar("Bytes", np.ndarray, Array)
 
 _SWAP_AXES = Image.Transpose.TRANSPOSE
 _CHUNK = 4096  # The number of images that are decoded between two checks for a request to stop.
@@ -92,8 +94,6 @@ class Canvases:
             unfolded(row, self.shape)[:width, channel, :height] = plane
 
 
-def unfolded(
-    rows: UInt8[Array | np.ndarray, "*batch byte"], shape: tuple[int, int]
-) -> UInt8[Array | np.ndarray, "*batch width 3 height"]:
-    """Reshapes flat rows into canvases. The width is the first axis, because it is resized first."""
+def unfolded(rows: Bytes, shape: tuple[int, int]) -> Bytes:
+    """Unfolds stored rows to [..., width, 3, height]. The width comes first, since it is resized first."""
     return rows.reshape(*rows.shape[:-1], shape[0], 3, shape[1])

@@ -12,12 +12,12 @@ import numpy as np
 
 from fsljax.core.errors import UserError
 from fsljax.core.storage import exists, locate
+from fsljax.core.text import abbreviate
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.layout import Layout
-from fsljax.data.scale import Scale
+from fsljax.data.pixels.scale import Scale
 from fsljax.data.sources import open_dataset
-from fsljax.data.sources.naming import some
 from fsljax.data.split import shared_classes
 from fsljax.data.survey import fingerprint, read_all, warn_if_shrunk
 
@@ -107,7 +107,9 @@ def describe(dataset: Dataset) -> str:
         rows.append((split, *counts, _format_range(_short_sides(images)), f"{boxes:,}", fingerprint(images)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    classes = [f"Classes of {split}: {some(images.classes)}" for split, images in dataset.splits.items()]
+    classes = [
+        f"Classes of {split}: {abbreviate(images.classes)}" for split, images in dataset.splits.items()
+    ]
     frames = [
         f"{kind} frames: {low:g} is black and {top:g} is white"
         for kind, (low, top) in _scale(dataset).items()
@@ -132,7 +134,9 @@ def _warn_if_small(images: ImageSet, split: str) -> None:
     counts = zip(images.classes, np.bincount(images.labels), strict=True)
     if small := [f"{name} ({count})" for name, count in counts if count < SHOT + QUERIES]:
         episode = f"{SHOT}-shot episodes with {QUERIES} queries"
-        logger.warning("In %s, some classes have too few images for %s: %s.", split, episode, some(small))
+        logger.warning(
+            "In %s, some classes have too few images for %s: %s.", split, episode, abbreviate(small)
+        )
 
 
 def _warn_of_copies(images: ImageSet, split: str) -> None:
@@ -141,7 +145,9 @@ def _warn_of_copies(images: ImageSet, split: str) -> None:
         chosen = [group for group in copies if (len(set(images.labels[group])) > 1) == classes_differ]
         names = [" = ".join(images.names[index] for index in group[:3]) for group in chosen]
         if names:
-            logger.warning("%s repeats %s %s: %s.", split, _count(len(names), "image"), where, some(names, 3))
+            logger.warning(
+                "%s repeats %s %s: %s.", split, _count(len(names), "image"), where, abbreviate(names, 3)
+            )
 
 
 def _leaks(first: ImageSet, second: ImageSet, both: str) -> Iterator[str]:
@@ -149,7 +155,7 @@ def _leaks(first: ImageSet, second: ImageSet, both: str) -> Iterator[str]:
     ours, theirs = _indices_by_digest(first), _indices_by_digest(second)
     pairs = [f"{first.names[ours[d][0]]} = {second.names[theirs[d][0]]}" for d in ours if d in theirs]
     if pairs:
-        message = f"{both} share {_count(len(pairs), 'image')}: {some(pairs, 3)}."
+        message = f"{both} share {_count(len(pairs), 'image')}: {abbreviate(pairs, 3)}."
         if len(pairs) > TOLERATED * min(len(first), len(second)):
             yield f"{message} Keep each in one split."
         else:

@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float, Int
 from PIL import Image
 
 from fsljax.data import published
-from fsljax.data.images import Record, decode
-from fsljax.data.scale import Scale
+from fsljax.data.pixels.images import Record, decode
+from fsljax.data.pixels.scale import Scale
 
 SPLITS = ("train", "val", "test")
 WHOLE = "all"  # The name of the only split of an unsplit data set.

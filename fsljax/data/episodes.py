@@ -209,12 +209,8 @@ def sample_episodes(
         if len(indices) < 2:
             raise UserError(f"{what} is too small for two episodes that share no image. Lower the queries.")
     else:
-        import grain  # Imported here because it loads Orbax, and both would slow the start of `predict`.
-
-        blocks = grain.MapDataset.range(-(-count // _BLOCK)).map(
-            lambda block: sampler.draw(np.random.default_rng([seed, repeat, block, _STREAM]), _BLOCK)
-        )
-        indices = np.concatenate([blocks[block] for block in range(len(blocks))])[:count]
+        generators = (np.random.default_rng([seed, repeat, n, _STREAM]) for n in range(-(-count // _BLOCK)))
+        indices = np.concatenate([sampler.draw(rng, _BLOCK) for rng in generators])[:count]
     return Episodes(indices.astype(np.int32), shot)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fsljax.core.errors import UserError
+from fsljax.core.text import abbreviate
 from fsljax.data.dataset import Dataset
-from fsljax.data.sources.naming import some
 
 
 def split_classes(
@@ -36,6 +36,6 @@ def shared_classes(dataset: Dataset) -> Iterator[str]:
     for (first, ours), (second, theirs) in itertools.combinations(dataset.splits.items(), 2):
         if classes := sorted(set(ours.classes) & set(theirs.classes)):
             yield (
-                f"{first} and {second} share classes, so those are not novel: {some(classes)}. "
+                f"{first} and {second} share classes, so those are not novel: {abbreviate(classes)}. "
                 "Keep each in one split, or take the splits as one set with --pool-splits."
             )

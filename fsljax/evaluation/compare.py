@@ -14,12 +14,12 @@ from fsljax.core.errors import UserError
 from fsljax.core.settings import checked
 from fsljax.data.episodes import AnyEpisodes, sample_episodes, stacked
 from fsljax.data.uneven_episodes import MOST_IMAGES, sample_imbalanced, sample_variable
-from fsljax.evaluation.method import Method, parse_method
 from fsljax.evaluation.runner import Predictions, accuracies, evaluate
 from fsljax.evaluation.tuning import tune
 from fsljax.features.bank import bank_features, check_bank, given_for, no_bank
 from fsljax.features.extract import Extractor, Source
 from fsljax.features.files import Features
+from fsljax.features.method import Method, parse_method
 
 _TUNING_EPISODES = 1000
 _MOST_ROWS = 10**9  # The limit on the images in all episodes of one shot. Their indices alone take 4 GB.

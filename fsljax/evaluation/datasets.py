@@ -16,10 +16,10 @@ from fsljax.data.dataset import SPLITS, WHOLE
 from fsljax.data.survey import fingerprint, warn_if_shrunk
 from fsljax.evaluation import results
 from fsljax.evaluation.compare import Outcome, check_protocol, compare
-from fsljax.evaluation.method import parse_method
 from fsljax.features.bank import bank_features, holds_images_of
 from fsljax.features.extract import Extractor, Source
 from fsljax.features.files import Features, is_feature_file, load_features
+from fsljax.features.method import parse_method
 from fsljax.models import Backbone
 
 logger = logging.getLogger(__name__)
@@ -77,8 +77,7 @@ class Opener:
     def extractor(self, data: Benchmark, split: str, boxes: bool = False) -> Extractor:
         assert self.backbone is not None
         images = data.with_boxes(split) if boxes else data[split]
-        name = data.name if split == WHOLE else f"{data.name}/{split}"
-        return Extractor(self.backbone, images, name, self.cache, self.precision)
+        return Extractor(self.backbone, images, data.name_of(split), self.cache, self.precision)
 
     def source(self, path: str, split: str, boxes: bool = False) -> Source:
         """Opens a feature file, or the given split of a data set. Data without splits is taken whole."""

@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, Int
 from fsljax.core import resources, sharding
 from fsljax.core.progress import progress
 from fsljax.data.episodes import AnyEpisodes
-from fsljax.evaluation.method import Method
 from fsljax.features.bank import given_for
 from fsljax.features.files import Features
+from fsljax.features.method import Method
 from fsljax.learners import Given, Learner, Needs, Rows, Task
 from fsljax.learners.driver import Shape, answer, nan_scores
 from fsljax.models import Backbone

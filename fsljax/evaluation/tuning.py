@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from fsljax.data.episodes import AnyEpisodes
-from fsljax.evaluation.method import Method
 from fsljax.evaluation.runner import accuracies, evaluate
 from fsljax.features.bank import given_for
 from fsljax.features.files import Features
+from fsljax.features.method import Method
 from fsljax.models import Backbone
 
 

@@ -3,20 +3,16 @@
 A multiply-add of a matrix product or a convolution is two FLOPs. Elementwise work is not counted.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.extend import core
 
-from fsljax.data.dataset import ImageSet
-from fsljax.features.embed import Embedder, Readout
-from fsljax.features.views import Views
+from fsljax.features.embed import Readout
 from fsljax.models import Backbone
 
 _LEAST_STEP = 4  # The smallest step, in pixels, between the sizes that `largest_size` tries.
@@ -47,42 +43,14 @@ def largest_size(backbone: Backbone, flops: float, readout: Readout | None = Non
     return size
 
 
-def view_flops(backbone: Backbone, views: Views, images: ImageSet) -> int:
-    """Returns the FLOPs of all the passes that `views` makes over the first of `images`."""
-    meter = _Meter(backbone)
-    views(meter, images.take(np.arange(1)), None)
-    return sum(meter.costs)
-
-
-@dataclasses.dataclass
-class _Meter(Embedder):
-    """An embedder that records the cost of each call, and returns ones in place of features."""
-
-    costs: list[int] = dataclasses.field(default_factory=list)
-
-    @functools.cached_property
-    def in_bfloat16(self) -> Embedder:
-        return self  # Rounding changes no count.
-
-    def __call__(
-        self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout | None = None
-    ) -> Any:
-        size = size or self.backbone.config.image_size
-        self.costs.append(int(np.isfinite(boxes[..., 0]).sum()) * pass_flops(self.backbone, size, readout))
-        answer = nnx.eval_shape(
-            lambda model: _run(model, jnp.zeros((1, size, size, 3)), readout), self.backbone
-        )
-        return jax.tree.map(lambda x: np.ones((*boxes.shape[:2], *x.shape[1:]), np.float32), answer)
-
-
-def _run(backbone: Backbone, pixels: jax.Array, readout: Readout | None) -> jax.Array:
+def read_out(backbone: Backbone, pixels: jax.Array, readout: Readout | None) -> jax.Array:
     return readout(backbone, pixels) if readout else backbone(pixels)
 
 
 @functools.lru_cache(maxsize=256)
 def _traced(graph: nnx.GraphDef, tree: Any, leaves: tuple, size: int, readout: Readout | None) -> int:
     def forward(pixels: jax.Array, leaves: tuple) -> jax.Array:
-        return _run(nnx.merge(graph, tree.unflatten(leaves)), pixels, readout)
+        return read_out(nnx.merge(graph, tree.unflatten(leaves)), pixels, readout)
 
     jaxpr = jax.make_jaxpr(forward)(jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32), leaves).jaxpr
     from_pixels, total = {id(jaxpr.invars[0])}, 0

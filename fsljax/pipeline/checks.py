@@ -12,7 +12,7 @@ from fsljax.data.episodes import Sampler
 from fsljax.data.survey import warn_if_shrunk
 from fsljax.evaluation.compare import check_protocol
 from fsljax.evaluation.datasets import Opener
-from fsljax.evaluation.method import parse_method
+from fsljax.features.method import parse_method
 from fsljax.models import Backbone
 from fsljax.presets import PUBLISHED
 from fsljax.runs import lineage, load_backbone

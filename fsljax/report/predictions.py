@@ -8,14 +8,14 @@ from typing import Any
 from etils import epath
 from PIL import Image, ImageDraw
 
+from fsljax.classifier.findings import Prediction, Review, Support
+from fsljax.classifier.photos import thumbnail
 from fsljax.data.dataset import Records
-from fsljax.data.images import UnreadableImage, decode
-from fsljax.report.findings import Prediction, Review, Support
+from fsljax.data.pixels.images import UnreadableImage, decode
 from fsljax.report.page import Html, check_replaceable, image, join, table, tag, write_page
 
 Opener = Callable[[int, str], Image.Image]  # Decodes the query with this index and name.
 
-THUMBNAIL = 128  # Pixels on the longer side.
 _MAX_PICTURES = 1000  # Later predictions show only names, so that a browser can still open the page.
 _MAX_FINDINGS = 200  # The limit applies to each kind of finding.
 _PHOTOS_PER_SIDE = 3  # A confused pair shows this many photos of each class.
@@ -50,15 +50,6 @@ def write_report(
         *_findings("Duplicates", ("Photo", "Copy", "In"), duplicates, review.duplicates),
         *_predictions(photos, lambda i, name: decode(queries[i], name, 1, pixel_scale), answers),
     )
-
-
-def thumbnail(image: Image.Image) -> bytes:
-    """Returns the image as a JPEG file, scaled so that its longer side is `THUMBNAIL` pixels."""
-    scale = THUMBNAIL / max(image.size)
-    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-    buffer = io.BytesIO()
-    image.resize(size, reducing_gap=3).save(buffer, "JPEG", quality=80)
-    return buffer.getvalue()
 
 
 def _steps(review: Review, answers: Sequence[Prediction]) -> Iterator[str]:

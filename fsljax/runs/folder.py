@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
-import fsljax.training.objectives  # noqa: F401  (A stored config names its objectives.)
 from fsljax import weights
 from fsljax.config import Config
 from fsljax.core import settings, sharding, storage
@@ -43,6 +42,9 @@ class Run:
         return storage.exists(self.folder / "config.json") and storage.exists(self.folder / "data.json")
 
     def config(self) -> Config:
+        # A stored config names its objectives. They are imported only here, so that `predict` does without.
+        import fsljax.training.objectives  # noqa: F401
+
         if not self.exists():
             raise UserError(
                 f"There is no run in {self.folder}, so no checkpoint. Train first, or check the path."

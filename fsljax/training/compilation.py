@@ -72,7 +72,7 @@ def _compile(step: Step, state: State, feed: Feed) -> jax.stages.Compiled:
     leaves, structure = jax.tree.flatten(state)
 
     def run(leaves: list[Array], n: Int[Array, ""], inputs: Inputs) -> tuple[list[Array], Array, Metrics]:
-        state, metrics = step(structure.unflatten(leaves), feed.batch(inputs, n), n)
+        state, metrics = step(jax.tree.unflatten(structure, leaves), feed.batch(inputs, n), n)
         return jax.tree.leaves(state), n + 1, metrics
 
     everywhere = sharding.replicated()

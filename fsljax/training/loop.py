@@ -194,7 +194,7 @@ def _run(
             stopping = preemption.requested()
             if last or validating or stopping or n % runtime.checkpoint_every == 0:
                 check_finite(n, loss)
-                state = structure.unflatten(leaves)
+                state = jax.tree.unflatten(structure, leaves)
                 with clock.timing("copy"):
                     # The checkpoint is written in the background while the next step reuses the state's
                     # buffers, so it needs a copy on the host.

@@ -117,8 +117,8 @@ def test_onnx_runtime_computes_what_jax_does(case):
     import onnx
     import onnxruntime
 
-    from fsljax.classifier.export.convert import convert
-    from fsljax.classifier.export.graph import serialized
+    from fsljax.onnx.convert import convert
+    from fsljax.onnx.graph import serialized
 
     def flat(x):
         return jnp.concatenate([jnp.ravel(y).astype("float32") for y in jax.tree.leaves(CASES[case](x))])
@@ -141,8 +141,8 @@ def test_onnx_runtime_computes_what_jax_does(case):
     ],
 )
 def test_what_has_no_rule_is_named(function, named):
-    from fsljax.classifier.export.convert import convert
-    from fsljax.classifier.export.primitives import Unsupported
+    from fsljax.onnx.convert import convert
+    from fsljax.onnx.primitives import Unsupported
 
     with pytest.raises(Unsupported, match=named):
         convert(function, SHAPE, "float32")

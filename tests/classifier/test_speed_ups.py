@@ -25,7 +25,8 @@ from fsljax.cli import main
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("/")[2]))
 main(["predict", "--classifier", "saved.npz", "queries", "--output", "answers.csv"])
-heavy = [name for name in ("grain", "orbax", "matplotlib", "scipy.special") if name in sys.modules]
+unwanted = "grain", "orbax", "matplotlib", "scipy.special", "fsljax.training", "fsljax.evaluation"
+heavy = [name for name in unwanted if name in sys.modules]
 print(json.dumps([heavy, events.count("cache_misses"), events.count("cache_hits")]))
 """
 

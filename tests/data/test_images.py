@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fsljax.data import images
-from fsljax.data.images import UnreadableImage, decode, load
+from fsljax.data.pixels import images
+from fsljax.data.pixels.images import UnreadableImage, decode, load
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 GREY = PIXELS[..., 0]

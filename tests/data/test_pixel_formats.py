@@ -15,8 +15,8 @@ from PIL import Image, ImageDraw, PngImagePlugin
 from fsljax.config import DataConfig
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.dataset import ImageSet
-from fsljax.data.images import UnreadableImage, decode
-from fsljax.data.scale import FULL_RANGE
+from fsljax.data.pixels.images import UnreadableImage, decode
+from fsljax.data.pixels.scale import FULL_RANGE
 from fsljax.data.sources import open_dataset
 from fsljax.data.sources.packed import pack
 from fsljax.data.survey import fingerprint, read_all, survey

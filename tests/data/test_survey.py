@@ -12,7 +12,7 @@ from fsljax.cli.data import add_parser
 from fsljax.core.errors import UserError
 from fsljax.data import survey as surveying
 from fsljax.data.boxes import with_boxes
-from fsljax.data.images import UnreadableImage
+from fsljax.data.pixels.images import UnreadableImage
 from fsljax.data.sources import open_dataset, packed
 from fsljax.data.survey import fingerprint, survey, warn_if_shrunk
 

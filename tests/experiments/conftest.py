@@ -84,7 +84,7 @@ def study(arguments, tmp_path, monkeypatch):
             np.testing.assert_array_equal(met.setdefault((*source.labels, indices.shape), indices), indices)
         return outcomes
 
-    monkeypatch.setattr("experiments.study.compare", paired)
+    monkeypatch.setattr("experiments.common.study.compare", paired)
 
     def run(name, *extra):
         stem = tmp_path / name

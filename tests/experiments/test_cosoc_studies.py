@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from experiments import shape, variants
+from experiments import shape
 from experiments.classwise import class_accuracies
+from experiments.common import variants
+from experiments.common.study import Study, flags
 from experiments.grad_cam import share_inside
 from experiments.saliency import Cropped
-from experiments.study import Study, flags
 from fsljax import pipeline, weights
 from fsljax.core.errors import UserError
 from fsljax.data.dataset import ImageSet

@@ -1,4 +1,5 @@
 import argparse
+import re
 import sys
 
 import pytest
@@ -13,12 +14,21 @@ def test_the_table_has_each_domain_and_their_mean(flags, cell, tiny_data, tmp_pa
     backbone = build_backbone(BackboneConfig("vit", (8, 8), "token", image_size=16, patch=8, grid=2))
     save_weights(backbone, file := tmp_path / "vit.safetensors")
     words = f"--methods adapt --classes 3 --shots 2 --queries 2 --episodes 2 {flags}".split()
-    places = [str(tiny_data / "test"), "--backbones", str(file), "--cache", str(tmp_path)]
+    places = [
+        str(tiny_data / "test"),
+        str(tiny_data / "train"),
+        "--backbones",
+        str(file),
+        "--cache",
+        str(tmp_path),
+    ]
     monkeypatch.setattr(sys, "argv", ["domains", *places, *words])
     monkeypatch.setattr(domains, "keep_freed_memory", lambda: None)
     domains.main()
-    own, mean = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:])
-    assert (own[1], mean[1]) == ("test", "Mean") and own[3] == mean[3] and cell in own[3]
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert [row[1] for row in rows] == ["test", "train", "Mean"] and cell in rows[0][3]
+    first, second, mean = (float(re.match(r"[\d.]+", row[3])[0]) for row in rows)
+    assert first != second and mean == pytest.approx((first + second) / 2, rel=0.01, abs=0.001)
 
 
 def test_other_photos_under_the_same_name_and_count_are_not_taken_from_the_cache(tiny_data, tmp_path):

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from experiments.common.view_flops import view_flops
 from fsljax.data.dataset import ImageSet
 from fsljax.data.survey import survey
 from fsljax.evaluation import parse_method
-from fsljax.features.flops import largest_size, pass_flops, view_flops
+from fsljax.features.flops import largest_size, pass_flops
 from fsljax.models import BackboneConfig, build_backbone
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from experiments.common.view_flops import view_flops
 from fsljax import Classifier, load_backbone
 from fsljax.core.errors import UserError
 from fsljax.data import crops
@@ -11,7 +12,7 @@ from fsljax.data.dataset import ImageSet
 from fsljax.data.survey import survey
 from fsljax.evaluation import parse_method
 from fsljax.features.embed import Embedder
-from fsljax.features.flops import pass_flops, view_flops
+from fsljax.features.flops import pass_flops
 from fsljax.features.guided import Guided, boxes_around, look, plan_looks
 from fsljax.models import BackboneConfig, build_backbone
 from fsljax.weights import save_weights

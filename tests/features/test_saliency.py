@@ -10,7 +10,7 @@ from fsljax.core.errors import UserError
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.data.sources import scenes
-from fsljax.evaluation.method import parse_method
+from fsljax.features.method import parse_method
 from fsljax.features.saliency import DETECTORS, mbd, rbd, saliency_boxes, salient_box
 
 each_detector = pytest.mark.parametrize("detector", ["ft", "rbd", "mbd"])

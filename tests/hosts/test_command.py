@@ -81,7 +81,7 @@ def test_ctrl_c_ends_a_long_call_and_leaves_files_as_they_were(start, tmp_path):
 
 def test_a_reader_that_leaves_costs_neither_a_message_nor_a_file(start, tmp_path):
     process = start("""
-        while not cli.streams.unread(): print("row")
+        while not sys.stdout.buffer.raw.lost: print("row")
         print("more")
         pathlib.Path(os.environ["HERE"], "report").touch()""")
     assert process.stdout.readline() == b"row\n"

@@ -11,8 +11,8 @@ from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.data.boxes import BOXES_FILE
 from fsljax.data.dataset import WHOLE, Dataset, ImageSet
-from fsljax.data.images import SUFFIXES
 from fsljax.data.layout import NONE, Layout
+from fsljax.data.pixels.images import SUFFIXES
 from fsljax.data.sources import arrays, cub, doubts, filenames, folders, lists, packed, parquet, tfds, unused
 from fsljax.data.sources.naming import are_containers, split_named
 

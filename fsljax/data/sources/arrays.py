@@ -13,11 +13,12 @@ import numpy as np
 from etils import epath
 
 from fsljax.core.errors import UserError
+from fsljax.core.text import abbreviate
 from fsljax.data.dataset import Dataset, ImageSet, Records
-from fsljax.data.images import decode
 from fsljax.data.pickles import load_pickle
+from fsljax.data.pixels.images import decode
 from fsljax.data.sources.folders import entries, scan
-from fsljax.data.sources.naming import by_split, kept_apart, some
+from fsljax.data.sources.naming import by_split, kept_apart
 
 logger = logging.getLogger(__name__)
 
@@ -168,7 +169,9 @@ def _pick(content: dict[str, Any], keys: Sequence[str], path: epath.Path) -> Any
     for key in keys:
         if key in content:
             return content[key]
-    raise UserError(f"{path} needs an entry {' or '.join(keys)}, but has {some(list(content)) or 'none'}.")
+    raise UserError(
+        f"{path} needs an entry {' or '.join(keys)}, but has {abbreviate(list(content)) or 'none'}."
+    )
 
 
 def _pixels(stored: Any, path: epath.Path) -> np.ndarray:

@@ -6,9 +6,10 @@ import shlex
 from collections.abc import Sequence
 
 from fsljax.core.errors import UserError
+from fsljax.core.text import abbreviate
 from fsljax.data.layout import NONE, Layout
 from fsljax.data.sources.finder import Finder, is_image
-from fsljax.data.sources.naming import are_containers, grouping, some, split_in
+from fsljax.data.sources.naming import are_containers, grouping, split_in
 from fsljax.data.tables import Table, title_key
 
 # The usual column titles, normalised by `title_key`, with the likeliest first.
@@ -118,7 +119,7 @@ def classes(
     if len(rivals) > 1 and any(table.titles):
         layout.ask(_question(table, rivals))
     if len(choices) > 1 or (len(others) > 1 and not known and "," not in name):
-        rest = some([table.name(place) for place in others if table.name(place) != name])
+        rest = abbreviate([table.name(place) for place in others if table.name(place) != name])
         notes.append(
             f"Taking the classes of {table.path} from column {name}, not {rest}. See --label-column."
         )
@@ -175,10 +176,11 @@ def _one_hot(table: Table, places: list[int]) -> list[str]:
     for index, cells in enumerate(zip(*map(table.column, places), strict=True)):
         marked = [name for name, cell in zip(names, cells, strict=True) if _flag_value(cell) != 0]
         if len(marked) != 1 or 1 not in map(_flag_value, cells):
-            found = f"several labels ({some(marked)})" if len(marked) > 1 else "no label"
+            found = f"several labels ({abbreviate(marked)})" if len(marked) > 1 else "no label"
             raise UserError(
                 f"{table.where(index)}: the image seems to have {found}. Each must have a 1 in one of the "
-                f"columns {some(names)}, and 0 in the others. --label-column A,B,C takes only some columns."
+                f"columns {abbreviate(names)}, and 0 in the others. "
+                "--label-column A,B,C takes only some columns."
             )
         labels.append(marked[0])
     return labels
@@ -186,7 +188,8 @@ def _one_hot(table: Table, places: list[int]) -> list[str]:
 
 def _question(table: Table, choices: dict[str, list[str]]) -> str:
     lines = [
-        f"\n  --label-column {shlex.quote(name)} gives {len(set(labels)):,}: {some(sorted(set(labels)), 3)}"
+        f"\n  --label-column {shlex.quote(name)} gives {len(set(labels)):,}: "
+        f"{abbreviate(sorted(set(labels)), 3)}"
         for name, labels in list(choices.items())[:20]
     ]
     return (

@@ -8,10 +8,10 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
+from fsljax.core.text import abbreviate
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.layout import Layout
 from fsljax.data.sources.columns import is_number
-from fsljax.data.sources.naming import some
 from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
@@ -71,12 +71,12 @@ def warn(dataset: Dataset) -> None:
     """Warns of classes with nearly the same name, and of images that seem to be masks or thumbnails."""
     if alike := [" and ".join(map(repr, group)) for group in _similar_labels(_classes(dataset))]:
         message = "Some classes in %s differ only in letter case, spacing, a full stop or zeros: %s."
-        logger.warning(message, dataset.path, some(alike, 3))
+        logger.warning(message, dataset.path, abbreviate(alike, 3))
     if derived := [name for images in dataset.splits.values() for name in _masks_and_thumbnails(images)]:
         message = (
             "Some images in %s seem to be masks or thumbnails, yet count as examples: %s. Move them out."
         )
-        logger.warning(message, dataset.path, some(derived, 3))
+        logger.warning(message, dataset.path, abbreviate(derived, 3))
 
 
 def _classes(dataset: Dataset) -> list[str]:

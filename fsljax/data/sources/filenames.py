@@ -5,10 +5,11 @@ import re
 import shlex
 
 from fsljax.core.errors import UserError
+from fsljax.core.text import abbreviate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset
 from fsljax.data.sources import unused
 from fsljax.data.sources.folders import Tree, of_files
-from fsljax.data.sources.naming import grouping, some, split_in
+from fsljax.data.sources.naming import grouping, split_in
 from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,9 @@ def read(tree: Tree, pattern: str) -> Dataset:
             f"--class-pattern {shlex.quote(pattern)} fits no image's name in {tree.root}{example}."
         )
     if left := [name for name in tree.images() if name not in classes]:
-        logger.warning("Ignoring images in %s that --class-pattern does not fit: %s.", tree.root, some(left))
+        logger.warning(
+            "Ignoring images in %s that --class-pattern does not fit: %s.", tree.root, abbreviate(left)
+        )
     unused.warn(tree)
     folders = {folder: _split(folder) for folder in {name.rpartition("/")[0] for name in classes}}
     if WHOLE in folders.values() or len(set(folders.values())) == 1:
@@ -61,7 +64,7 @@ def suggestions(tree: Tree) -> list[str]:
     worded = {pattern: classes for pattern, classes in named.items() if not "".join(classes).isdecimal()}
     return [
         f"If the file names hold the class, --class-pattern {shlex.quote(pattern)} gives "
-        f"{len(classes):,} classes: {some(classes)}."
+        f"{len(classes):,} classes: {abbreviate(classes)}."
         for pattern, classes in (worded or named).items()
     ]
 

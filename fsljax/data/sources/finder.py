@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fsljax.core.errors import UserError
-from fsljax.data.images import SUFFIXES
+from fsljax.data.pixels.images import SUFFIXES
 from fsljax.data.sources.folders import Parts, Tree
 from fsljax.data.sources.naming import split_in, split_named
 from fsljax.data.tables import path_key

@@ -11,10 +11,11 @@ from etils import epath
 
 from fsljax.core import storage
 from fsljax.core.errors import UserError
+from fsljax.core.text import abbreviate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
-from fsljax.data.images import SUFFIXES
 from fsljax.data.layout import Layout
-from fsljax.data.sources.naming import are_containers, by_split, is_litter, some, split_in, split_named
+from fsljax.data.pixels.images import SUFFIXES
+from fsljax.data.sources.naming import are_containers, by_split, is_litter, split_in, split_named
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def list_images(folder: epath.PathLike) -> list[str]:
         raise UserError(f"There is no folder {folder}.")
     tree = scan(storage.locate(folder))
     if ignored := [file for file in tree.others if not file.lower().endswith(NOTES)]:
-        logger.warning("Ignoring files in %s that have no image suffix: %s.", tree.root, some(ignored))
+        logger.warning("Ignoring files in %s that have no image suffix: %s.", tree.root, abbreviate(ignored))
     return [os.path.join(folder, name) for name in tree.images()]
 
 
@@ -111,17 +112,18 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
     merged = [parts for parts in sorted(inner) if inner[parts] > 1]
     if merged and not (layout.levels or layout.top_folders):
         message = (
-            f"In {root}, {some(['/'.join(parts) for parts in merged])} would be one class each, yet hold "
-            f"only folders. If those are the classes, give --class-level {max(levels) + 1}, and if not, "
+            f"In {root}, {abbreviate(['/'.join(parts) for parts in merged])} would be one class each, "
+            "yet hold only folders. "
+            f"If those are the classes, give --class-level {max(levels) + 1}, and if not, "
             f"--class-level {','.join(map(str, levels))}."
         )
         if any(are_containers(parts[-1:]) for parts in merged):
             layout.ask(message)
         logger.warning("%s", message)
     if empty := ["/".join(p) for p in below if len(p) <= depth and p not in filled and p[:-1] in filled]:
-        logger.warning("Ignoring class folders in %s that hold no images: %s.", root, some(empty))
+        logger.warning("Ignoring class folders in %s that hold no images: %s.", root, abbreviate(empty))
     if loose := ["/".join((*parts, f)) for parts in below if parts not in classes for f in below[parts]]:
-        logger.warning("Ignoring images in %s that are in no class folder: %s.", root, some(loose))
+        logger.warning("Ignoring images in %s that are in no class folder: %s.", root, abbreviate(loose))
     names = ["/".join((*parts, file)) for parts in classes for file in below[parts]]
     return of_files(root, names, [classes[parts] for parts in classes for _ in below[parts]])
 
@@ -169,7 +171,9 @@ def _levels(paths: Sequence[Parts], folder: epath.Path, layout: Layout) -> list[
 
     def choice(levels: Sequence[int]) -> str:
         classes = sorted({"/".join(path[level - 1] for level in levels) for path in paths})
-        return f"\n  --class-level {','.join(map(str, levels))} gives {len(classes):,}: {some(classes, 3)}"
+        return (
+            f"\n  --class-level {','.join(map(str, levels))} gives {len(classes):,}: {abbreviate(classes, 3)}"
+        )
 
     choices = "".join(map(choice, [*([level] for level in every), every]))
     recurring = len(set(inner)) < 0.75 * len(inner) and not _numbered(inner)
@@ -206,14 +210,16 @@ def _split_folders(tree: Tree, top: Parts) -> dict[str, Parts]:
     named = [name for name in inside if split_named(name)]
     splits = by_split({name: name for name in named if holds_classes(name)}, root)
     if not splits and len(named) == len(inside) > 1:
-        raise UserError(f"In {root}, {some(named)} hold no class folders. Give each class a folder.")
+        raise UserError(f"In {root}, {abbreviate(named)} hold no class folders. Give each class a folder.")
     # `training_set` beside `test_set` is a split. `train_station` among many other folders is a class.
     others = [name for name in inside if split_in(name) not in (None, *splits)] if len(inside) <= 6 else []
     loose = {split_in(name) or "": name for name in others if holds_classes(name)}
     if len({split_in(name) for name in others}) == len(others) >= max(2, len(inside) / 2) - len(splits):
         splits |= loose
     if splits and (others := [name for name in inside if name not in splits.values()]):
-        logger.warning("Ignoring folders in %s that are not splits of class folders: %s.", root, some(others))
+        logger.warning(
+            "Ignoring folders in %s that are not splits of class folders: %s.", root, abbreviate(others)
+        )
     folders = {split: (*top, name) for split, name in splits.items()}
     for split, folder in folders.items():  # Unpacking train.zip into train/ leaves train/train/.
         if (inner := _lone_folder(tree, folder)) and split_in(inner[-1]) == split:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from etils import epath
 
 from fsljax.core.errors import UserError
+from fsljax.core.text import abbreviate
 from fsljax.data.layout import Layout
 from fsljax.data.sources import columns, delimited, jsonlists, parquet
 from fsljax.data.sources.finder import Entry, Finder, is_image
-from fsljax.data.sources.naming import are_containers, some
+from fsljax.data.sources.naming import are_containers
 from fsljax.data.tables import Table, path_key
 
 
@@ -131,7 +132,7 @@ def _by_folder(entries: list[Entry], table: Table, finder: Finder, layout: Layou
     if twice and not layout.levels:
         namesakes = sorted(path for label, path in paths if label == min(twice))
         layout.ask(
-            f"{table.path} has no labels, and lists folders of the same name: {some(namesakes, 3)}. Say "
-            "which folders of a listed path name the class, as in --class-level 2 or --class-level 1,2."
+            f"{table.path} has no labels, and lists folders of the same name: {abbreviate(namesakes, 3)}. "
+            "Say which folders of a listed path name the class, as in --class-level 2 or --class-level 1,2."
         )
     return entries

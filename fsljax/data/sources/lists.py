@@ -9,13 +9,14 @@ from etils import epath
 
 from fsljax.core import storage
 from fsljax.core.errors import StorageError, UserError
+from fsljax.core.text import abbreviate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.layout import NONE, Layout
 from fsljax.data.sources import doubts, unused
 from fsljax.data.sources.finder import Entry, Finder
 from fsljax.data.sources.folders import Tree, entries, scan
 from fsljax.data.sources.listing import Listing, NoListing, Unlabelled, parse
-from fsljax.data.sources.naming import by_split, grouping, some, split_in, split_named
+from fsljax.data.sources.naming import by_split, grouping, split_in, split_named
 from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
@@ -110,7 +111,7 @@ def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | N
     splits = {_split_of(name) for name in listings} - {None}
     one_a_folder = len({os.path.basename(name) for name in listings}) == 1
     if len(splits) < len(listings) and not (one_a_folder and len(unused.tables(tree)) <= _MAX_TABLES):
-        choices = some([f"--labels {name}" for name in listings], 10)
+        choices = abbreviate([f"--labels {name}" for name in listings], 10)
         raise UserError(
             f"Several tables in {tree.root} label its images. Say which to use: {choices}. "
             "Give one for each split with commas between."
@@ -165,7 +166,7 @@ def _dataset(
     unused.warn(tree, reasons, used)
     listed = {file for files in found.values() for file in files}
     if left := [file for file in tree.images() if file not in listed]:
-        logger.warning("Ignoring images in %s that no list names: %s.", tree.root, some(left, 3))
+        logger.warning("Ignoring images in %s that no list names: %s.", tree.root, abbreviate(left, 3))
 
     # Images outside the root are named from their own common folder, so that they can be moved.
     outside = [os.path.dirname(file) for file in listed if os.path.isabs(file)]
@@ -181,7 +182,7 @@ def _dataset(
         if (files := sorted(found[split]))
     }
     kinds = " and ".join(sorted({listing.of for listing in listings}))
-    return Dataset(root, f"{kinds} listed in {some(used)}", splits)
+    return Dataset(root, f"{kinds} listed in {abbreviate(used)}", splits)
 
 
 def _find(listing: Listing, finder: Finder) -> Iterator[tuple[Entry, str]]:
@@ -210,7 +211,7 @@ def _unsplit_if_one(listings: list[Listing]) -> list[Listing]:
     if len(splits) > 1 and None not in splits:
         return listings
     if len(splits) > 1 or len(listings) > 1:
-        names = some([listing.path.name for listing in listings])
+        names = abbreviate([listing.path.name for listing in listings])
         logger.warning("Taking %s as one set, since their names do not tell their splits apart.", names)
     return [
         each._replace(entries=[entry._replace(split=None) for entry in each.entries]) for each in listings
@@ -240,7 +241,9 @@ def _split_files(root: epath.Path) -> dict[str, epath.Path]:
         if str(root) in found:
             break
     if len(found) > 1:
-        raise UserError(f"There are split lists in {some(list(found))}. Name yours with --labels A,B,C.")
+        raise UserError(
+            f"There are split lists in {abbreviate(list(found))}. Name yours with --labels A,B,C."
+        )
     return next(iter(found.values()), {})
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 from etils import epath
@@ -75,11 +75,6 @@ def by_split(stems: Mapping[str, str], root: epath.Path) -> dict[str, str]:
 def is_litter(name: str) -> bool:
     """Returns whether a file or folder is hidden or is one that an operating system creates."""
     return name.startswith(".") or name.lower() in _LITTER
-
-
-def some(names: Sequence[str], shown: int = 5) -> str:
-    """Joins the first `shown` names for a message, and says how many more there are."""
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
 def _words(name: str) -> list[str]:

@@ -22,9 +22,9 @@ from PIL import Image
 from fsljax.core import storage
 from fsljax.core.errors import DamagedFile, StorageError, UserError
 from fsljax.core.threads import THREADS
-from fsljax.data import images as codec
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import Dataset, ImageSet
+from fsljax.data.pixels import images as codec
 from fsljax.data.sources.folders import entries
 from fsljax.data.survey import digest, survey
 

@@ -15,11 +15,12 @@ import numpy as np
 from etils import epath
 
 from fsljax.core.errors import UserError
+from fsljax.core.text import abbreviate
 from fsljax.data.dataset import SPLITS, WHOLE, Chain, Dataset, ImageSet
 from fsljax.data.layout import Layout
 from fsljax.data.sources import columns, doubts, jsonlists, unused
 from fsljax.data.sources.folders import Tree
-from fsljax.data.sources.naming import kept_apart, some, split_in
+from fsljax.data.sources.naming import kept_apart, split_in
 from fsljax.data.tables import Table
 
 logger = logging.getLogger(__name__)
@@ -43,8 +44,8 @@ def read(root: epath.Path, files: Sequence[str], layout: Layout) -> Dataset | No
     all_series = sorted(set(map(_series, image_columns)))
     if len(all_series) > 1 and 0 < len(set(map(_split, all_series)) - {None}) < len(all_series):
         raise UserError(
-            f"The Parquet files in {root} are more than one train, val and test split: {some(all_series)}. "
-            "Give a folder that holds only those you want, or one file."
+            f"The Parquet files in {root} are more than one train, val and test split: "
+            f"{abbreviate(all_series)}. Give a folder that holds only those you want, or one file."
         )
     parts: dict[str, list[ImageSet]] = defaultdict(list)
     for series in all_series:
@@ -85,7 +86,7 @@ def _read_series(
     """
     tables = [table(root / file) for file in shards]
     if any(each.titles != tables[0].titles for each in tables):
-        raise UserError(f"In {root}, the files {some(list(shards))} differ in their columns.")
+        raise UserError(f"In {root}, the files {abbreviate(list(shards))} differ in their columns.")
     whole = dataclasses.replace(tables[0], rows=[row for each in tables for row in each.rows])
     notes: list[str] = []
     place = columns.split_place(whole, -1, layout)
@@ -94,7 +95,9 @@ def _read_series(
     # The hub stores withheld labels as -1.
     kept = np.array([index for index, label in enumerate(labels) if label not in ("", "-1")], int)
     if len(kept) < len(names):
-        notes.append(f"Ignoring {len(names) - len(kept):,} images with no label in {some(list(shards), 2)}.")
+        notes.append(
+            f"Ignoring {len(names) - len(kept):,} images with no label in {abbreviate(list(shards), 2)}."
+        )
     for note in notes:
         logger.warning("%s", note)
     doubts.check_labels({labels[index]: str(root / names[index]) for index in kept[::-1]}, layout)
@@ -127,7 +130,7 @@ def _image_column(path: epath.Path, layout: Layout) -> str | None:
         return layout.image_column if found else None
     if not layout.image_column and (len(found) == 1 or "image" in found):
         return "image" if "image" in found else found[0]
-    raise UserError(f"{path} has images in the columns {some(found)}. Name one with --image-column.")
+    raise UserError(f"{path} has images in the columns {abbreviate(found)}. Name one with --image-column.")
 
 
 def _holds_images(field: Any) -> bool:

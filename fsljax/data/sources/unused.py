@@ -9,9 +9,10 @@ from collections.abc import Collection, Mapping
 
 from etils import epath
 
+from fsljax.core.text import abbreviate
 from fsljax.data.boxes import BOXES_FILE
 from fsljax.data.sources.folders import NOTES, Tree
-from fsljax.data.sources.naming import some, split_in, split_named
+from fsljax.data.sources.naming import split_in, split_named
 
 logger = logging.getLogger(__name__)
 
@@ -53,13 +54,13 @@ def notes(tree: Tree, reasons: Mapping[str, str], used: Collection[str] = ()) ->
             by_reason[why].append(file)
         elif "/" in file and not file.lower().endswith(NOTES):
             unknown.append(file)
-    found = [
-        f"Not using {some([*(file + _entries(tree.root / file) for file in files[:3]), *files[3:]], 3)} "
-        f"in {tree.root}. {why}"
-        for why, files in by_reason.items()
-    ]
+
+    def listed(files: list[str]) -> str:
+        return abbreviate([*(file + _entries(tree.root / file) for file in files[:3]), *files[3:]], 3)
+
+    found = [f"Not using {listed(files)} in {tree.root}. {why}" for why, files in by_reason.items()]
     if unknown:
-        found.append(f"Ignoring files in {tree.root} that have no image suffix: {some(unknown)}.")
+        found.append(f"Ignoring files in {tree.root} that have no image suffix: {abbreviate(unknown)}.")
     return found
 
 
@@ -71,7 +72,7 @@ def advice(file: epath.Path) -> str:
 def about_archives(tree: Tree) -> str:
     """Returns text to append to a message about missing images, if archives might hold those images."""
     archives = [file for file in tree.others if _advice(file) == _ARCHIVE]
-    return f" Are they in {some(archives)}? {_ARCHIVE}" if archives else ""
+    return f" Are they in {abbreviate(archives)}? {_ARCHIVE}" if archives else ""
 
 
 def may_hold_labels(tree: Tree) -> bool:
@@ -120,6 +121,6 @@ def _entries(path: epath.Path) -> str:
         return ""
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as stored:
-            return f" (entries: {some([name.removesuffix('.npy') for name in stored.namelist()], 10)})"
+            return f" (entries: {abbreviate([name.removesuffix('.npy') for name in stored.namelist()], 10)})"
     except (OSError, zipfile.BadZipFile):
         return " (damaged)"

@@ -8,7 +8,7 @@ from typing import Any
 from fsljax.core import settings
 from fsljax.core.user_code import is_ours
 from fsljax.evaluation import results
-from fsljax.evaluation.method import ROLES
+from fsljax.features.method import ROLES
 from fsljax.report.table.cells import Cell, Difference
 from fsljax.report.table.entries import Entry
 

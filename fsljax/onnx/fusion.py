@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fsljax.classifier.export.graph import Node, Value, node
+from fsljax.onnx.graph import Node, Value, node
 
 # A pattern is a tuple of an operation and its inputs' patterns, a name that captures a value, or a number.
 Pattern = tuple[Any, ...] | str | float

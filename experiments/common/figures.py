@@ -9,7 +9,7 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments.study import Scores
+from experiments.common.study import Scores
 from fsljax.core import storage
 from fsljax.evaluation import mean_and_interval
 from fsljax.evaluation.results import markdown

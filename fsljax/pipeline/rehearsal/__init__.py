@@ -28,8 +28,8 @@ from fsljax.data.benchmark import Benchmark
 from fsljax.models import Backbone
 from fsljax.pipeline import foreground, stages
 from fsljax.pipeline.checks import check_config, validation_protocol
-from fsljax.pipeline.measure import Cost, Stopwatch, grown, timed
-from fsljax.pipeline.sampled_evaluation import project_evaluation, size_on_disk
+from fsljax.pipeline.rehearsal.measure import Cost, Stopwatch, grown, timed
+from fsljax.pipeline.rehearsal.sampled_evaluation import project_evaluation, size_on_disk
 from fsljax.runs import Run
 from fsljax.training.logs import MetricsLog
 from fsljax.training.objective import Objective

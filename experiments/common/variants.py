@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from experiments.study import Study
+from experiments.common.study import Study
 from fsljax.config_files import load_config
 from fsljax.core import settings
 from fsljax.core.errors import UserError
-from fsljax.evaluation.method import Method, parse_method
+from fsljax.features.method import Method, parse_method
 
 VIEWS = {"original": "center", "foreground": "box"}  # The paper's two versions of the evaluation set.
 UNTRAINED = "untrained"  # Rows that begin so do not depend on the seed.

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, UInt8
 from fsljax.classifier.fit import Fit
 from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.evaluation.method import Method
+from fsljax.features.method import Method
 from fsljax.features.views import Center, Reading, Whole
 from fsljax.learners import Rows
 from fsljax.models import Backbone, BackboneConfig
@@ -33,9 +33,9 @@ def check_export(path: epath.PathLike) -> None:
 def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fit) -> None:
     """Writes the backbone and the fitted learner as one graph from uint8 images to class probabilities."""
     check_export(path)
-    from fsljax.classifier.export.convert import convert
-    from fsljax.classifier.export.graph import serialized
-    from fsljax.classifier.export.primitives import Unsupported
+    from fsljax.onnx.convert import convert
+    from fsljax.onnx.graph import serialized
+    from fsljax.onnx.primitives import Unsupported
 
     if reason := _obstacle(method):
         raise _refusal(method, reason)

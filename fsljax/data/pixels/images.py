@@ -12,9 +12,9 @@ from jaxtyping import Num
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fsljax.core.errors import UserError
-from fsljax.data import frames
-from fsljax.data.ground import on_ground
-from fsljax.data.scale import Frame, Scale, to_bytes
+from fsljax.data.pixels import frames
+from fsljax.data.pixels.alpha import on_ground
+from fsljax.data.pixels.scale import Frame, Scale, to_bytes
 
 # A record is an image as its source stores it: the path of a file, a file's bytes, or an array of pixels.
 Record = str | bytes | Num[np.ndarray, "height width *channel"]

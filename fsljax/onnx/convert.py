@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from fsljax.classifier.export.graph import Node, Shape, Value, reshaped
-from fsljax.classifier.export.primitives import RULES, Operand, Unsupported, joined, pieces, widened
+from fsljax.onnx.graph import Node, Shape, Value, reshaped
+from fsljax.onnx.primitives import RULES, Operand, Unsupported, joined, pieces, widened
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat", "remat2"}
 _LONGEST_LOOP = 256  # Loops are unrolled.

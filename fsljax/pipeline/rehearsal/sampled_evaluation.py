@@ -13,7 +13,7 @@ from fsljax.evaluation.compare import compare
 from fsljax.evaluation.datasets import Opener
 from fsljax.features.extract import Extractor
 from fsljax.models import Backbone
-from fsljax.pipeline.measure import Cost, grown, timed
+from fsljax.pipeline.rehearsal.measure import Cost, grown, timed
 
 
 def project_evaluation(

@@ -16,8 +16,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from onnx import helper
 
-from fsljax.classifier.export.fusion import fused
-from fsljax.classifier.export.graph import Node, Shape, Value, integers, node, reshaped, transposed
+from fsljax.onnx.fusion import fused
+from fsljax.onnx.graph import Node, Shape, Value, integers, node, reshaped, transposed
 
 
 class Unsupported(Exception):

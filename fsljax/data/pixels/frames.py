@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from fsljax.data.scale import Frame
+from fsljax.data.pixels.scale import Frame
 
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # The magic numbers of TIFF and BigTIFF.
 _Tag = ExifTags.Base

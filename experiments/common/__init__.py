@@ -1,0 +1,1 @@
+"""The code that the experiments share. Nothing here is a command."""

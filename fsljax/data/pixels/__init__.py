@@ -1,0 +1,1 @@
+"""Decodes stored images to RGB pixels, whatever their transparency or bit depth."""

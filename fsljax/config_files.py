@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import fsljax
+import fsljax.training.objectives  # A config may name any of them.
 from fsljax.config import Config
 from fsljax.core import settings
 from fsljax.core.errors import UserError

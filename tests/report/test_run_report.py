@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 
+import fsljax.training.objectives  # noqa: F401  (The run names its objective.)
 from fsljax.cli import main
 from fsljax.config import Config, EvalConfig
 from fsljax.core import settings, storage

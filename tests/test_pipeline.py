@@ -74,6 +74,7 @@ def test_a_run_leaves_every_stages_output(finished):
         ("proto", 2, 20),
         ("soc", 2, 20),
     ]
+    assert content["protocol"]["training_precision"] == "float32"
     assert min(accuracies(finished / "results.json")) > 45
     _, arrays = storage.read_arrays(finished / "results-episodes.npz", "episodes")
     assert arrays["accuracies_1"].mean() == pytest.approx(content["results"][1]["accuracy"])

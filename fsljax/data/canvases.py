@@ -26,7 +26,7 @@ def shape_for_crops(sizes: Int[np.ndarray, "image 2"], size: int, min_area: floa
 
     On a square image, the narrowest such crop is then `size` pixels wide, so it need not be upsampled. On an
     oblong image, which is squashed to fit, the crop has as many pixels in total. The canvas is never larger
-    than the images, and a few outsized images are shrunk instead of enlarging it.
+    than the images. A few outsized ones are shrunk, and enlarge each side by at most a quarter.
     """
     side = math.ceil(size / math.sqrt(min_area / crops.MAX_ASPECT))
     usual = np.ceil(1.25 * np.quantile(sizes, 0.95, axis=0, method="higher")).astype(int)

@@ -69,7 +69,8 @@ def seek_foreground(
     members = np.split(np.arange(len(images)), np.bincount(images.labels).cumsum()[:-1])
     recorded = made_from | {"precision": backbone.dtype}
 
-    # A cached class is named by a hash of the inputs, so that only the same search reuses it.
+    # A cached class is named by a hash of the inputs, so that only the same search reuses it. Classes of
+    # two precisions must not be mixed. Float32 is left unnamed, as it is in the caches of stored runs.
     cache_key = made_from if backbone.dtype == "float32" else recorded
     tag = hashlib.sha256(json.dumps(cache_key).encode()).hexdigest()[:16]
     files = [cache / f"{tag}-{label}.npz" for label in range(len(members))] if cache else []

@@ -49,7 +49,7 @@ class Adapt(Learner):
     def fit(self, task: Task) -> Adapted:
         # With few shots, a prior decides the weights: the more alike the output feature finds all the
         # images, the more the earlier layers count. The prior uses the untransformed feature, because a
-        # transform that centres the features would drive their mean cosine to zero.
+        # transform that centres the features would drive their mean cosine to zero. The halving is empirical.
         untransformed_features = task.support.readouts[-1]
         prior = likeness(untransformed_features, task.labels) / 2
         weights = layer_weights(_layers(task.support), task.labels, task.way, prior)
@@ -60,7 +60,8 @@ class Adapt(Learner):
         to_classes, _ = state.discriminant.distances(_concatenated(query, state.layers))
         # The logarithm makes the softmax depend on ratios of distances and not on their differences, so a
         # query that is far from every class gets low confidence. A distance that is summed over more layers
-        # varies less, so a small lead means more, and the scale grows with the layers' total weight.
+        # varies less, so a small lead means more, and the scale grows with the layers' total weight. The
+        # exponent is empirical.
         return -_INVERSE_TEMPERATURE * state.layers.sum() ** 0.25 * jnp.log(to_classes)
 
     def familiarity(self, state: Adapted, query: Rows) -> Float[Array, " query"]:

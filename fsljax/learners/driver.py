@@ -32,8 +32,8 @@ logger = logging.getLogger(__name__)
 # Queries are scored in blocks of a fixed size, so that any number of them shares one compiled program.
 _QUERY_BLOCK = 64
 _PIXEL_QUERY_BLOCK = 8  # For a learner that runs the backbone on each query.
-# Five shots are the most that SOC searches exactly, so classes this small are not bucketed with those of six
-# to eight rows.
+# Five shots are the most that SOC searches exactly with its seven crops, so classes this small are not
+# bucketed with those of six to eight rows.
 _SMALL_CLASS = 5
 # On a CPU, LAPACK's routines wait for XLA's threads. Two concurrent callers can occupy all of those threads
 # and deadlock, so only one fit or score runs at a time.

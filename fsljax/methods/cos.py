@@ -10,9 +10,10 @@ the object without any labelled boxes. For one class:
 4. A crop's foreground score is 1 - d / η, where d is its distance to the nearest kept centroid, and η is the
    largest d in the class.
 
-`foreground_distances` does steps 2 and 3, and `foreground_scores` adds step 4. Training then uses fusion
-sampling: it draws one of an image's top-scoring crops, or else the whole image, with the probabilities that
-`fusion_probabilities` returns.
+`foreground_distances` does steps 2 and 3, and `foreground_scores` adds step 4 for one class. A run does
+step 4 in `fsljax.foreground.seek`, because the authors' variant needs all classes for η. Training then uses
+fusion sampling: it draws one of an image's top-scoring crops, or else the whole image, with the probabilities
+that `fusion_probabilities` returns.
 """
 
 from functools import partial
@@ -61,7 +62,7 @@ def foreground_distances(
     mask: Bool[ArrayLike, " image"] | None = None,
     strict: bool = False,
 ) -> tuple[Float[Array, "image crop"], Float[Array, "image crop"]]:
-    """Clusters one class's crops, and returns their distances to the centroids (section 4.1, steps 2 to 4).
+    """Clusters one class's crops, and returns their distances to the centroids (the paper's section 4.1).
 
     The first result is each crop's distance to the nearest kept centroid. The second is its distance to the
     nearest centroid of all, from which the authors' code takes η. Both are 0 for the images that `mask` marks

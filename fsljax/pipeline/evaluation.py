@@ -50,7 +50,7 @@ def evaluation_stage(
     if code:  # Only a user's own parts have a fingerprint of their code.
         made_from["code"] = code
     dtype = extraction_dtype(config.precision)
-    if dtype != "float32":
+    if dtype != "float32" or config.precision != original.precision:
         made_from["precision"] = dtype
     files = folder.results_files()
     if not finished or (config.eval, config.precision) != (original.eval, original.precision):
@@ -86,6 +86,7 @@ def evaluation_stage(
     add_published(content["results"], config, data.dataset.benchmark)
     content["made_from"] = made_from
     content["protocol"]["training_seed"] = config.seed
+    content["protocol"]["training_precision"] = folder.training_precision()
     assert isinstance(target.source, Extractor)
     # Only the leader writes the picture, but every host must take part in embedding its images.
     sheet = _picture_of_matches(target.source, outcomes, config.eval.seed)

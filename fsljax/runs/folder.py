@@ -69,7 +69,10 @@ class Run:
             if taken := [name for name in (*_OUTPUTS, "config.json") if storage.exists(self.folder / name)]:
                 raise UserError(f"{self.folder} is not a run, yet holds {taken[0]}. Use another --workdir.")
         elif changes := differences(self.config(), config):
-            raise UserError(f"{self.folder} was made by another config: {changes}. Use another --workdir.")
+            remedy = "Use another --workdir."
+            if self.config().precision != config.precision:
+                remedy += " To change only the evaluation's precision, add --mode eval."
+            raise UserError(f"{self.folder} was made by another config: {changes}. {remedy}")
 
     def check_data(self, data: dict[str, Any]) -> None:
         """Raises UserError if a split in `data` differs from the one that the run was made from."""
@@ -120,6 +123,13 @@ class Run:
         raise UserError(
             f"{self.folder} has no checkpoint yet. Train it first: fsljax run --workdir {self.folder}"
         )
+
+    def training_precision(self) -> str | None:
+        """Returns the type that the last stage trained in, if its checkpoints say."""
+        from fsljax.weights.checkpoint import Checkpoints
+
+        latest = Checkpoints(self.folder / "train").latest() or Checkpoints(self.folder / "pretrain").latest()
+        return latest.made_from.get("precision") if latest else None
 
     def bank(self, backbone: Backbone) -> Features | None:
         """Returns the stored features of the base images, if this backbone made them at its input size."""

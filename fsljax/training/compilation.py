@@ -61,6 +61,7 @@ def compile_to_fit(
             continue
         needed = memory.needed_by(run)
         if needed <= limit:
+            logger.info("%s: the images are %s, on canvases of %d × %d.", name, place, *canvases.shape)
             if rematerialize:
                 logger.info("%s: recomputing activations in the backward pass, to fit in memory.", name)
             return CompiledStep(run, feed, rematerialize)

@@ -100,6 +100,14 @@ def test_a_runs_results_in_two_precisions_get_a_row_each(table):
     assert len(methods) == 4 and {"proto (precision=float32)", "proto (precision=bfloat16)"} < set(methods)
 
 
+def test_seeds_that_trained_in_different_types_are_not_pooled(table):
+    make_run("a"), make_run("b", seed=1)
+    content = storage.read_json("b/results.json")
+    protocol = content["protocol"] | {"training_precision": "bfloat16"}
+    storage.write_json("b/results.json", {"protocol": protocol, "results": content["results"]})
+    assert len(table("a", "b")) == 4 and "training precision=bfloat16" in table("a", "b", format="markdown")
+
+
 def test_runs_are_paired_only_by_episodes_that_are_stored_theirs_and_the_same(table):
     a, b = make_run("a"), make_run("b", 1, name="other")
     make_run("c", name="third", episodes=1)

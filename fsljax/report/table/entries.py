@@ -90,14 +90,15 @@ def _recipe(file: epath.Path, backbone: str, weights: str | None) -> Recipe:
         with contextlib.suppress(UserError):
             run = Run(folder)
             final = next(run.results_files())
-            if (
-                weights
-                and run.exists()
-                and storage.read_json(final)["protocol"]["weights_fingerprint"] == weights
-            ):
+            protocol = storage.read_json(final)["protocol"] if weights and run.exists() else None
+            if protocol and protocol["weights_fingerprint"] == weights:
                 config = run.config()
                 flat = settings.flatten(settings.to_dict(config))
                 facts = {k: v for k, v in flat.items() if k != "seed" and not k.startswith(_NOT_RECIPE)}
+                # The setting may be "auto", which trains in different types on different machines.
+                setting = facts.pop("precision")
+                usual = "float32" if setting == "auto" else setting
+                facts["training precision"] = protocol.get("training_precision") or usual
                 facts |= {
                     f"{name} images": split["fingerprint"] for name, split in run.data()["splits"].items()
                 }

@@ -11,7 +11,7 @@
 
 from fsljax.config import Config, TrainConfig, ValidationConfig
 from fsljax.core.settings import Suggested
-from fsljax.presets import base_config, conv4_classifier, finetune, shorten
+from fsljax.presets import base_config, conv4_classifier, conv4_methods, finetune, shorten
 from fsljax.training.objectives import Cosine
 
 
@@ -27,6 +27,7 @@ def get_config(preset: str = "demo") -> Config:
         shorten(config.train, steps=14_000, batch_size=64, learning_rate=0.05)
     if preset == "conv4":
         config.train = conv4_classifier(steps=12_000)
+        config.eval.methods = conv4_methods()
     if preset == "finetune":
         finetune(config.train)
     return config

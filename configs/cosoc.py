@@ -13,7 +13,7 @@ Measured and published figures are in docs/results.md.
 
 from fsljax.config import AugmentConfig, Config, OptimizerConfig, TrainConfig, ValidationConfig
 from fsljax.core.settings import Suggested
-from fsljax.presets import PUBLISHED, base_config, conv4_classifier, finetune, shorten
+from fsljax.presets import PUBLISHED, base_config, conv4_classifier, conv4_methods, finetune, shorten
 from fsljax.training.objectives import Cosine, Exemplar
 
 
@@ -54,6 +54,7 @@ def get_config(preset: str = "demo") -> Config:
         exemplar.queue, exemplar.momentum, exemplar.temperature = 4096, 0.99, 0.1
         config.train = conv4_classifier(steps=8000)
         config.train.foreground, config.cos.crops = "cos", 20
+        config.eval.methods = conv4_methods()
     if preset == "finetune":
         config.pretrain = TrainConfig()
         finetune(config.train)

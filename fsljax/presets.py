@@ -55,6 +55,16 @@ def padding(preset: str) -> int:
     return 8 if preset in ("paper", "tiered", "conv4") else 4
 
 
+def conv4_methods() -> tuple[str, ...]:
+    """Returns the methods that `cosine:conv4` and `cosoc:conv4` evaluate.
+
+    A flattened map suits only crops that show most of an image. Their least area was chosen on miniImageNet's
+    validation classes.
+    """
+    crops = "crops:7:min_area=0.7"
+    return "proto", crops, f"{crops}+soc", "head", "tcpr", "simpleshot"
+
+
 def conv4_classifier(steps: int) -> TrainConfig:
     """Returns the cosine classifier's stage in the `conv4` preset.
 

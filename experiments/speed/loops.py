@@ -63,16 +63,19 @@ class _Idle(Objective):
 def input_pipeline(effort: Effort) -> Iterator[Row]:
     """Times the host alone. The state has as many arrays as a ResNet-12's, but they are tiny."""
     exemplar, cifar = load_config("cosoc:paper"), load_config("cosine:cifar")
-    images = photos(*effort.pick((2, 2), (64, 16), (64, 16)))
+    small = photos(*effort.pick((2, 2), (64, 16), (64, 16)))
     rival = None
     if installed("torchvision"):
         sample = _torchvision(photos(1, count := effort.pick(4, 64, 64)), exemplar.backbone)
         rival = race("", "images", count, sample, {}, effort.rounds).ours
-    for placement, steps in ("resident", 1200), ("cached", 60), ("streamed", 12):
+    # Grain's shuffle takes longer for each image, the further a set's size is below 65,536.
+    larger = photos(*effort.pick((2, 3), (64, 128), (64, 128)))
+    cases = (larger, "resident", 600), (small, "resident", 600), (small, "cached", 60), (small, "streamed", 6)
+    for images, placement, steps in cases:
         stage = dataclasses.replace(exemplar.pretrain, steps=effort.pick(4, steps, steps))
         stage.batch_size = effort.pick(4, 256, 256)
         rate = _idle_rate(exemplar, stage, images, placement)
-        work = f"Exemplar's input on one core, {placement} JPEGs of 500 × 375"
+        work = f"Exemplar's input on one core, {len(images):,} {placement} JPEGs of 500 × 375"
         yield Row(work, "images", rate, {"torchvision": rival})
     stage = dataclasses.replace(cifar.train, steps=effort.pick(4, 3000, 3000))
     rate = _idle_rate(cifar, stage, photos(*effort.pick((2, 2), (64, 600), (64, 600)), (32, 32)), "resident")

@@ -64,7 +64,7 @@ class ImageSet:
     names: Sequence[str]  # Unique within the data set; for a file, its path from the set's root.
     labels: Int[np.ndarray, " image"]
     classes: Sequence[str]
-    records: Records
+    records: Records = dataclasses.field(repr=False)  # Grain names a transform by its repr.
     # Ground-truth boxes as (x0, y0, x1, y1), relative to the image's size; NaN where there is none.
     boxes: Float[np.ndarray, "image 4"] | None = None
     # `sizes` and `digests` are filled by `survey`, or from the source's index if it has one.

@@ -131,3 +131,9 @@ def test_a_set_is_resident_only_if_it_fits_and_is_seen_whole(images, monkeypatch
 
     assert [first(100), first(3), first(100, visits=10)] == ["resident", "streamed", "streamed"]
     assert [first(3, 3), first(3, 1.5), first(1.5, 3)] == ["resident", "cached", "streamed"]
+
+
+def test_naming_a_transform_does_not_print_the_images():
+    """Grain takes the repr of each transform, which took minutes for a set that is held in memory."""
+    images = ImageSet(["one"], np.zeros(1, int), ["a"], [b"pixels" * 1000])
+    assert "pixels" not in repr(planner(images, Cosine()))

@@ -23,9 +23,9 @@ from fsljax.models.precision import Precision
 Foreground = Literal["none", "cos", "boxes", "ft", "rbd", "mbd"]
 
 # These limits are far above any published protocol, but low enough to catch a mistyped number at once.
-Episodes = Annotated[int, Between(2, 1_000_000)]
-Images = Annotated[int, Between(1, 10_000)]  # The number of images of one class in an episode.
-Crops = Annotated[int, Between(1, 1000)]
+EpisodeCount = Annotated[int, Between(2, 1_000_000)]
+ImageCount = Annotated[int, Between(1, 10_000)]  # The number of images of one class in an episode.
+CropCount = Annotated[int, Between(1, 1000)]
 
 
 @dataclass
@@ -94,8 +94,8 @@ class ValidationConfig:
 
     every: Natural = 1000  # The steps between two validations. With 0 there is no validation.
     method: str = "proto"
-    shot: Images = 5
-    episodes: Episodes = 1200
+    shot: ImageCount = 5
+    episodes: EpisodeCount = 1200
     keep: Literal["best", "last"] = "best"  # The checkpoint that the next stage or evaluation uses.
 
 
@@ -158,10 +158,10 @@ class TrainConfig:
 class CosConfig:
     """The settings of COS, which finds the object in each training image. See `fsljax.methods.cos`."""
 
-    crops: Crops = 30  # The number of random crops of each image.
-    clusters: Crops = 5  # The number of k-means clusters for each class.
+    crops: CropCount = 30  # The number of random crops of each image.
+    clusters: CropCount = 5  # The number of k-means clusters for each class.
     gamma: Share = 0.5  # A cluster is an object if at least this share of a class's images have a crop in it.
-    top_k: Crops = 3  # How many of each image's best crops are kept for training.
+    top_k: CropCount = 3  # How many of each image's best crops are kept for training.
     enlarge: Annotated[float, Between(1)] = 1.2  # Training scales both sides of a kept crop by this factor.
     reference: bool = False  # Follows the authors' code where it departs from the paper.
     # The backbone that embeds the crops, at the run's image size: a run, a file or a Hugging Face name. If
@@ -177,9 +177,12 @@ class EvalConfig:
     methods: tuple[str, ...] = ("proto", "multicrop", "soc")
     split: Literal["train", "val", "test"] = "test"
     way: Annotated[int, Between(2, 10_000)] = 5  # The number of classes in an episode.
-    shots: tuple[Images, ...] = (1, 5)  # The support images of each class. Each value is evaluated in turn.
-    queries: Images = 15  # The query images of each class.
-    episodes: Episodes = 2000  # The number of episodes for each shot and repeat.
+    shots: tuple[ImageCount, ...] = (
+        1,
+        5,
+    )  # The support images of each class. Each value is evaluated in turn.
+    queries: ImageCount = 15  # The query images of each class.
+    episodes: EpisodeCount = 2000  # The number of episodes for each shot and repeat.
     repeats: Annotated[int, Between(1, 100)] = 1  # Each repeat draws new crops and new episodes.
     seed: Seed = 0  # This is not the run's seed, so that differently seeded runs get the same episodes.
     disjoint: bool = False  # Draws as many episodes as fit without sharing an image, up to `episodes`.

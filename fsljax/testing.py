@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fsljax.learners import Chain, Given, Learner, Rows, Task, Transform
-from fsljax.learners.driver import Fitted, Shape, answer
+from fsljax.learners import Learner, Resources, Rows, Task, Transform, TransformedLearner
+from fsljax.learners.driver import Fitted, TaskShape, answer
 from fsljax.learners.prototypes import Prototypes
 
 _SHOTS = (3, 1, 2, 4, 3)  # The driver pads these 13 rows of 5 classes to 16 rows of 6 classes.
@@ -39,9 +39,9 @@ def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
     assert not part.needs.pixels, "These checks have features, but no backbone."
     base = np.arange(60) % 6
     trained = {name: jnp.asarray(x, jnp.float32) for name, x in part.first_weights(_DIM, rng).items()}
-    given = Given(jnp.asarray(rows(base + 6).features), jnp.asarray(base), bank_way=6, trained=trained)
-    learner = (Chain(part, Prototypes()) if isinstance(part, Transform) else part).bind(given)
-    shape = Shape.of(labels[None], len(_SHOTS))
+    given = Resources(jnp.asarray(rows(base + 6).features), jnp.asarray(base), bank_way=6, trained=trained)
+    learner = (TransformedLearner(part, Prototypes()) if isinstance(part, Transform) else part).bind(given)
+    shape = TaskShape.of(labels[None], len(_SHOTS))
     query = rows(np.arange(_QUERIES) % len(_SHOTS))
     tasks = [Task(rows(labels), jnp.asarray(labels), jax.random.key(0), query, *shape) for _ in range(2)]
     stacked = jax.tree.map(lambda *columns: jnp.stack(columns), *tasks)

@@ -27,7 +27,7 @@ from fsljax.features import embed
 from fsljax.features.cutters import DeviceCutter, Job, compiled_cut
 from fsljax.features.views import Reading
 from fsljax.foreground import seek
-from fsljax.learners import Given, Learner, Rows, Transform
+from fsljax.learners import Learner, Resources, Rows, Transform
 from fsljax.models import Backbone, BackboneConfig, build_backbone
 from fsljax.models.precision import computing_in, extraction_dtype
 from fsljax.training.loop import Stage, compile_stage
@@ -165,7 +165,7 @@ def _episodes(name: str, config: BackboneConfig) -> Compiled:
         readouts=_readouts(backbone, count, method.views.zoomed) if needs.readouts else (),
         pixels=_array(count, size, size, 3, dtype=np.uint8) if needs.pixels else None,
     )
-    given = Given(backbone=backbone if needs.pixels else None)
+    given = Resources(backbone=backbone if needs.pixels else None)
     if needs.bank:
         base = _images(_BASE_CLASSES).labels
         given = dataclasses.replace(

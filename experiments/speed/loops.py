@@ -17,7 +17,7 @@ from fsljax.config_files import load_config
 from fsljax.data.batches import Batch
 from fsljax.data.dataset import ImageSet
 from fsljax.models import BackboneConfig, build_backbone
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 from fsljax.models.precision import training_dtype
 from fsljax.training.clock import Clock
 from fsljax.training.logs import MetricsLog, read_metrics
@@ -56,7 +56,7 @@ def loops(effort: Effort) -> Iterator[Row]:
 class _Idle(Objective):
     """It looks at no pixel, so the compiler drops the cropping too, and only the host's work is left."""
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         return {"loss": jnp.mean(batch.zoom)}
 
 

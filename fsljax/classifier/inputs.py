@@ -15,16 +15,15 @@ from PIL import Image, ImageOps
 
 from fsljax.core.errors import UserError
 from fsljax.core.storage import locate
-from fsljax.core.text import abbreviate
+from fsljax.core.text import abbreviate, path_key
 from fsljax.data.dataset import ImageSet
 from fsljax.data.layout import Layout
 from fsljax.data.pixels.images import Record, UnreadableImage
 from fsljax.data.sources import folders, open_dataset
-from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
-Source = Any  # A path, a file's bytes, a PIL image, or an array-like of shape [height, width, channel].
+ImageInput = Any  # A path, a file's bytes, a PIL image, or an array-like of shape [height, width, channel].
 _BYTES = bytes | bytearray | memoryview
 _CHANNELS = (1, 3, 4)
 _FORMS = "a path, a file's bytes, a PIL image, or an array [height, width] or [height, width, channel]"
@@ -38,7 +37,7 @@ _SUPPORT_AMONG_QUERIES = (
 class Sources:
     """A caller's images as `Records`. Each image is converted only when it is read."""
 
-    items: Sequence[Source]
+    items: Sequence[ImageInput]
     start: int = 0  # The index of the first item among all the images that the caller gave.
 
     def __len__(self) -> int:
@@ -64,7 +63,7 @@ def is_path(item: object) -> bool:
     return isinstance(item, str | os.PathLike)
 
 
-def each_image(images: Any) -> Iterator[Source]:
+def each_image(images: Any) -> Iterator[ImageInput]:
     """Yields each image of a single image, a folder, a stack, or an iterable of images and folders."""
     if is_path(images) and not (os.fspath(images) and locate(images).exists()):
         raise UserError(f"There is no file or folder {os.fspath(images)!r}.")
@@ -187,7 +186,7 @@ def _without_queries(images: ImageSet, folder: str, queries: Iterable[str | os.P
     return images.take(np.flatnonzero(~unsorted))
 
 
-def _items(images: Any) -> Iterable[Source]:
+def _items(images: Any) -> Iterable[ImageInput]:
     """Wraps a single image or path in a list, and returns a collection of them as an iterable."""
     if is_path(images) or isinstance(images, Image.Image | _BYTES):
         return [images]

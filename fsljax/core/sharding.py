@@ -20,7 +20,9 @@ from fsljax.core import cluster, resources
 from fsljax.core.errors import UserError
 
 T = TypeVar("T")
-_ANSWER_BYTES = 8192  # `agree` pads to this size, because all hosts must pass arrays of one shape.
+_ANSWER_BYTES = (
+    8192  # `broadcast_from_leader` pads to this size, because all hosts must pass arrays of one shape.
+)
 # The share of a device's memory that one program may use. The rest is left for other arrays, fragmentation
 # and, on a CPU, the operating system.
 PROGRAM_SHARE = 0.85
@@ -91,7 +93,7 @@ def device_memory() -> float:
         total = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
     else:
         total = resources.memory() / jax.local_device_count()
-    return agree(PROGRAM_SHARE * total)
+    return broadcast_from_leader(PROGRAM_SHARE * total)
 
 
 def on_lone_cpu() -> bool:
@@ -113,7 +115,7 @@ def barrier(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
-def agree(answer: T) -> T:
+def broadcast_from_leader(answer: T) -> T:
     """Broadcasts the leader's `answer`, and returns it on every host. All hosts must make this call.
 
     Hosts may see files differently, yet must all take the same branch. The answer must be serialisable as
@@ -136,9 +138,11 @@ def refusing_together() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        agree(str(error)[: _ANSWER_BYTES // 13])  # JSON may take 12 bytes to escape one character.
+        broadcast_from_leader(
+            str(error)[: _ANSWER_BYTES // 13]
+        )  # JSON may take 12 bytes to escape one character.
         raise
-    if message := agree(""):
+    if message := broadcast_from_leader(""):
         raise UserError(message)
 
 

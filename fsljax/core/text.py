@@ -1,6 +1,7 @@
 """Prepares users' text, such as class names, for messages and as plain text in CSV, Markdown and LaTeX."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 _LATEX = {c: "\\" + c for c in "#$%&_{}"} | {c: "{" + c + "}" for c in "[]*`'"}
@@ -37,3 +38,10 @@ def latex_text(text: str) -> str:
 def abbreviate(names: Sequence[str], shown: int = 5) -> str:
     """Joins the first `shown` names for a message, and says how many more there are."""
     return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+
+
+def path_key(name: str) -> str:
+    """Normalises a path, so that it compares equal whether Windows, macOS or Linux wrote it."""
+    # Bytes that the locale could not decode are read as UTF-8, so that the key is the same in any locale.
+    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ").replace("\\", "/").removeprefix("./")

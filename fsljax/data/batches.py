@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _LEAST_BOX_AREA = 0.02
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     """The images and crop boxes that the host has chosen for one or more consecutive steps."""
 
     indices: Int[np.ndarray, "step batch"]  # Each image's index in the training set.
@@ -82,7 +82,7 @@ class Planner:
     fusion: Fusion | None = None
 
     def plans(self, steps: int, rows: slice = slice(None)) -> "grain.MapDataset":
-        """Returns an endless sequence of `Plan`. Each covers `steps` steps, and only `rows` of each batch."""
+        """Returns endless batch plans. Each covers `steps` steps, and only `rows` of each batch."""
         import grain
 
         images, batch_size = self.images, self.stage.batch_size
@@ -127,14 +127,14 @@ class Planner:
         draws = rng.random((len(indices), self.stage.objective.views(), crops.DRAWS + 1))
         return indices[rows], draws[rows]
 
-    def _plan(self, drawn: tuple[np.ndarray, ...]) -> Plan:
+    def _plan(self, drawn: tuple[np.ndarray, ...]) -> BatchPlan:
         indices, draws = drawn
         boxes = self._boxes(indices.ravel(), draws.reshape(-1, *draws.shape[2:])).reshape(*draws.shape[:3], 4)
         # The width and height of each box, in pixels of the original image.
         sides = (boxes[..., 2:] - boxes[..., :2]) * np.asarray(self.images.sizes)[indices, None]
         if self._has_one_fixed_view:  # The canvas holds only that view, so all of it is taken.
             boxes = np.broadcast_to(crops.WHOLE_IMAGE, boxes.shape)
-        return Plan(
+        return BatchPlan(
             indices=indices.astype(np.int32),
             labels=self.images.labels[indices].astype(np.int32),
             boxes=boxes.astype(np.float32),

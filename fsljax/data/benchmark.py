@@ -26,7 +26,7 @@ class Benchmark:
     """The data set of a run. `benchmark[split]` returns a split, whose images are read on first access."""
 
     def __init__(self, config: DataConfig, resuming: bool = False):
-        layout = dataclasses.replace(Layout.of(config), settled=resuming)
+        layout = dataclasses.replace(Layout.of(config), assume_defaults=resuming)
         self.config, self.dataset = config, open_dataset(config.path, layout)
         self._read: dict[str, ImageSet] = {}
         for fault in shared_classes(self.dataset):
@@ -113,13 +113,13 @@ class Benchmark:
 
         def describe_split(images: ImageSet) -> dict[str, Any]:
             content = {"images": len(images), "fingerprint": survey.fingerprint(images)}
-            return content | {"classes": list(images.classes), "marks": marks(images)}
+            return content | {"classes": list(images.classes), "marks": sample_digests(images)}
 
         described = {name: describe_split(self[name]) for name in splits or self.dataset.splits}
         return {"path": self.dataset.path, "synthetic": self.dataset.synthetic, "splits": described}
 
 
-def marks(images: ImageSet) -> list[str]:
+def sample_digests(images: ImageSet) -> list[str]:
     """Returns the smallest few image digests of each class, in hexadecimal, as a sample of its content."""
     by_class = np.split(np.asarray(images.digests), np.bincount(images.labels).cumsum()[:-1])
     return [
@@ -131,7 +131,7 @@ def seen_classes(images: ImageSet, trained: dict[str, Any]) -> list[str]:
     """Returns the classes of `images` that also occur in a training split.
 
     `trained` is that split's entry in `Benchmark.describe`. A class matches if it has the same name, or holds
-    an image whose digest is among the split's `marks`. A name that is only a number does not count, because
+    an image whose digest is among the split's "marks". A name that is only a number does not count, because
     array files number the classes of each split from 0.
     """
     marked = np.isin(

@@ -8,9 +8,10 @@ import numpy as np
 from etils import epath
 
 from fsljax.core.errors import UserError
+from fsljax.core.text import path_key
 from fsljax.data.dataset import ImageSet
 from fsljax.data.survey import survey
-from fsljax.data.tables import path_key, read_table
+from fsljax.data.tables import read_table
 
 logger = logging.getLogger(__name__)
 

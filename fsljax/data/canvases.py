@@ -14,7 +14,7 @@ from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 
 # Each canvas is stored flat, as one row of bytes, because a TPU would pad its last two axes to whole tiles.
-Rows = UInt8[np.ndarray, "image byte"]
+CanvasRows = UInt8[np.ndarray, "image byte"]
 Bytes = TypeVar("Bytes", np.ndarray, Array)
 
 _SWAP_AXES = Image.Transpose.TRANSPOSE
@@ -62,14 +62,14 @@ class Canvases:
             return np.full((*indices.shape, 2), self.shape, np.int32)
         return np.minimum(np.asarray(self.images.sizes)[indices], self.shape).astype(np.int32)
 
-    def __getitem__(self, indices: Int[np.ndarray, " image"]) -> Rows:
+    def __getitem__(self, indices: Int[np.ndarray, " image"]) -> CanvasRows:
         """Decodes these images."""
         rows = np.zeros((len(indices), self.row_bytes), np.uint8)
         for row, index in zip(rows, indices.tolist(), strict=True):
             self._paint(row, index)
         return rows
 
-    def decode_all(self, title: str) -> Rows:
+    def decode_all(self, title: str) -> CanvasRows:
         """Decodes the whole set in threads, and shows its progress."""
         rows = np.zeros((len(self.images), self.row_bytes), np.uint8)
         with progress(title, len(rows), "images") as advance:

@@ -43,7 +43,7 @@ class _Selection:
         return self.records[int(self.indices[index])]
 
 
-class Chain:
+class ChainedRecords:
     """A lazy concatenation of several `Records`."""
 
     def __init__(self, parts: Sequence[Records]) -> None:
@@ -94,7 +94,7 @@ class ImageSet:
             names=names,
             labels=labels.astype(np.int32),
             classes=classes.tolist(),
-            records=Chain([images.records for images in sets]),
+            records=ChainedRecords([images.records for images in sets]),
             scale=next((images.scale for images in sets if images.scale), None),
             **{
                 name: np.concatenate(arrays)

@@ -24,8 +24,8 @@ from jaxtyping import Array, Int, UInt8
 
 from fsljax.config import RuntimeConfig
 from fsljax.core import resources, sharding
-from fsljax.data.batches import Batch, Plan, Planner
-from fsljax.data.canvases import Canvases, Rows, unfolded
+from fsljax.data.batches import Batch, BatchPlan, Planner
+from fsljax.data.canvases import Canvases, CanvasRows, unfolded
 from fsljax.data.resize import crop_views
 from fsljax.data.workers import affordable_workers, prefetched
 
@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
     It has the canvases of the whole training set if they are resident, and otherwise only those of the batch.
     """
 
-    plan: Plan
+    plan: BatchPlan
     canvases: UInt8[Array, "image byte"]
     extents: Int[Array, "image 2"]  # The width and height that each image has on its canvas.
 
@@ -55,7 +55,7 @@ def placements(canvases: Canvases, visits: int, asked: str) -> list[str]:
     # On a CPU, the host's memory must also hold the step itself, and a copy of the canvases for each device.
     room = resources.memory() / (2 if accelerator else 4 * jax.local_device_count())
     # Decoding the whole set in advance would waste time on a stage that ends before it has seen every image.
-    if visits < len(canvases.images) or not sharding.agree(canvases.nbytes <= room):
+    if visits < len(canvases.images) or not sharding.broadcast_from_leader(canvases.nbytes <= room):
         return ["streamed"]
     if not accelerator:
         return ["resident", "streamed"]
@@ -119,7 +119,7 @@ class Feed:
             with prefetched(plans) as stream:
                 yield self._repeated(stream, resident, steps)
             return
-        source: Rows | Canvases = self.canvases
+        source: CanvasRows | Canvases = self.canvases
         if self.placement == "cached":
             source = self.canvases.decode_all("Decoding")
             workers, threads = 0, _COPYING_THREADS
@@ -132,7 +132,7 @@ class Feed:
             yield (Inputs(sharding.shard(plan, axis=1), *sharding.shard(rest)) for plan, *rest in stream)
 
     def _repeated(
-        self, plans: Iterator[Plan], resident: tuple[Array, Array], steps: range
+        self, plans: Iterator[BatchPlan], resident: tuple[Array, Array], steps: range
     ) -> Iterator[Inputs]:
         """Yields the inputs of each step. A plan is sent to the devices once, and serves all of its steps."""
         for n in steps:
@@ -140,6 +140,8 @@ class Feed:
                 inputs = Inputs(sharding.shard(next(plans), axis=1), *resident)
             yield inputs
 
-    def _with_canvases(self, source: Rows | Canvases, plan: Plan) -> tuple[Plan, Rows, np.ndarray]:
+    def _with_canvases(
+        self, source: CanvasRows | Canvases, plan: BatchPlan
+    ) -> tuple[BatchPlan, CanvasRows, np.ndarray]:
         """Returns a one-step plan with its canvases and their extents. Indexing `Canvases` decodes them."""
         return plan, source[plan.indices[0]], self.canvases.extents(plan.indices[0])

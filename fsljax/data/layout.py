@@ -31,7 +31,7 @@ class Layout:
     top_folders: bool = False  # The outermost of nested folders is the class, unless `class_level` is given.
     # Ambiguities raise no error. A resumed run sets this, because its stored fingerprint will show whether
     # the files were read as before.
-    settled: bool = False
+    assume_defaults: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"([1-9]([,/][1-9])*)?", str(self.class_level)):
@@ -54,12 +54,12 @@ class Layout:
         """Returns the settings that are not empty, as keyword arguments for `DataConfig`."""
         return {name: value for name in SETTINGS if (value := getattr(self, name))}
 
-    def ask(self, question: str) -> None:
+    def raise_if_ambiguous(self, question: str) -> None:
         """Raises `question` as a `UserError`, to report that the files can be read in several ways.
 
-        If `settled` is true, nothing is raised, and the caller goes on with the simplest interpretation.
+        If `assume_defaults` is true, nothing is raised, and the caller takes the simplest reading.
         """
-        if not self.settled:
+        if not self.assume_defaults:
             raise UserError(question)
 
     @property

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from fsljax.core import threads
+from fsljax.core.text import path_key
 from fsljax.data.dataset import ImageSet, Records
 from fsljax.data.pixels.images import UnreadableImage, is_blank, load, read, shown
 from fsljax.data.pixels.scale import FULL_RANGE, Extent, Scale, extent, scale_of, suits
-from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 

@@ -4,25 +4,25 @@ import csv
 import dataclasses
 import io
 import re
-import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 
 from etils import epath
 
 from fsljax.core.errors import UserError
 from fsljax.core.storage import read_bytes
+from fsljax.core.text import path_key
 
 SEPARATORS = ",;\t| "
-Row = tuple[int, list[str]]  # The line's number, and its cells.
+NumberedRow = tuple[int, list[str]]  # The line's number, and its cells.
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class CellTable:
     """A table of text cells from any kind of file. A column's `place` is its index, counted from 0."""
 
     path: str
     titles: list[str]  # Empty strings where the file has no header.
-    rows: list[Row]
+    rows: list[NumberedRow]
     unit: str = "line"  # What messages call a row: "line" or "entry".
 
     def column(self, place: int) -> list[str]:
@@ -69,7 +69,7 @@ def read_text(path: epath.PathLike) -> str:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def split_rows(text: str, separator: str, path: epath.PathLike, quoted: bool = True) -> list[Row]:
+def split_rows(text: str, separator: str, path: epath.PathLike, quoted: bool = True) -> list[NumberedRow]:
     """Parses delimited text into numbered rows of stripped cells, leaving out empty rows and comments."""
     lines = io.StringIO(text, newline=None)
     quote = '"' if quoted else None
@@ -81,7 +81,7 @@ def split_rows(text: str, separator: str, path: epath.PathLike, quoted: bool = T
     return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith(("# ", "sep="))]
 
 
-def read_table(path: epath.PathLike, columns: Mapping[str, Collection[str]]) -> list[Row] | None:
+def read_table(path: epath.PathLike, columns: Mapping[str, Collection[str]]) -> list[NumberedRow] | None:
     """Returns the rows below a file's header, with only the cells of `columns`.
 
     `columns` maps each required title to its accepted alternatives. The header is the row that has them all,
@@ -98,13 +98,6 @@ def read_table(path: epath.PathLike, columns: Mapping[str, Collection[str]]) -> 
     return None
 
 
-def path_key(name: str) -> str:
-    """Normalises a path, so that it compares equal whether Windows, macOS or Linux wrote it."""
-    # Bytes that the locale could not decode are read as UTF-8, so that the key is the same in any locale.
-    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
-    return unicodedata.normalize("NFC", name).replace("\xa0", " ").replace("\\", "/").removeprefix("./")
-
-
 def title_key(title: str) -> str:
     """Normalises a column's title to its letters and digits, in lower case."""
     return re.sub(r"[\W_]", "", path_key(title).casefold())
@@ -119,7 +112,9 @@ def _column_indices(header: Sequence[str], columns: Mapping[str, Collection[str]
     return [places[0] for places in found] if all(found) else None
 
 
-def _select_cells(row: Row, header: Sequence[str], places: Sequence[int], path: epath.PathLike) -> Row:
+def _select_cells(
+    row: NumberedRow, header: Sequence[str], places: Sequence[int], path: epath.PathLike
+) -> NumberedRow:
     line, cells = row
     if any(cells[len(header) :]):
         raise UserError(f"{path}, line {line}: more cells than the header has. Quote cells with separators.")

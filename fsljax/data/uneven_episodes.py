@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 Counts = Int[np.ndarray, " way"]
 # A plan takes the size of every class. It returns one episode's classes, and the shots and queries of each.
-Plan = Callable[[np.random.Generator, Int[np.ndarray, " class"]], tuple[Counts, Counts, Counts]]
+SizeSampler = Callable[[np.random.Generator, Int[np.ndarray, " class"]], tuple[Counts, Counts, Counts]]
 
 _STREAM = 2  # Separates these random numbers from those of the crops and of balanced episodes.
 # These bounds are Meta-Dataset's.
@@ -116,7 +116,7 @@ def variable_counts(sizes: Counts, beta: float, weights: Float[np.ndarray, " way
 
 
 def _sample(
-    sampler: Sampler, plan: Plan, count: int, seed: int, repeat: int, shot: int | None
+    sampler: Sampler, plan: SizeSampler, count: int, seed: int, repeat: int, shot: int | None
 ) -> FlatEpisodes:
     pool, support, query = sampler.distinct, [], []
     for n in range(count):

@@ -11,7 +11,7 @@ from etils import epath
 from fsljax.config import DataConfig, EvalConfig, Precision
 from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.data.benchmark import Benchmark, marks, seen_classes
+from fsljax.data.benchmark import Benchmark, sample_digests, seen_classes
 from fsljax.data.dataset import SPLITS, WHOLE
 from fsljax.data.survey import fingerprint, warn_if_shrunk
 from fsljax.evaluation import results
@@ -67,7 +67,7 @@ class Opener:
         if data.unsplit and "train" in self.trained_on:
             stored = {name: self.trained_on[name]["classes"] for name in SPLITS if name in self.trained_on}
             named_alike = set().union(*stored.values()) <= set(data[WHOLE].classes)
-            if named_alike and set(marks(data[WHOLE])) & set(self.trained_on["train"]["marks"]):
+            if named_alike and set(sample_digests(data[WHOLE])) & set(self.trained_on["train"]["marks"]):
                 logger.info("The backbone was trained on %s: using its run's class split.", path)
                 data.use_split(stored)
         if self.published_split:
@@ -158,7 +158,9 @@ def evaluate_targets(
     return {"protocol": protocols[0] | further, "results": rows}, outcomes
 
 
-def _mark_leaks(rows: list[results.Row], target: Target, outcomes: Sequence[Outcome]) -> list[results.Row]:
+def _mark_leaks(
+    rows: list[results.ResultRow], target: Target, outcomes: Sequence[Outcome]
+) -> list[results.ResultRow]:
     """Marks a row as transductive if its method's bank or validation set holds the evaluated images."""
     in_bank = target.base and holds_images_of(target.base, target.source)
     in_tuning = target.validation and holds_images_of(target.validation, target.source)

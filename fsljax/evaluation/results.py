@@ -15,11 +15,11 @@ from fsljax.evaluation.compare import Outcome
 from fsljax.evaluation.statistics import mean_and_interval
 from fsljax.features.extract import Source
 
-Row = dict[str, Any]
+ResultRow = dict[str, Any]
 _FLAT = "support", "support_labels", "query", "query_labels"
 
 
-def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> list[Row]:
+def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> list[ResultRow]:
     """Returns a row of `results.json` for each outcome, with `columns` added to each.
 
     At each shot, every method but the first also gets its paired difference from the first.
@@ -53,7 +53,7 @@ def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> l
     return result
 
 
-def _shape(episodes: AnyEpisodes, protocol: EvalConfig) -> Row:
+def _shape(episodes: AnyEpisodes, protocol: EvalConfig) -> ResultRow:
     """Returns the entries for the way, shot and queries, with their means if the episodes are uneven."""
     if isinstance(episodes, Episodes):
         return {
@@ -76,7 +76,7 @@ def shot_name(shot: int | None) -> str:
     return f"{shot or 'variable'}-shot"
 
 
-def describe_episodes(row: Row) -> str:
+def describe_episodes(row: ResultRow) -> str:
     """Describes a row's episodes in words, apart from their shot and their number."""
     if row.get("variable"):
         return "Meta-Dataset's ways, shots and queries"
@@ -137,7 +137,7 @@ def stored_episodes(arrays: Mapping[str, np.ndarray], shot: int | None) -> AnyEp
     return FlatEpisodes(**{name: arrays[f"{name}_{shot or 'variable'}"] for name in _FLAT}, shot=shot)
 
 
-def table(results: Sequence[Row]) -> str:
+def table(results: Sequence[ResultRow]) -> str:
     """Formats the results as a Markdown table with a caption and notes.
 
     There is a line for each data set and method. Each shot has a column for the accuracy and, if methods are
@@ -167,7 +167,7 @@ def table(results: Sequence[Row]) -> str:
     return "\n".join([_caption(results), "", markdown(header, body), *dict.fromkeys(notes)])
 
 
-def published_note(row: Row) -> str:
+def published_note(row: ResultRow) -> str:
     """Returns the sentence that quotes the published accuracy for a row's method."""
     text = "Published for {method} at {shot}-shot, not measured here: {accuracy:.2f} ({source})."
     return text.format(**row | row["published"])
@@ -180,7 +180,7 @@ def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in body)
 
 
-def _caption(results: Sequence[Row]) -> str:
+def _caption(results: Sequence[ResultRow]) -> str:
     first = results[0]
     sets = dict.fromkeys(
         f"{row.get('data')} ({'synthetic, ' if row.get('synthetic') else ''}split: {row['split']})"

@@ -17,8 +17,8 @@ from fsljax.data.episodes import AnyEpisodes
 from fsljax.features.bank import given_for
 from fsljax.features.files import Features
 from fsljax.features.method import Method
-from fsljax.learners import Given, Learner, Needs, Rows, Task
-from fsljax.learners.driver import Shape, answer, nan_scores
+from fsljax.learners import Learner, Needs, Resources, Rows, Task
+from fsljax.learners.driver import TaskShape, answer, nan_scores
 from fsljax.models import Backbone
 
 Predictions = Int[np.ndarray, "episode query"]
@@ -68,12 +68,12 @@ def evaluate(
     return predictions
 
 
-def program(needs: Needs, episodes: AnyEpisodes, rows: Rows, given: Given) -> tuple[Any, int]:
+def program(needs: Needs, episodes: AnyEpisodes, rows: Rows, given: Resources) -> tuple[Any, int]:
     """Returns the jitted `predict(learner, seed, rows, table)`, and how many episodes its table holds."""
     chunk, block = _chunk_sizes(needs, episodes, rows, 0 if given.bank is None else len(given.bank))
     unpadded = bool((episodes.query_labels >= 0).all())
     edges = tuple(np.cumsum([column.shape[1] for column in _columns(episodes)]).tolist())
-    shape = Shape.of(episodes.support_labels, episodes.way)
+    shape = TaskShape.of(episodes.support_labels, episodes.way)
     return _compiled(shape, edges, unpadded, block, sharding.replicated()), chunk
 
 
@@ -123,7 +123,7 @@ def _chunk_sizes(needs: Needs, episodes: AnyEpisodes, rows: Rows, bank: int) -> 
 
 @functools.cache
 def _compiled(
-    shape: Shape, edges: tuple[int, ...], unpadded: bool, block: int, replicated: Any
+    shape: TaskShape, edges: tuple[int, ...], unpadded: bool, block: int, replicated: Any
 ) -> Callable[..., Array]:
     """Returns the jitted function that predicts a chunk of episodes, given as an `episode_table`.
 

@@ -11,12 +11,12 @@ from fsljax.core.errors import UserError
 from fsljax.features.extract import Extractor, Source
 from fsljax.features.files import Features
 from fsljax.features.views import Center
-from fsljax.learners import Given, Needs
+from fsljax.learners import Needs, Resources
 from fsljax.models import Backbone
 from fsljax.weights import same_fingerprint
 
 _SAMPLE = 256  # How many images `holds_images_of` searches for when it has to compare features.
-_copies: weakref.WeakKeyDictionary[Features, dict[Any, Given]] = weakref.WeakKeyDictionary()
+_copies: weakref.WeakKeyDictionary[Features, dict[Any, Resources]] = weakref.WeakKeyDictionary()
 
 
 def bank_features(base: Source) -> Features:
@@ -24,14 +24,18 @@ def bank_features(base: Source) -> Features:
     return base if isinstance(base, Features) else base.extract(Center())
 
 
-def given_for(needs: Needs, bank: Features | None, backbone: Backbone | None, shared: bool = False) -> Given:
+def given_for(
+    needs: Needs, bank: Features | None, backbone: Backbone | None, shared: bool = False
+) -> Resources:
     """Collects the shared resources that `needs` asks for.
 
     With `shared`, the bank is copied to the devices once, and stays there for as long as `bank` lives.
     """
-    given = Given()
+    given = Resources()
     if needs.bank and bank:
-        given = Given(bank.rows.features, bank.labels.astype(np.int32), bank_way=int(bank.labels.max()) + 1)  # type: ignore[arg-type]
+        given = Resources(
+            bank.rows.features, bank.labels.astype(np.int32), bank_way=int(bank.labels.max()) + 1
+        )  # type: ignore[arg-type]
         if shared:
             copies, devices = _copies.setdefault(bank, {}), sharding.replicated()
             given = copies[devices] = copies.get(devices) or sharding.replicate(given)

@@ -20,7 +20,7 @@ from fsljax.data.dataset import ImageSet
 from fsljax.data.resize import crop_views
 
 Slots = Int[np.ndarray, " slot"]  # A slot numbers one box: view v of image i has the slot i * views + v.
-Pixels = UInt8[Array, "batch size size 3"]
+CropBatch = UInt8[Array, "batch size size 3"]
 
 
 class Job(NamedTuple):
@@ -49,11 +49,11 @@ class HostCutter:
             pixels[image_rows] = crops.cut(job.images.open(index), boxes, job.size, job.interpolation)
         return pixels
 
-    def pixels(self, loaded: np.ndarray) -> Pixels:
+    def pixels(self, loaded: np.ndarray) -> CropBatch:
         return sharding.shard(loaded)
 
 
-class Loaded(NamedTuple):
+class CanvasBatch(NamedTuple):
     """The input of `DeviceCutter.pixels`: each device's canvases, and the box and canvas of each slot."""
 
     canvases: UInt8[np.ndarray, "canvas byte"]
@@ -74,7 +74,7 @@ class DeviceCutter:
         # An image's views can straddle batches, and this cache saves decoding it again for each.
         self._decode = functools.lru_cache(maxsize=8)(lambda index: self.canvases[np.array([index])][0])
 
-    def load(self, slots: Slots) -> Loaded:
+    def load(self, slots: Slots) -> CanvasBatch:
         job = self.job
         # A short batch is padded by repeating its last slot.
         slots = np.pad(slots, (0, job.batch - len(slots)), "edge")[sharding.host_rows(job.batch)]
@@ -84,14 +84,14 @@ class DeviceCutter:
         for device_canvases, images in zip(canvases, by_device.tolist(), strict=True):
             for position, index in enumerate(range(images[0], images[-1] + 1)):
                 device_canvases[position] = self._decode(index)
-        return Loaded(
+        return CanvasBatch(
             canvases=canvases.reshape(-1, self.canvases.row_bytes),
             owners=(by_device - by_device[:, :1]).ravel().astype(np.int32),
             extents=self.canvases.extents(image_of),
             boxes=job.boxes[image_of, view_of].astype(np.float32),
         )
 
-    def pixels(self, loaded: Loaded) -> Pixels:
+    def pixels(self, loaded: CanvasBatch) -> CropBatch:
         cut = compiled_cut(self.canvases.shape, self.job.size, self.job.interpolation, sharding.by_rows())
         return cut(sharding.shard(loaded))
 
@@ -99,10 +99,10 @@ class DeviceCutter:
 @functools.lru_cache(maxsize=16)
 def compiled_cut(
     shape: tuple[int, int], size: int, interpolation: str, by_rows: Any
-) -> Callable[..., Pixels]:
-    """Returns a jitted function from a `Loaded` to its crops, in which each device cuts its own slots."""
+) -> Callable[..., CropBatch]:
+    """Returns a jitted function from a `CanvasBatch` to its crops. Each device cuts its own slots."""
 
-    def cut(loaded: Any) -> Pixels:
+    def cut(loaded: Any) -> CropBatch:
         canvases = unfolded(loaded.canvases.at[loaded.owners].get(mode="promise_in_bounds"), shape)
         return crop_views(canvases, loaded.extents, loaded.boxes[:, None], size, interpolation)[:, 0]
 

@@ -136,7 +136,7 @@ class Extractor:
             inputs.append(embed.backbone.dtype)
         made_from = json.dumps(inputs)
         file = self.cache / f"{hashlib.sha256(made_from.encode()).hexdigest()[:24]}.npz"
-        if sharding.agree(storage.exists(file)):
+        if sharding.broadcast_from_leader(storage.exists(file)):
             embed.advance(len(rows))
             return storage.read_arrays(file, "feature shard")[1]
         preemption.stop_if_requested()

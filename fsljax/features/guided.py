@@ -35,7 +35,7 @@ _SHIFT = 0.5  # How far the box of a part lies from the heat's mean, in standard
 _MOST_ENLARGED = 4  # Zooming in further shows blur, not detail.
 
 
-class Plan(NamedTuple):
+class GuidedPlan(NamedTuple):
     """How a budget of FLOPs is spent on one image."""
 
     first: int  # The input size of the first pass, over the whole image, in pixels.
@@ -77,7 +77,7 @@ class Guided(Views):
         return Rows.of(views, boxes, [layer.mean(1) for layer in layers], pixels)
 
 
-def plan_looks(backbone: Backbone, budget: float, size: int = 0) -> Plan:
+def plan_looks(backbone: Backbone, budget: float, size: int = 0) -> GuidedPlan:
     """Divides the FLOPs of `budget` passes at `size` between the first pass and the crops.
 
     The budget buys resolution up to about the size that the backbone was trained at, and then more crops.
@@ -100,7 +100,7 @@ def plan_looks(backbone: Backbone, budget: float, size: int = 0) -> Plan:
         raise UserError(
             f"guided's budget of {budget:g} is too small for two looks with this backbone. Raise it."
         )
-    return Plan(first, count, later)
+    return GuidedPlan(first, count, later)
 
 
 def look(backbone: Backbone, pixels: Pixels) -> tuple[Float[Array, "batch dim"], Heat]:

@@ -11,7 +11,7 @@ from fsljax.core.parts import Part
 from fsljax.core.registry import code_fingerprint, load_entry_points
 from fsljax.features import grid, guided  # noqa: F401  (They register their names.)
 from fsljax.features.views import Views
-from fsljax.learners import Chain, Given, Learner, Needs, Transform
+from fsljax.learners import Learner, Needs, Resources, Transform, TransformedLearner
 
 ROLES: dict[str, type[Part]] = {"views": Views, "transform": Transform, "classifier": Learner}
 _DEFAULTS = {"views": "center", "transform": "l2", "classifier": "proto"}
@@ -45,8 +45,8 @@ class Method:
         return {role: getattr(self, role).describe() for role in ROLES}
 
     @property
-    def learner(self) -> Chain:
-        return Chain(self.transform, self.classifier)
+    def learner(self) -> TransformedLearner:
+        return TransformedLearner(self.transform, self.classifier)
 
     @property
     def needs(self) -> Needs:
@@ -62,7 +62,7 @@ class Method:
         """A fingerprint of the code of any user-defined parts. It is empty if all parts are built in."""
         return "".join(code_fingerprint(getattr(self, role)) for role in ROLES)
 
-    def bind(self, given: Given) -> Self:
+    def bind(self, given: Resources) -> Self:
         """Returns a copy whose transform and classifier hold the shared resources in `given`."""
         bound = self.learner.bind(given)
         return dataclasses.replace(self, transform=bound.transform, classifier=bound.classifier)

@@ -26,7 +26,7 @@ from fsljax.models import Backbone, BackboneConfig
 from fsljax.models.layers import Linear
 from fsljax.models.precision import computing_in, extraction_dtype
 from fsljax.models.readouts import pooled_over_turns
-from fsljax.models.zooms import Images, over_zooms
+from fsljax.models.zooms import ImageBatch, over_zooms
 
 # Each image has one row of integers, which alone determines its random crops. None asks for fixed crops.
 Seeds = Int[np.ndarray, "image number"] | None
@@ -84,7 +84,7 @@ class Reading:
     readouts: bool  # Whether the summaries of intermediate layers come before the feature.
     zoomed: bool  # Whether the results are averaged over rotated zooms.
 
-    def __call__(self, backbone: Backbone, pixels: Images) -> tuple[Array, ...]:
+    def __call__(self, backbone: Backbone, pixels: ImageBatch) -> tuple[Array, ...]:
         read = backbone.readouts if self.readouts else lambda batch: (backbone(batch),)
         if not self.zoomed:
             return read(pixels)

@@ -74,7 +74,7 @@ def seek_foreground(
     cache_key = made_from if backbone.dtype == "float32" else recorded
     tag = hashlib.sha256(json.dumps(cache_key).encode()).hexdigest()[:16]
     files = [cache / f"{tag}-{label}.npz" for label in range(len(members))] if cache else []
-    done = [label for label, file in enumerate(files) if sharding.agree(storage.exists(file))]
+    done = [label for label, file in enumerate(files) if sharding.broadcast_from_leader(storage.exists(file))]
     found = {label: storage.read_arrays(files[label], "COS class")[1] for label in done}
 
     # The classes of a group are padded to the largest of them, so classes of similar size go together.

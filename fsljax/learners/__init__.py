@@ -26,7 +26,7 @@ from fsljax.learners import (  # noqa: F401
     transforms,
     tune,
 )
-from fsljax.learners.contract import Chain, Given, Learner, Needs, Transform
+from fsljax.learners.contract import Learner, Needs, Resources, Transform, TransformedLearner
 from fsljax.learners.task import Rows, Task
 
-__all__ = ["Chain", "Given", "Learner", "Needs", "Rows", "Task", "Transform"]
+__all__ = ["Learner", "Needs", "Resources", "Rows", "Task", "Transform", "TransformedLearner"]

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from fsljax.core.registry import register
 from fsljax.core.settings import Between, Positive, Weight
-from fsljax.learners.contract import Given, Learner, Needs, Scores
+from fsljax.learners.contract import Learner, Needs, Resources, Scores
 from fsljax.learners.task import UNDECLARED, Rows, Task
 from fsljax.methods.logistic import Affine
 from fsljax.methods.logistic_many import fit_logistic_on_many
@@ -59,7 +59,7 @@ class Calibration(Learner):
     implies: ClassVar = {"transform": "raw"}
     traced = ("base",)
 
-    def bind(self, given: Given) -> Self:
+    def bind(self, given: Resources) -> Self:
         return self.replace(base=Gaussians.of(np.asarray(given.bank), np.asarray(given.bank_labels)))
 
     def fit(self, task: Task) -> Affine:

@@ -2,7 +2,7 @@
 
 Evaluation, validation during training, `predict` and saved classifiers all use a method through it. A
 `Learner` fits a state to a task's support set, and then scores queries with that state. A `Transform` changes
-the features before the learner sees them, and `Chain` joins the two. `driver.py` runs them.
+the features before the learner sees them, and `TransformedLearner` joins the two. `driver.py` runs them.
 """
 
 import dataclasses
@@ -44,7 +44,7 @@ class Needs(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Given:
+class Resources:
     """The resources that all episodes share. A learner finds them in `self.given`.
 
     They are not batched by `vmap`, and are not part of the fitted state. An array or a backbone that `Needs`
@@ -58,11 +58,11 @@ class Given:
     trained: Mapping[str, Array] = UNDECLARED  # Learner weights that were trained with the backbone.
 
 
-class Step(Part):
+class Estimator(Part):
     """The base class of `Learner` and `Transform`: a part of a method that is fitted to each task."""
 
     needs: ClassVar[Needs] = Needs()
-    given: ClassVar[Given] = Given()
+    given: ClassVar[Resources] = Resources()
     traced: ClassVar[tuple[str, ...]] = ("given",)
 
     def fit(self, task: Task) -> Any:
@@ -72,7 +72,7 @@ class Step(Part):
         """
         return ()
 
-    def bind(self, given: Given) -> Self:
+    def bind(self, given: Resources) -> Self:
         """Returns a copy that holds the shared resources in `given`.
 
         This method is called once, outside `jit`. Override it to resolve a default that depends on the bank.
@@ -86,12 +86,12 @@ class Step(Part):
         """
         return {}
 
-    def candidates(self, shot: int) -> Sequence["Step"]:
+    def candidates(self, shot: int) -> Sequence["Estimator"]:
         """Returns the alternatives to this part that `auto` compares on validation classes."""
         return ()
 
 
-class Learner(Step):
+class Learner(Estimator):
     """A few-shot classifier."""
 
     kinds = Registry("classifier")
@@ -126,7 +126,7 @@ class Learner(Step):
         return None
 
 
-class Transform(Step):
+class Transform(Estimator):
     """A transformation of the features, applied before a classifier sees them."""
 
     kinds = Registry("transform")
@@ -137,7 +137,7 @@ class Transform(Step):
         raise NotImplementedError
 
 
-class Chain(Learner):
+class TransformedLearner(Learner):
     """A learner that applies a transform, and then passes the result to a classifier."""
 
     transform: Transform
@@ -156,7 +156,7 @@ class Chain(Learner):
     def name(self) -> str:  # type: ignore[override]
         return self.classifier.name
 
-    def bind(self, given: Given) -> Self:
+    def bind(self, given: Resources) -> Self:
         return self.replace(transform=self.transform.bind(given), classifier=self.classifier.bind(given))
 
     def fit(self, task: Task) -> Any:

@@ -20,7 +20,7 @@ _FLOATS = 2**18  # The size of the simplex bases that are held at once, chosen t
 
 
 @register("deepemd")
-class DeepEmd(Learner):
+class DeepEmdLearner(Learner):
     """DeepEMD scores the optimal transport between the views of a query and those of a class."""
 
     epochs: Annotated[int, Between(0, 10_000)] = 100  # For training the classes' nodes. Unused at one shot.

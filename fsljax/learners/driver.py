@@ -1,7 +1,7 @@
 """Runs any learner on a task.
 
 JAX compiles a function again for each new shape of its input, and real tasks come in many shapes. The driver
-hides this from learners. It describes a task by rounded sizes (`Shape`), zeroes the rows of padding before
+hides this from learners. It rounds a task's sizes (`TaskShape`), zeroes the rows of padding before
 `fit`, and sets the scores of classes that have no support row to -inf after `score`.
 
 There are two ways in:
@@ -40,7 +40,7 @@ _SMALL_CLASS = 5
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class Shape(NamedTuple):
+class TaskShape(NamedTuple):
     """The static sizes of a `Task`. Tasks of one shape and one number of rows can share a compiled program.
 
     `Task.map_classes` needs a static size for each class. Padding every class to the largest would waste time
@@ -54,7 +54,7 @@ class Shape(NamedTuple):
     even: bool = False  # True if all classes have the same size and there is no padding.
 
     @classmethod
-    def of(cls, labels: Int[np.ndarray, "task row"], way: int) -> "Shape":
+    def of(cls, labels: Int[np.ndarray, "task row"], way: int) -> "TaskShape":
         """Returns one shape that is large enough for each of the tasks. A label of -1 marks padding."""
         tasks, rows = labels.shape
         # Numbering the classes of all tasks consecutively lets one `bincount` count the rows of each.
@@ -154,7 +154,7 @@ class Fitted:
         self.learner = jax.device_put(learner)
         self.way = int(labels.max()) + 1
         rows = padded(len(labels))
-        shape = Shape.of(labels[None], padded(self.way))
+        shape = TaskShape.of(labels[None], padded(self.way))
         labels = np.pad(labels.astype(np.int32), (0, rows - len(labels)), constant_values=-1)
         self._task = Task(
             support=_padded_rows(support, rows),

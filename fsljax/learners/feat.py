@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from fsljax.core.errors import UserError
 from fsljax.core.registry import register
 from fsljax.core.settings import Positive
-from fsljax.learners.contract import Given, Learner, Needs, Scores
+from fsljax.learners.contract import Learner, Needs, Resources, Scores
 from fsljax.learners.task import Rows, Task
 from fsljax.methods.prototypes import squared_distances
 
@@ -19,7 +19,7 @@ _MATRICES = "feat_query", "feat_key", "feat_value", "feat_output"
 
 
 @register("feat")
-class Feat(Learner):
+class FeatLearner(Learner):
     """FEAT applies attention to the class means, and needs a backbone trained with `feat`.
 
     A query's score is minus its squared distance to each adapted mean, divided by `temperature`.
@@ -34,7 +34,7 @@ class Feat(Learner):
         weights["feat_bias"] = rng.uniform(-1, 1, dim) * dim**-0.5
         return weights | {"feat_gain": np.ones(dim), "feat_shift": np.zeros(dim)}
 
-    def bind(self, given: Given) -> Self:
+    def bind(self, given: Resources) -> Self:
         if not set(_MATRICES) <= set(given.trained or ()):
             raise UserError(
                 "The method feat needs attention that was trained with the backbone, and there is none. "

@@ -12,7 +12,7 @@ from fsljax.methods.cosine_head import train_cosine_head
 
 
 @register("head")
-class CosineHead(Learner):
+class CosineHeadLearner(Learner):
     """Trains TCPR's cosine classifier on the support."""
 
     epochs: Annotated[int, Between(1, 10_000)] = 100

@@ -17,7 +17,7 @@ _BATCH, _WEIGHT_DECAY = 4, 1e-3
 
 
 @register("linear")
-class Linear(Learner):
+class LinearLearner(Learner):
     """Trains the Baseline's linear layer on the support's raw features."""
 
     epochs: Annotated[int, Between(1, 10_000)] = 100

@@ -10,7 +10,7 @@ from fsljax.learners.task import Task
 
 
 @register("meta-baseline")
-class MetaBaseline(Prototypes):
+class MetaBaselineLearner(Prototypes):
     """Scores the cosine with the mean of each class's raw features.
 
     The features are not normalised first, so a longer one counts for more in the mean.

@@ -100,7 +100,7 @@ class Task:
     key: PRNGKeyArray
     query: Rows  # None unless `Needs` asks for the queries.
     way: int = dataclasses.field(metadata={"static": True})
-    # Pairs of (number of classes, most rows in each), with the largest classes first. See `driver.Shape`.
+    # Pairs of (number of classes, most rows in each), with the largest classes first. See `driver.TaskShape`.
     buckets: tuple[tuple[int, int], ...] = dataclasses.field(metadata={"static": True})
     # True if all classes have the same size and there is no padding.
     even: bool = dataclasses.field(metadata={"static": True})

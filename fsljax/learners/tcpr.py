@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from fsljax.core.registry import register
 from fsljax.core.settings import Natural, Weight
-from fsljax.learners.contract import Given, Needs, Transform
+from fsljax.learners.contract import Needs, Resources, Transform
 from fsljax.learners.task import Rows, Task
 from fsljax.methods.tcpr import mean_centroid, remove_projection, task_centroid
 from fsljax.methods.transforms import power_transform
@@ -53,7 +53,7 @@ class Tcpr(ProjectionRemoval):
     authors = _REFERENCE
     traced = ("k",)
 
-    def bind(self, given: Given) -> Self:
+    def bind(self, given: Resources) -> Self:
         return super().bind(given).replace(k=min(self.k, len(given.bank)) or default_k(len(given.bank)))
 
     def fit(self, task: Task) -> Centroid:

@@ -14,7 +14,7 @@ from fsljax.learners.task import Rows, Task
 from fsljax.methods.prototypes import squared_distances
 from fsljax.methods.sphere import normalize
 
-Weights = Float[Array, "way dim"]
+ClassWeights = Float[Array, "way dim"]
 _ABSENT = -1e9  # A logit of -inf would make the entropies' gradients NaN.
 
 
@@ -31,7 +31,7 @@ class Tim(Learner):
     needs = Needs(queries=True, solver=False)
     normalizes = True
 
-    def fit(self, task: Task) -> Weights:
+    def fit(self, task: Task) -> ClassWeights:
         support, present = normalize(task.support.features), task.present[:, None]
         x = jnp.concatenate([support, normalize(task.query.features)])
         # Both span all rows of `x`. A sum weighted by `targets` is a mean over the support, and a sum
@@ -39,7 +39,7 @@ class Tim(Learner):
         targets = jnp.pad(task.onehot.T / task.support.real.sum(), ((0, 0), (0, len(task.query))))
         shares = jnp.pad(task.query.real / task.query.real.sum(), (len(support), 0))
 
-        def loss(weights: Weights) -> Array:
+        def loss(weights: ClassWeights) -> Array:
             logits = self.scale * (2 * weights @ x.T - jnp.square(weights).sum(1, keepdims=True))
             log_p = jax.nn.log_softmax(jnp.where(present, logits, _ABSENT), 0)
             p = jnp.exp(log_p) * shares
@@ -55,5 +55,5 @@ class Tim(Learner):
         start = task.class_means(support)
         return jax.lax.fori_loop(0, self.steps, step, (start, adam.init(start)))[0]
 
-    def score(self, state: Weights, query: Rows) -> Scores:
+    def score(self, state: ClassWeights, query: Rows) -> Scores:
         return -self.scale * squared_distances(normalize(query.features), state)

@@ -23,7 +23,7 @@ from fsljax.methods.discriminant import likeness
 from fsljax.methods.episodic import draw_batch, leave_one_out_loss
 from fsljax.models import Backbone
 from fsljax.models.cpu.looped import IN_LOOP
-from fsljax.models.zooms import Images, over_zooms, resized
+from fsljax.models.zooms import ImageBatch, over_zooms, resized
 
 _TUNED = nnx.All(nnx.Param, lambda path, variable: variable.ndim == 1)  # Norms, gains and biases.
 _MAX_ZOOM = 0.45  # The largest share of an image's side that augmentation crops away.
@@ -119,7 +119,7 @@ class Tune(Learner):
         return dataclasses.replace(rows, readouts=readouts, features=readouts[-1])
 
 
-def jitter(images: Images, key: PRNGKeyArray) -> Images:
+def jitter(images: ImageBatch, key: PRNGKeyArray) -> ImageBatch:
     """Augments each image with a random zoom, shift, slight rotation, brightness and contrast.
 
     It applies no flip and no change of hue, because those could change the image's class.

@@ -7,7 +7,7 @@ from fsljax.core import settings
 from fsljax.core.errors import UserError
 from fsljax.models import conv4, dinov2, resnet, resnet12, siglip, vit, wrn  # noqa: F401
 from fsljax.models.backbone import Backbone, BackboneConfig
-from fsljax.models.flax_layers import at_rest
+from fsljax.models.flax_layers import in_eval_mode
 from fsljax.models.layers import ShapesOnly
 
 __all__ = ["BACKBONES", "Backbone", "BackboneConfig", "build_backbone"]
@@ -30,7 +30,7 @@ def build_backbone(config: BackboneConfig, seed: int = 0, *, abstract: bool = Fa
     kind = BACKBONES.find(config.name)
 
     def build() -> Backbone:
-        return at_rest(kind(config, rngs=(ShapesOnly if abstract else nnx.Rngs)(seed)))
+        return in_eval_mode(kind(config, rngs=(ShapesOnly if abstract else nnx.Rngs)(seed)))
 
     # Only wide networks are counted, because counting takes a moment and narrower ones cannot reach the
     # limit.

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fsljax.models.layers import Linear, Map, ShapesOnly, Train, normal
+from fsljax.models.layers import Linear, Map, ShapesOnly, TrainContext, normal
 
 # The class token, if there is one, and then the patches. Tokens are shaped as a feature map of one row, so
 # that they pass through a backbone's stages like any other map.
@@ -58,7 +58,7 @@ class Embedding(nnx.Module):
         self.positions = small(1, int(class_token) + grid**2, width)
         self.patch, self.grid = patch, grid
 
-    def __call__(self, x: Map, train: Train | None) -> Tokens:
+    def __call__(self, x: Map, train: TrainContext | None) -> Tokens:
         patch, grid = self.patch, self.grid
         batch, rows, columns = len(x), x.shape[1] // patch, x.shape[2] // patch
         # Pixels past the last whole patch are dropped, as transformers' strided convolution drops them.
@@ -90,7 +90,7 @@ def bicubic(old: int, new: int) -> Float[np.ndarray, "new old"]:
 
 
 class Attending(nnx.Module):
-    """The multi-head attention and the MLP that `Block` and `AttentionPool` have in common."""
+    """The multi-head attention and the MLP that `TransformerBlock` and `AttentionPool` have in common."""
 
     def __init__(
         self, width: int, hidden: int, heads: int, activation: Activation, epsilon: float, *, rngs: nnx.Rngs
@@ -118,7 +118,7 @@ class Attending(nnx.Module):
         return x.reshape(len(x), x.shape[2], self.heads, -1).swapaxes(1, 2)
 
 
-class Block(Attending):
+class TransformerBlock(Attending):
     """A pre-norm transformer block. With `gains`, each residual branch is scaled by channel, as in DINOv2."""
 
     def __init__(
@@ -136,7 +136,7 @@ class Block(Attending):
         self.norm1 = LayerNorm(width, epsilon)
         self.gain1, self.gain2 = (nnx.Param(jnp.ones(width)) if gains else None for _ in range(2))
 
-    def __call__(self, x: Tokens, train: Train | None, keep: int | None = None) -> Tokens:
+    def __call__(self, x: Tokens, train: TrainContext | None, keep: int | None = None) -> Tokens:
         """Applies the block. With `keep`, it returns only that many tokens, which still attend to all."""
         return self._forward(x, keep)
 

@@ -16,12 +16,12 @@ from fsljax.core.registry import Registry
 from fsljax.core.settings import Between, Count, Fraction, Natural, Positive, Suggested
 from fsljax.methods.sphere import normalize
 from fsljax.models.flax_layers import in_mode
-from fsljax.models.layers import Map, Train, rematerialized
+from fsljax.models.layers import Map, TrainContext, rematerialized
 from fsljax.models.readouts import evenly_spaced, summaries
 
 Pixels = Float[Array, "batch height width 3"]  # RGB in [0, 1]
-Features = Float[Array, "batch dim"]
-Stage = Callable[[Map, Train | None], Map]
+FeatureBatch = Float[Array, "batch dim"]
+BackboneStage = Callable[[Map, TrainContext | None], Map]
 
 MAX_SIZE = 2048
 Width = Annotated[int, Between(1, 8192)]
@@ -117,7 +117,7 @@ class Backbone(nnx.Module):
         self.config = dataclasses.replace(self.config, image_size=size, pooling=pooling)
         return self
 
-    def stages(self) -> Sequence[Stage]:
+    def stages(self) -> Sequence[BackboneStage]:
         """Returns the network as a sequence of functions, each called as `stage(x, train)`.
 
         Stages are the units that are frozen, rematerialised and summarised as readouts. Manifold mixup may
@@ -125,14 +125,16 @@ class Backbone(nnx.Module):
         """
         raise NotImplementedError
 
-    def finish(self, x: Map, train: Train | None) -> Map:
+    def finish(self, x: Map, train: TrainContext | None) -> Map:
         """Applies any layers that follow the last stage. Manifold mixup never acts after them."""
         return x
 
     def standardize(self, pixels: Pixels) -> Map:
         return ((pixels - jnp.array(self.config.mean)) / jnp.array(self.config.std)).astype(self.dtype)
 
-    def through(self, stages: Sequence[Stage], pixels: Pixels, train: Train | None = None) -> list[Map]:
+    def through(
+        self, stages: Sequence[BackboneStage], pixels: Pixels, train: TrainContext | None = None
+    ) -> list[Map]:
         """Runs `stages` on the pixels. Returns the map after each, and then the map after `finish`."""
         mix = train.mix if train and train.mix else lambda x, site: x
         with in_mode(self, train):
@@ -145,20 +147,20 @@ class Backbone(nnx.Module):
                     maps.append(mix(stage(maps[-1], None if frozen else train), site))
             return [*maps[1:], self.finish(maps[-1], train).astype(jnp.float32)]
 
-    def feature_map(self, pixels: Pixels, train: Train | None = None) -> Map:
+    def feature_map(self, pixels: Pixels, train: TrainContext | None = None) -> Map:
         """Returns the last feature map, before pooling."""
         return self.through(self.stages(), pixels, train)[-1]
 
-    def pool(self, x: Map) -> Features:
+    def pool(self, x: Map) -> FeatureBatch:
         """Reduces a feature map to one vector for each image, as `config.pooling` says."""
         if self.config.pooling == "flatten":  # Channels first, to match features made with PyTorch.
             return x.transpose(0, 3, 1, 2).reshape(len(x), -1)
         return (normalize(x) if self.config.pooling == "unit" else x).mean((1, 2))
 
-    def __call__(self, pixels: Pixels, train: Train | None = None) -> Features:
+    def __call__(self, pixels: Pixels, train: TrainContext | None = None) -> FeatureBatch:
         return self.pool(self.feature_map(pixels, train))
 
-    def readouts(self, pixels: Pixels) -> tuple[Features, ...]:
+    def readouts(self, pixels: Pixels) -> tuple[FeatureBatch, ...]:
         """Returns summaries of up to four intermediate maps, and then the output feature, from one pass.
 
         `readouts.py` describes the summaries. A backbone that does not implement `stages` returns only its
@@ -184,7 +186,7 @@ class Backbone(nnx.Module):
         return nnx.eval_shape(lambda model: model(jnp.zeros((1, size, size, 3))), self).shape[-1]
 
 
-def _run_stage(index: int, backbone: Backbone, x: Map, train: Train | None) -> Map:
+def _run_stage(index: int, backbone: Backbone, x: Map, train: TrainContext | None) -> Map:
     return backbone.stages()[index](x, train)
 
 

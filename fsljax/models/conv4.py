@@ -7,20 +7,20 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fsljax.core.registry import register
-from fsljax.models.backbone import Backbone, BackboneConfig, Stage
+from fsljax.models.backbone import Backbone, BackboneConfig, BackboneStage
 from fsljax.models.convolution import convolve_and_pool
-from fsljax.models.layers import BatchNorm, Conv, Train
+from fsljax.models.layers import BatchNorm, Conv, TrainContext
 from fsljax.models.maps import PLAIN, Map, Moments
 from fsljax.models.pooling import max_pool
 
 
-class Block(nnx.Module):
+class ConvBlock(nnx.Module):
     """Applies a 3×3 convolution, BatchNorm, a ReLU and 2×2 max-pooling."""
 
     def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs):
         self.conv, self.bn = Conv(inputs, outputs, 3, bias=True, rngs=rngs), BatchNorm(outputs)
 
-    def __call__(self, x: Map, train: Train | None) -> Map:
+    def __call__(self, x: Map, train: TrainContext | None) -> Map:
         if PLAIN.value:
             return jax.nn.relu(max_pool(self.bn(self.conv(x), train)))
         # This computes the same, but pools first, so that only a quarter of the map has to be normalised.
@@ -45,8 +45,8 @@ class Conv4(Backbone):
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config)
         widths = config.widths or (64, 64, 64, 64)
-        self.blocks = nnx.List(Block(a, b, rngs=rngs) for a, b in zip((3, *widths), widths, strict=False))
+        self.blocks = nnx.List(ConvBlock(a, b, rngs=rngs) for a, b in zip((3, *widths), widths, strict=False))
         self.channels, self.min_size = widths[-1], 2 ** len(widths)
 
-    def stages(self) -> Sequence[Stage]:
+    def stages(self) -> Sequence[BackboneStage]:
         return list(self.blocks)

@@ -1,8 +1,8 @@
 """Lets a user's network contain Flax's own Dropout, BatchNorm and attention layers.
 
 Those layers keep their mode (training or inference) and their random keys inside the module. fsljax's layers
-get both from a `Train` argument, so that weights are the only state, and a step's randomness comes from the
-seed and the step's number. The functions here make Flax's layers behave in the same way.
+get both from a `TrainContext` argument, so that weights are the only state, and a step's randomness comes
+from the seed and the step's number. The functions here make Flax's layers behave in the same way.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -25,7 +25,7 @@ class _Unseeded(nnx.Module):
         self.one_stream = one_stream
 
 
-def at_rest(network: M) -> M:
+def in_eval_mode(network: M) -> M:
     """Puts `network` into inference mode and removes its random keys, in place. Returns the same network."""
     for module, name, value in _attributes(network):
         if isinstance(value, nnx.Rngs | nnx.RngStream):
@@ -36,7 +36,7 @@ def at_rest(network: M) -> M:
 
 
 @contextlib.contextmanager
-def in_mode(network: nnx.Module, train: Train | None) -> Iterator[None]:
+def in_mode(network: nnx.Module, train: TrainContext | None) -> Iterator[None]:
     """Puts `network` into training mode with keys from `train`, or into inference mode if `train` is None.
 
     The earlier mode is restored when the block ends.

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from fsljax.methods.sphere import normalize
-from fsljax.models.layers import BatchNorm, Linear, Train, uniform
+from fsljax.models.layers import BatchNorm, Linear, TrainContext, uniform
 
 
 class CosineHead(nnx.Module):
@@ -37,7 +37,9 @@ class Mlp(nnx.Module):
         self.layers = nnx.List(Linear(a, b, rngs=rngs) for a, b in itertools.pairwise(widths))
         self.norms = nnx.List(BatchNorm(width) for width in widths[1:-1] if batch_norm)
 
-    def __call__(self, x: Float[Array, "batch inputs"], train: Train | None) -> Float[Array, "batch outputs"]:
+    def __call__(
+        self, x: Float[Array, "batch inputs"], train: TrainContext | None
+    ) -> Float[Array, "batch outputs"]:
         for index, layer in enumerate(self.layers[:-1]):
             x = jax.nn.relu(self.norms[index](layer(x), train) if self.norms else layer(x))
         return self.layers[-1](x)

@@ -18,11 +18,11 @@ from fsljax.methods.sphere import HIGHEST
 from fsljax.models.convolution import convolve
 from fsljax.models.maps import Map, Moments
 
-Model = TypeVar("Model", bound=nnx.Module)
+M = TypeVar("M", bound=nnx.Module)
 
 
 @dataclasses.dataclass
-class Train:
+class TrainContext:
     """The context of a forward pass in training. A layer that gets `None` instead runs in inference mode."""
 
     key: PRNGKeyArray
@@ -41,7 +41,7 @@ class Train:
 
 
 def rematerialized(
-    function: Callable[[Model, Map, Train | None], Map], module: Model, x: Map, train: Train | None
+    function: Callable[[M, Map, TrainContext | None], Map], module: M, x: Map, train: TrainContext | None
 ) -> Map:
     """Returns `function(module, x, train)`, without keeping its activations for the backward pass.
 
@@ -50,7 +50,7 @@ def rematerialized(
     if train is None:
         return function(module, x, None)
 
-    def run(module: Model, x: Map, key: PRNGKeyArray) -> tuple[Map, PRNGKeyArray]:
+    def run(module: M, x: Map, key: PRNGKeyArray) -> tuple[Map, PRNGKeyArray]:
         inner = dataclasses.replace(train, key=key)
         return function(module, x, inner), inner.key
 
@@ -88,7 +88,7 @@ class Linear(nnx.Module):
         return x @ kernel.astype(x.dtype) + bias
 
 
-def with_bfloat16_products(model: Model) -> Model:
+def with_bfloat16_products(model: M) -> M:
     """Returns a copy for inference, whose linear layers multiply in bfloat16 but still sum in float32."""
     model = nnx.clone(model)
     for _, layer in nnx.iter_graph(model):
@@ -101,7 +101,7 @@ class BatchNorm(nnx.Module):
     """Batch normalisation that, unlike Flax's, tracks the unbiased variance and supports groups of rows.
 
     Under `jit`, a batch's statistics span all devices. MoCo's keys must not share statistics with their
-    queries, so `Train.groups` divides the batch explicitly, in the same way for any number of devices.
+    queries, so `TrainContext.groups` divides the batch explicitly, in the same way for any number of devices.
     """
 
     momentum = 0.9
@@ -114,7 +114,10 @@ class BatchNorm(nnx.Module):
         self.var = nnx.BatchStat(jnp.ones(channels))
 
     def __call__(
-        self, x: Float[Array, "batch *space channel"], train: Train | None, moments: Moments | None = None
+        self,
+        x: Float[Array, "batch *space channel"],
+        train: TrainContext | None,
+        moments: Moments | None = None,
     ) -> Float[Array, "batch *space channel"]:
         """Normalises `x`. If it was pooled from a larger map, training uses the `moments` of that map."""
         if train is None:
@@ -137,13 +140,13 @@ class BatchNorm(nnx.Module):
         return (rows * gain[:, None] + bias[:, None]).reshape(x.shape).astype(x.dtype)
 
 
-def dropout(x: Map, rate: float, train: Train | None) -> Map:
+def dropout(x: Map, rate: float, train: TrainContext | None) -> Map:
     if train is None or rate == 0:
         return x
     return jnp.where(jax.random.bernoulli(train.next_key(), 1 - rate, x.shape), x / (1 - rate), 0)
 
 
-def drop_block(x: Map, rate: float, size: int, train: Train | None) -> Map:
+def drop_block(x: Map, rate: float, size: int, train: TrainContext | None) -> Map:
     """Applies DropBlock (Ghiasi et al. 2018), which zeroes random squares of `size` pixels a side.
 
     The share that is dropped rises linearly to about `rate` over the first 40,000 steps.

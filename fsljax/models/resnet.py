@@ -8,8 +8,8 @@ from flax import nnx
 
 from fsljax.core.errors import UserError
 from fsljax.core.registry import register
-from fsljax.models.backbone import Backbone, BackboneConfig, Stage
-from fsljax.models.layers import BatchNorm, Conv, Map, Train
+from fsljax.models.backbone import Backbone, BackboneConfig, BackboneStage
+from fsljax.models.layers import BatchNorm, Conv, Map, TrainContext
 from fsljax.models.pooling import overlapping_max_pool
 
 
@@ -26,10 +26,10 @@ class Residual(nnx.Module):
         self.shortcut = Conv(inputs, outputs, 1, stride=stride, rngs=rngs) if projects else None
         self.shortcut_bn = BatchNorm(outputs) if projects else None
 
-    def branch(self, x: Map, train: Train | None) -> Map:
+    def branch(self, x: Map, train: TrainContext | None) -> Map:
         raise NotImplementedError
 
-    def __call__(self, x: Map, train: Train | None) -> Map:
+    def __call__(self, x: Map, train: TrainContext | None) -> Map:
         y = self.branch(x, train)
         if self.shortcut is not None and self.shortcut_bn is not None:
             x = self.shortcut_bn(self.shortcut(x), train)
@@ -44,7 +44,7 @@ class Basic(Residual):
         self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride=stride, rngs=rngs), BatchNorm(outputs)
         self.conv2, self.bn2 = Conv(outputs, outputs, 3, rngs=rngs), BatchNorm(outputs)
 
-    def branch(self, x: Map, train: Train | None) -> Map:
+    def branch(self, x: Map, train: TrainContext | None) -> Map:
         x = jax.nn.relu(self.bn1(self.conv1(x), train))
         return self.bn2(self.conv2(x), train)
 
@@ -61,7 +61,7 @@ class Bottleneck(Residual):
         self.conv2, self.bn2 = Conv(inner, inner, 3, stride=stride, rngs=rngs), BatchNorm(inner)
         self.conv3, self.bn3 = Conv(inner, outputs, 1, rngs=rngs), BatchNorm(outputs)
 
-    def branch(self, x: Map, train: Train | None) -> Map:
+    def branch(self, x: Map, train: TrainContext | None) -> Map:
         x = jax.nn.relu(self.bn1(self.conv1(x), train))
         x = jax.nn.relu(self.bn2(self.conv2(x), train))
         return self.bn3(self.conv3(x), train)
@@ -90,10 +90,10 @@ class ResNet(Backbone):
             inputs = width
         self.channels = widths[-1]
 
-    def stages(self) -> Sequence[Stage]:
+    def stages(self) -> Sequence[BackboneStage]:
         return [functools.partial(self._stage, index) for index in range(len(self.groups))]
 
-    def _stage(self, index: int, x: Map, train: Train | None) -> Map:
+    def _stage(self, index: int, x: Map, train: TrainContext | None) -> Map:
         if index == 0:
             # ReLU is monotonic, so applying it after the pooling gives the same result for a quarter of the
             # work.

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from fsljax.core.registry import register
 from fsljax.models.attention import AttentionPool, Tokens
-from fsljax.models.backbone import BackboneConfig, Features, Pixels
+from fsljax.models.backbone import BackboneConfig, FeatureBatch, Pixels
 from fsljax.models.layers import Map
 from fsljax.models.vit import VisionTransformer
 
@@ -27,12 +27,12 @@ class SigLip(VisionTransformer):
             self.channels, self.hidden, self.heads, self.activation, self.epsilon, rngs=rngs
         )
 
-    def token(self, x: Tokens) -> Features:
+    def token(self, x: Tokens) -> FeatureBatch:
         return self.head(x)
 
-    def token_and_attention(self, pixels: Pixels) -> tuple[Features, Float[Array, "batch patch"]]:
+    def token_and_attention(self, pixels: Pixels) -> tuple[FeatureBatch, Float[Array, "batch patch"]]:
         x = self.through(self.stages(), pixels)[-1]
         return self.token(x), self.head.attention(self.head.probes(x), x)[:, :, 0].mean(1)
 
-    def last_attended(self, pixels: Pixels) -> tuple[Map, Callable[[Map], Features]]:
+    def last_attended(self, pixels: Pixels) -> tuple[Map, Callable[[Map], FeatureBatch]]:
         return self.feature_map(pixels), lambda x: self.token(x.reshape(len(x), 1, -1, self.channels))

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 
 from fsljax.core.errors import UserError
 from fsljax.core.registry import register
-from fsljax.models.attention import Block, Embedding, LayerNorm, Tokens, gelu, swiglu
-from fsljax.models.backbone import Backbone, BackboneConfig, Features, Pixels, Stage
-from fsljax.models.layers import Map, Train
+from fsljax.models.attention import Embedding, LayerNorm, Tokens, TransformerBlock, gelu, swiglu
+from fsljax.models.backbone import Backbone, BackboneConfig, BackboneStage, FeatureBatch, Pixels
+from fsljax.models.layers import Map, TrainContext
 from fsljax.models.readouts import evenly_spaced, summaries
 
 
@@ -23,7 +23,7 @@ class VisionTransformer(Backbone):
     poolings = (*Backbone.poolings, "token")
     default_widths = (768,) * 12
     epsilon = 1e-12  # The epsilon of every LayerNorm.
-    gains = False  # Whether the blocks scale their residual branches. See `Block`.
+    gains = False  # Whether the blocks scale their residual branches. See `TransformerBlock`.
     class_token = True
     activation = staticmethod(gelu)
 
@@ -37,31 +37,32 @@ class VisionTransformer(Backbone):
         activation = swiglu if config.swiglu else self.activation
         self.embedding = Embedding(width, config.patch, config.grid, self.class_token, rngs=rngs)
         self.blocks = nnx.List(
-            Block(width, self.hidden, heads, activation, self.epsilon, self.gains, rngs=rngs) for _ in widths
+            TransformerBlock(width, self.hidden, heads, activation, self.epsilon, self.gains, rngs=rngs)
+            for _ in widths
         )
         self.norm = LayerNorm(width, self.epsilon)
         self.channels, self.min_size, self.heads = width, config.patch, heads
 
-    def stages(self) -> Sequence[Stage]:
+    def stages(self) -> Sequence[BackboneStage]:
         return [self.embedding, *self.blocks]
 
-    def finish(self, x: Tokens, train: Train | None) -> Tokens:
+    def finish(self, x: Tokens, train: TrainContext | None) -> Tokens:
         return self.norm(x.astype(jnp.float32))
 
-    def token(self, x: Tokens) -> Features:
+    def token(self, x: Tokens) -> FeatureBatch:
         """Returns the class token, given the tokens after the final norm."""
         return x[:, 0, 0]
 
-    def feature_map(self, pixels: Pixels, train: Train | None = None) -> Map:
+    def feature_map(self, pixels: Pixels, train: TrainContext | None = None) -> Map:
         """Returns the patch tokens as a grid. To get the class token, call the model itself."""
         return self._grid(super().feature_map(pixels, train), pixels)
 
-    def __call__(self, pixels: Pixels, train: Train | None = None) -> Features:
+    def __call__(self, pixels: Pixels, train: TrainContext | None = None) -> FeatureBatch:
         if self.config.pooling != "token":
             return super().__call__(pixels, train)
         return self.token(self.through(self._needed(), pixels, train)[-1])
 
-    def readouts(self, pixels: Pixels) -> tuple[Features, ...]:
+    def readouts(self, pixels: Pixels) -> tuple[FeatureBatch, ...]:
         """Returns the `summaries` of the patch tokens at up to four depths, and then the output feature.
 
         The depths are chosen among all blocks but the last. Their tokens pass through the final norm first.
@@ -73,21 +74,21 @@ class VisionTransformer(Backbone):
         usual = type(self).__call__ is VisionTransformer.__call__
         return *summaries(finished), feature if usual else self(pixels)
 
-    def _needed(self) -> Sequence[Stage]:
+    def _needed(self) -> Sequence[BackboneStage]:
         """Returns the stages. If the feature is the class token, the last block computes only that token."""
         *stages, last = self.stages()
-        if self.config.pooling == "token" and self.class_token and isinstance(last, Block):
+        if self.config.pooling == "token" and self.class_token and isinstance(last, TransformerBlock):
             last = functools.partial(last, keep=1)
         return [*stages, last]
 
-    def token_and_attention(self, pixels: Pixels) -> tuple[Features, Float[Array, "batch patch"]]:
+    def token_and_attention(self, pixels: Pixels) -> tuple[FeatureBatch, Float[Array, "batch patch"]]:
         """Returns the token, and its attention to each patch in the last layer, averaged over the heads."""
         x, last = self.through(self.stages()[:-1], pixels)[-2], self.blocks[-1]
         y = last.norm1(x)
         attention = last.attention(y[:, :, :1], y)[:, :, 0, 1:].mean(1)
         return self.token(self.finish(last(x, None, keep=1), None)), attention
 
-    def last_attended(self, pixels: Pixels) -> tuple[Map, Callable[[Map], Features]]:
+    def last_attended(self, pixels: Pixels) -> tuple[Map, Callable[[Map], FeatureBatch]]:
         """Returns the patches that the token last attends to, and a function from them to the final token.
 
         Grad-CAM differentiates that function.
@@ -95,7 +96,7 @@ class VisionTransformer(Backbone):
         x, last = self.through(self.stages()[:-1], pixels)[-2], self.blocks[-1]
         y = last.norm1(x)
 
-        def token(patches: Map) -> Features:
+        def token(patches: Map) -> FeatureBatch:
             context = y.at[:, 0, 1:].set(patches.reshape(len(x), -1, self.channels))
             return self.token(self.finish(last.update(x[:, :, :1], last.attend(y[:, :, :1], context)), None))
 

@@ -8,13 +8,13 @@ from flax import nnx
 
 from fsljax.core.errors import UserError
 from fsljax.core.registry import register
-from fsljax.models.backbone import Backbone, BackboneConfig, Stage
-from fsljax.models.layers import BatchNorm, Conv, Map, Train, dropout, rematerialized
+from fsljax.models.backbone import Backbone, BackboneConfig, BackboneStage
+from fsljax.models.layers import BatchNorm, Conv, Map, TrainContext, dropout, rematerialized
 
 STEM = 16  # The number of channels that the first convolution gives.
 
 
-class Block(nnx.Module):
+class WideBlock(nnx.Module):
     """A pre-activation residual block: BatchNorm and a ReLU come before each of its two 3×3 convolutions."""
 
     def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
@@ -23,7 +23,7 @@ class Block(nnx.Module):
         projects = stride != 1 or inputs != outputs
         self.shortcut = Conv(inputs, outputs, 1, stride=stride, rngs=rngs) if projects else None
 
-    def __call__(self, x: Map, rate: float, train: Train | None) -> Map:
+    def __call__(self, x: Map, rate: float, train: TrainContext | None) -> Map:
         active = jax.nn.relu(self.bn1(x, train))
         y = jax.nn.relu(self.bn2(self.conv1(active), train))
         y = self.conv2(dropout(y, rate, train))
@@ -44,19 +44,19 @@ class WideResNet(Backbone):
         self.conv = Conv(3, STEM, 3, rngs=rngs)
         self.groups: nnx.List = nnx.List()
         for inputs, width, stride in zip((STEM, *widths), widths, (1, 2, 2), strict=False):
-            first = Block(inputs, width, stride, rngs=rngs)
-            self.groups.append(nnx.List([first, *(Block(width, width, 1, rngs=rngs) for _ in range(3))]))
+            first = WideBlock(inputs, width, stride, rngs=rngs)
+            self.groups.append(nnx.List([first, *(WideBlock(width, width, 1, rngs=rngs) for _ in range(3))]))
         self.bn = BatchNorm(widths[-1])
         self.channels = widths[-1]
 
-    def stages(self) -> Sequence[Stage]:
+    def stages(self) -> Sequence[BackboneStage]:
         return [functools.partial(self._stage, index) for index in range(len(self.groups))]
 
-    def _stage(self, index: int, x: Map, train: Train | None) -> Map:
+    def _stage(self, index: int, x: Map, train: TrainContext | None) -> Map:
         if index == 0:
             x = self.conv(x)
 
-        def run(block: Block, x: Map, train: Train | None) -> Map:
+        def run(block: WideBlock, x: Map, train: TrainContext | None) -> Map:
             return block(x, self.config.dropout, train)
 
         for block in self.groups[index]:
@@ -68,5 +68,5 @@ class WideResNet(Backbone):
                 x = run(block, x, train)
         return x
 
-    def finish(self, x: Map, train: Train | None) -> Map:
+    def finish(self, x: Map, train: TrainContext | None) -> Map:
         return jax.nn.relu(self.bn(x, train))

@@ -8,24 +8,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 T = TypeVar("T")
-Images = Float[Array, "batch _ _ 3"]
+ImageBatch = Float[Array, "batch _ _ 3"]
 
 # For each zoom, the share of the side that it keeps, and its number of anticlockwise quarter turns.
 _ZOOMS = ((1.0, 0), (0.8, 1), (0.62, -1))
 
 
-def resized(images: Images, size: int) -> Images:
+def resized(images: ImageBatch, size: int) -> ImageBatch:
     return jax.image.resize(images, (len(images), size, size, 3), "bilinear")
 
 
-def over_zooms(read: Callable[[Images], T], images: Images, size: int, turned: bool = False) -> T:
+def over_zooms(read: Callable[[ImageBatch], T], images: ImageBatch, size: int, turned: bool = False) -> T:
     """Applies `read` to each zoom of the square `images`, and stacks the results on a new first axis.
 
     Each zoom is resized to `size` pixels a side. With `turned`, the two closer zooms are also rotated by a
     quarter turn, in opposite directions. The zooms go through a loop, so that `read` is compiled once.
     """
 
-    def zoom(share: float, turns: int) -> Images:
+    def zoom(share: float, turns: int) -> ImageBatch:
         side = images.shape[1]
         margin = round(side * (1 - share) / 2)
         middle = resized(images[:, margin : side - margin, margin : side - margin], size)

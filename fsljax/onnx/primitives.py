@@ -42,9 +42,9 @@ class Operand(NamedTuple):
         return transposed(x, order) if isinstance(x, Node) else x.transpose(order)
 
 
-Rule = Callable[..., Node | list[Node]]  # A rule takes an equation and its operands.
-R = TypeVar("R", bound=Rule)
-RULES: dict[str, Rule] = {}
+ConversionRule = Callable[..., Node | list[Node]]  # A rule takes an equation and its operands.
+R = TypeVar("R", bound=ConversionRule)
+RULES: dict[str, ConversionRule] = {}
 
 
 def widened(dtype: Any) -> np.dtype:

@@ -56,13 +56,17 @@ def evaluation_stage(
     if not finished or (config.eval, config.precision) != (original.eval, original.precision):
         next(files)  # Skip `results.json`, which is reserved for the finished run with its original settings.
     file = next(f for f in files if not storage.exists(f) or _made_from(storage.read_json(f)) == made_from)
-    stored = sharding.agree(storage.exists(file))
+    stored = sharding.broadcast_from_leader(storage.exists(file))
     if stored and resuming:
         logger.info("eval: already done, in %s.", file)
         return storage.read_json(file)
 
     def stored_bank(backbone: Backbone) -> Features | None:
-        return folder.bank(backbone) if sharding.agree(storage.exists(folder.bank_file)) else None
+        return (
+            folder.bank(backbone)
+            if sharding.broadcast_from_leader(storage.exists(folder.bank_file))
+            else None
+        )
 
     opener = Opener(
         backbone,

@@ -118,7 +118,7 @@ def foreground_stage(
     finder = FINDERS[stage.foreground](config, stage, backbone)
     images = data["train"]
     file = folder.folder / stage.foreground / "boxes.npz"
-    if sharding.agree(storage.exists(file)):
+    if sharding.broadcast_from_leader(storage.exists(file)):
         logger.info("%s: already done.", stage.foreground)
         return finder.fusion(ForegroundBoxes.load(file, finder.inputs(images)))
     logger.info("%s: looking for the object in %d images.", stage.foreground, len(images))

@@ -14,7 +14,7 @@ from fsljax.data.dataset import Records
 from fsljax.data.pixels.images import UnreadableImage, decode
 from fsljax.report.page import Html, check_replaceable, image, join, table, tag, write_page
 
-Opener = Callable[[int, str], Image.Image]  # Decodes the query with this index and name.
+QueryDecoder = Callable[[int, str], Image.Image]  # Decodes the query with this index and name.
 
 _MAX_PICTURES = 1000  # Later predictions show only names, so that a browser can still open the page.
 _MAX_FINDINGS = 200  # The limit applies to each kind of finding.
@@ -144,7 +144,7 @@ def _findings(title: str, header: Sequence[str], rows: Sequence[Any], found: Seq
 
 
 def _predictions(
-    photos: Support, queries: Opener, answers: Sequence[tuple[int, Prediction]]
+    photos: Support, queries: QueryDecoder, answers: Sequence[tuple[int, Prediction]]
 ) -> Iterator[Html]:
     """Yields the section of predictions. `answers` pairs each prediction with its query's index."""
     row_of = {name: row for row, name in enumerate(photos.names)}
@@ -180,7 +180,7 @@ def _photo(photos: Support, row: int) -> Html:
     return tag("figure", picture, tag("figcaption", photos.names[row]))
 
 
-def _query(queries: Opener, index: int, answer: Prediction) -> Html:
+def _query(queries: QueryDecoder, index: int, answer: Prediction) -> Html:
     """Returns a query's thumbnail, with the view that counted most outlined."""
     try:
         picture = Image.open(io.BytesIO(thumbnail(queries(index, answer.path))))

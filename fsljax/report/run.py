@@ -159,11 +159,11 @@ def _results(file: epath.Path) -> Iterator[Html]:
         yield from by_class(episodes)
 
 
-def _by_shot(rows: Sequence[results.Row]) -> list[results.Row]:
+def _by_shot(rows: Sequence[results.ResultRow]) -> list[results.ResultRow]:
     return sorted(rows, key=lambda row: row["shot"] or 0)
 
 
-def _cells(row: results.Row) -> list[object]:
+def _cells(row: results.ResultRow) -> list[object]:
     difference: object = ""
     if paired := row.get("paired"):
         text = "{difference:+z.2f} ± {ci95:.2f}".format(**paired)

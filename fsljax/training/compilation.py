@@ -14,7 +14,7 @@ from fsljax.data.batches import Planner
 from fsljax.data.feed import Feed, Inputs, placements
 from fsljax.training import memory
 from fsljax.training.objective import Metrics
-from fsljax.training.step import State, Step
+from fsljax.training.step import State, TrainStep
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class CompiledStep(NamedTuple):
 
 def compile_to_fit(
     name: str,
-    make_step: Callable[[bool], Step],
+    make_step: Callable[[bool], TrainStep],
     state: State,
     planner: Planner,
     steps: int,
@@ -68,7 +68,7 @@ def compile_to_fit(
     raise memory.too_large(name, planner.stage, runtime, needed, limit)
 
 
-def _compile(step: Step, state: State, feed: Feed) -> jax.stages.Compiled:
+def _compile(step: TrainStep, state: State, feed: Feed) -> jax.stages.Compiled:
     """Compiles cropping and training as one program, which overwrites the state that it is given."""
     leaves, structure = jax.tree.flatten(state)
 

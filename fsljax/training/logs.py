@@ -140,13 +140,13 @@ class MetricsLog:
 
 
 def _encode(line: dict[str, Any]) -> bytes:
-    return storage.sealed(line).encode() + b"\n"
+    return storage.dumps_with_checksum(line).encode() + b"\n"
 
 
 def _decode(text: bytes, file: epath.Path) -> dict[str, Any] | None:
     """Parses one line, or returns None if it is damaged. Without a checksum, only its form is checked."""
     try:
-        line = storage.unsealed(text, file) if b'"checksum"' in text else json.loads(text)
+        line = storage.loads_with_checksum(text, file) if b'"checksum"' in text else json.loads(text)
     except ValueError:
         return None
     if not isinstance(line, dict):

@@ -11,7 +11,7 @@ from fsljax.config import AugmentConfig
 from fsljax.data.augment import augment
 from fsljax.data.batches import Batch
 from fsljax.models import Backbone, build_backbone
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 
 Metrics = dict[str, Float[Array, ""]]
 
@@ -45,14 +45,14 @@ class Objective(nnx.Module):
         self.backbone.trained_size = self.backbone.config.image_size
         self.backbone.carry({})  # An earlier stage's learner weights would not fit the new features.
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         """Returns the scalar `loss` for one batch, and any other metrics to log, by name.
 
         State other than parameters, such as a queue, is updated in place.
         """
         raise NotImplementedError
 
-    def views(self, batch: Batch, train: Train) -> Float[Array, "batch view size size 3"]:
+    def views(self, batch: Batch, train: TrainContext) -> Float[Array, "batch view size size 3"]:
         """Returns the batch's crops after augmentation, ready for the backbone."""
         return augment(batch.pixels, batch.zoom, train.next_key(), self.augmentation)
 

@@ -12,8 +12,8 @@ from jaxtyping import Array, Int
 from fsljax.config import OptimizerConfig, Precision
 from fsljax.data.batches import Batch
 from fsljax.models import Backbone
-from fsljax.models.flax_layers import at_rest, in_mode
-from fsljax.models.layers import Train
+from fsljax.models.flax_layers import in_eval_mode, in_mode
+from fsljax.models.layers import TrainContext
 from fsljax.models.precision import extraction_dtype
 from fsljax.training.frozen import stage_weights
 from fsljax.training.objective import TRAINED, Metrics, Objective
@@ -27,7 +27,7 @@ class State(NamedTuple):
     optimizer: Any  # Optax's state, such as the momentum.
 
 
-Step = Callable[[State, Batch, Int[Array, ""]], tuple[State, Metrics]]
+TrainStep = Callable[[State, Batch, Int[Array, ""]], tuple[State, Metrics]]
 
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -67,7 +67,7 @@ def make_step(
     seed: int,
     precision: Precision,
     rematerialize: bool = False,
-) -> Step:
+) -> TrainStep:
     """Returns the pure function `step(state, batch, n)`, which gives the new state and the metrics.
 
     Its randomness depends only on the seed and the step's number `n`, so a resumed run repeats exactly. With
@@ -76,7 +76,7 @@ def make_step(
     schedule = make_schedule(config, steps)
     optimizer = make_optimizer(config, schedule)
     # These settings apply only within the step, so they are made on a copy of the objective.
-    template = at_rest(nnx.clone(objective))
+    template = in_eval_mode(nnx.clone(objective))
     for _, module in nnx.iter_graph(template):
         if isinstance(module, Backbone):
             module.dtype = extraction_dtype(precision)
@@ -87,7 +87,7 @@ def make_step(
     def step(state: State, batch: Batch, n: Int[Array, ""]) -> tuple[State, Metrics]:
         def loss(params: nnx.State) -> tuple[Array, tuple[Metrics, nnx.State]]:
             model = nnx.merge(graph, params, state.rest, copy=True)
-            train = Train(key=jax.random.fold_in(jax.random.key(seed), n), step=n)
+            train = TrainContext(key=jax.random.fold_in(jax.random.key(seed), n), step=n)
             exact = precision == "float32"
             with jax.default_matmul_precision("highest" if exact else None), in_mode(model, train):
                 metrics = model(batch, train)
@@ -106,7 +106,7 @@ def make_step(
 
 def first_state(objective: Objective, config: OptimizerConfig) -> State:
     """Returns the state before the first step, as arrays on the host."""
-    variables = nnx.state(at_rest(nnx.clone(objective)))
+    variables = nnx.state(in_eval_mode(nnx.clone(objective)))
     params, rest = nnx.split_state(variables, _trained(objective, config), ...)
     optimizer = make_optimizer(config, make_schedule(config, steps=1))
     # Copies, because a momentum encoder starts with the backbone's arrays and each can be donated only once.

@@ -85,7 +85,7 @@ class Checkpoints:
                 steps = [int(name) for name in storage.entries(self.folder)[0] if name.isdecimal()]
                 if storage.in_bucket(self.folder):
                     steps = [step for step in steps if storage.exists(self._path(step) / _COMMITTED)]
-        return sharding.agree(sorted(steps, reverse=True))
+        return sharding.broadcast_from_leader(sorted(steps, reverse=True))
 
     def save(self, state: Any, progress: Progress) -> None:
         """Writes a checkpoint and waits until it is complete."""
@@ -213,11 +213,13 @@ class Checkpoints:
         ) from failure
 
     def _save(self, arrays: dict[str, dict[str, Any]], progress: dict[str, Any], wanted: set[int]) -> None:
-        sealed = json.loads(storage.sealed(progress | {"checksums": jax.tree.map(storage.checksum, arrays)}))
+        with_checksum = json.loads(
+            storage.dumps_with_checksum(progress | {"checksums": jax.tree.map(storage.checksum, arrays)})
+        )
         pauses = _RETRY_SECONDS if storage.in_bucket(self.folder) else ()
         for pause in (*pauses, None):  # None marks the last attempt.
             try:
-                checkpoint_items.write(self._path(progress["step"]), arrays, sealed)
+                checkpoint_items.write(self._path(progress["step"]), arrays, with_checksum)
                 break
             except Exception as error:  # TensorStore and Orbax report a full disk with many types.
                 if pause is None:

@@ -75,7 +75,7 @@ def read_progress(folder: epath.Path) -> dict[str, Any]:
     """Reads a checkpoint's `progress` item, in either stored format."""
     item = folder / "progress"
     if storage.exists(item / _JSON):
-        return storage.unsealed(storage.read_bytes(item / _JSON), item / _JSON)
+        return storage.loads_with_checksum(storage.read_bytes(item / _JSON), item / _JSON)
     # Format 1 stores the progress as a PyTree. It is copied first, so that any failure to restore the local
     # copy means damage and not a lost connection.
     with tempfile.TemporaryDirectory() as local:
@@ -86,7 +86,7 @@ def read_progress(folder: epath.Path) -> dict[str, Any]:
             )
         except Exception as error:
             raise damaged(folder, "its progress cannot be read") from error
-    return storage.unsealed(text, item)
+    return storage.loads_with_checksum(text, item)
 
 
 def damaged(folder: epath.Path, reason: str) -> DamagedFile:

@@ -39,14 +39,16 @@ def save_weights(
         "splits": splits or {},
         "checksums": _checksums(tensors),
     }
-    storage.write_bytes(path, safetensors.numpy.save(tensors, {"fsljax": storage.sealed(header)}))
+    storage.write_bytes(
+        path, safetensors.numpy.save(tensors, {"fsljax": storage.dumps_with_checksum(header)})
+    )
 
 
 def read_header(path: epath.PathLike) -> dict[str, Any] | None:
     """Returns the metadata of an export, or None if the safetensors file is not an fsljax export."""
     with _opened(path) as file:
         text = (file.metadata() or {}).get("fsljax")
-    return None if text is None else storage.unsealed(text, path)
+    return None if text is None else storage.loads_with_checksum(text, path)
 
 
 def read_export(path: epath.PathLike, header: dict[str, Any]) -> Weights:

@@ -20,7 +20,7 @@ CONFIG, PREPROCESSOR, TENSORS = "config.json", "preprocessor_config.json", "mode
 Settings = dict[str, Any]
 
 
-class Model(NamedTuple):
+class HubModel(NamedTuple):
     """Describes how to read one type of model."""
 
     read: Callable[[Settings, Settings, Tensors], Weights]  # Takes the config, preprocessor and tensors.
@@ -176,14 +176,14 @@ _BASE = {
 _HALVES = {"image_mean": (0.5,) * 3, "image_std": (0.5,) * 3}
 _GELU = ("hidden_act", "gelu"), ("qkv_bias", True)
 _STRIDES = ("downsample_in_first_stage", False), ("downsample_in_bottleneck", False)
-_SIGLIP = Model(_siglip, "vision_model.", (("hidden_act", "gelu_pytorch_tanh"), ("layer_norm_eps", 1e-6)))
+_SIGLIP = HubModel(_siglip, "vision_model.", (("hidden_act", "gelu_pytorch_tanh"), ("layer_norm_eps", 1e-6)))
 
 MODELS = {
-    "resnet18": Model(_timm),
-    "resnet50": Model(_timm),
-    "resnet": Model(_resnet, "resnet.", (("hidden_act", "relu"), *_STRIDES)),
-    "dinov2": Model(_dinov2, "dinov2.", (*_GELU, ("layer_norm_eps", 1e-6), ("mlp_ratio", 4))),
-    "vit": Model(_vit, "vit.", (*_GELU, ("layer_norm_eps", 1e-12))),
+    "resnet18": HubModel(_timm),
+    "resnet50": HubModel(_timm),
+    "resnet": HubModel(_resnet, "resnet.", (("hidden_act", "relu"), *_STRIDES)),
+    "dinov2": HubModel(_dinov2, "dinov2.", (*_GELU, ("layer_norm_eps", 1e-6), ("mlp_ratio", 4))),
+    "vit": HubModel(_vit, "vit.", (*_GELU, ("layer_norm_eps", 1e-12))),
     "siglip": _SIGLIP,
     "siglip_vision_model": _SIGLIP,
 }

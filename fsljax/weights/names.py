@@ -6,23 +6,23 @@ A rule is a regular expression and its replacement. Rules apply in order, each t
 import re
 from collections.abc import Callable, Sequence
 
-Rule = tuple[str, str | Callable[[re.Match[str]], str]]
+RenameRule = tuple[str, str | Callable[[re.Match[str]], str]]
 
 LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 
-_STEM: list[Rule] = [(r"^(conv|bn)\.", r"\g<1>1.")]
-_DOWNSAMPLE: list[Rule] = [("shortcut_bn", "downsample.1"), ("shortcut", "downsample.0")]
+_STEM: list[RenameRule] = [(r"^(conv|bn)\.", r"\g<1>1.")]
+_DOWNSAMPLE: list[RenameRule] = [("shortcut_bn", "downsample.1"), ("shortcut", "downsample.0")]
 
-TORCHVISION: list[Rule] = [(r"^groups\.(\d)", lambda m: f"layer{int(m[1]) + 1}"), *_STEM, *_DOWNSAMPLE]
-RESNET12: list[Rule] = [(r"^blocks\.(\d)", lambda m: f"layer{int(m[1]) + 1}"), *_DOWNSAMPLE]
-RESNET12_NESTED: list[Rule] = [*RESNET12, (r"^layer\d", r"\g<0>.0")]
-WRN: list[Rule] = [
+TORCHVISION: list[RenameRule] = [(r"^groups\.(\d)", lambda m: f"layer{int(m[1]) + 1}"), *_STEM, *_DOWNSAMPLE]
+RESNET12: list[RenameRule] = [(r"^blocks\.(\d)", lambda m: f"layer{int(m[1]) + 1}"), *_DOWNSAMPLE]
+RESNET12_NESTED: list[RenameRule] = [*RESNET12, (r"^layer\d", r"\g<0>.0")]
+WRN: list[RenameRule] = [
     (r"^groups\.(\d)", lambda m: f"block{int(m[1]) + 1}.layer"),
     *_STEM,
     ("shortcut", "convShortcut"),
 ]
-TRUNK_CONV4: list[Rule] = [("^blocks", "trunk"), ("conv", "C"), ("bn", "BN")]
-TRUNK_RESNET18: list[Rule] = [
+TRUNK_CONV4: list[RenameRule] = [("^blocks", "trunk"), ("conv", "C"), ("bn", "BN")]
+TRUNK_RESNET18: list[RenameRule] = [
     ("^conv", "trunk.0"),
     ("^bn", "trunk.1"),
     (r"^groups\.(\d)\.(\d)", lambda m: f"trunk.{4 + 2 * int(m[1]) + int(m[2])}"),
@@ -30,7 +30,7 @@ TRUNK_RESNET18: list[Rule] = [
     ("conv", "C"),
     ("bn", "BN"),
 ]
-RESNET: list[Rule] = [
+RESNET: list[RenameRule] = [
     (r"^(conv|bn)\.", r"embedder.embedder.\1."),
     (r"^groups\.(\d)", r"encoder.stages.\1.layers"),
     (r"(conv|bn)(\d)", lambda m: f"layer.{int(m[2]) - 1}.{m[1]}"),
@@ -39,7 +39,7 @@ RESNET: list[Rule] = [
     ("conv", "convolution"),
     ("bn", "normalization"),
 ]
-_TRANSFORMER: list[Rule] = [
+_TRANSFORMER: list[RenameRule] = [
     (r"^embedding\.token", "embeddings.cls_token"),
     (r"^embedding\.positions", "embeddings.position_embeddings"),
     (r"^embedding\.", "embeddings.patch_embeddings.projection."),
@@ -48,14 +48,14 @@ _TRANSFORMER: list[Rule] = [
     (r"\.out\.", ".attention.output.dense."),
     ("^norm", "layernorm"),
 ]
-VIT: list[Rule] = [
+VIT: list[RenameRule] = [
     *_TRANSFORMER,
     ("norm1", "layernorm_before"),
     ("norm2", "layernorm_after"),
     ("fc1", "intermediate.dense"),
     ("fc2", "output.dense"),
 ]
-SIGLIP: list[Rule] = [
+SIGLIP: list[RenameRule] = [
     (r"^embedding\.positions", "embeddings.position_embedding.weight"),
     (r"^embedding\.", "embeddings.patch_embedding."),
     ("^blocks", "encoder.layers"),
@@ -67,11 +67,11 @@ SIGLIP: list[Rule] = [
     (r"norm\d", r"layer_\g<0>"),
     ("^norm", "post_layernorm"),
 ]
-DINOV2: list[Rule] = [*_TRANSFORMER, (r"gain(\d)", r"layer_scale\1.lambda1"), (r"fc\d", r"mlp.\g<0>")]
-DINOV2_SWIGLU: list[Rule] = [*DINOV2, ("fc1", "weights_in"), ("fc2", "weights_out")]
+DINOV2: list[RenameRule] = [*_TRANSFORMER, (r"gain(\d)", r"layer_scale\1.lambda1"), (r"fc\d", r"mlp.\g<0>")]
+DINOV2_SWIGLU: list[RenameRule] = [*DINOV2, ("fc1", "weights_in"), ("fc2", "weights_out")]
 
 
-def torch_name(name: str, rules: Sequence[Rule]) -> str:
+def torch_name(name: str, rules: Sequence[RenameRule]) -> str:
     """Returns the PyTorch name of the tensor that fsljax calls `name`."""
     module, _, leaf = name.rpartition(".")
     name = f"{module}.{LEAVES.get(leaf, leaf)}"

@@ -36,13 +36,13 @@ FEAT = INV_EQU | {"squash": False}
 LIGHTNING = {"mini": MINI, "tiered": TIERED, "cifar": CIFAR}
 
 
-class Layout(NamedTuple):
+class CheckpointLayout(NamedTuple):
     """Describes how one publisher's checkpoints store one architecture."""
 
     publisher: str
     entry: str  # The top-level key that holds the tensors.
     name: str  # The architecture's name in fsljax.
-    rules: Sequence[names.Rule]
+    rules: Sequence[names.RenameRule]
     widths: Sequence[str]  # For each stage, a tensor whose length is its width.
     # Overrides the defaults of `BackboneConfig`, which are ImageNet's statistics and a crop of 84 px from 92.
     settings: dict[str, Any]
@@ -62,15 +62,19 @@ _MAML = (
 )
 
 LAYOUTS = [
-    Layout("LightningFSL", "state_dict", "resnet12", names.RESNET12, _FLAT, {"pooling": "unit"}, LIGHTNING),
-    Layout("LightningFSL", "state_dict", "wrn28_10", names.WRN, _WRN, {"pooling": "unit"}, LIGHTNING),
-    Layout("S2M2", "state", "wrn28_10", names.WRN, _WRN, _view(92, 80), {"cifar": _view(36, 32)}),
-    Layout("S2M2", "state", "resnet18", names.TRUNK_RESNET18, _RESNET18, _view(257, 224), {}),
-    Layout("CloserLook", "state", "resnet18", names.TRUNK_RESNET18, _RESNET18, _view(257, 224), {}),
-    Layout(
+    CheckpointLayout(
+        "LightningFSL", "state_dict", "resnet12", names.RESNET12, _FLAT, {"pooling": "unit"}, LIGHTNING
+    ),
+    CheckpointLayout(
+        "LightningFSL", "state_dict", "wrn28_10", names.WRN, _WRN, {"pooling": "unit"}, LIGHTNING
+    ),
+    CheckpointLayout("S2M2", "state", "wrn28_10", names.WRN, _WRN, _view(92, 80), {"cifar": _view(36, 32)}),
+    CheckpointLayout("S2M2", "state", "resnet18", names.TRUNK_RESNET18, _RESNET18, _view(257, 224), {}),
+    CheckpointLayout("CloserLook", "state", "resnet18", names.TRUNK_RESNET18, _RESNET18, _view(257, 224), {}),
+    CheckpointLayout(
         "CloserLook", "state", "conv4", names.TRUNK_CONV4, _CONV4, _view(96, 84) | {"pooling": "flatten"}, {}
     ),
-    Layout(
+    CheckpointLayout(
         "Inv-Equ",
         "model",
         "resnet12",
@@ -79,10 +83,10 @@ LAYOUTS = [
         INV_EQU | _view(84, 84),
         {"cifar": CIFAR},
     ),
-    Layout(
+    CheckpointLayout(
         "DeepEMD", "params", "resnet12", names.RESNET12_NESTED, _NESTED, DEEP_EMD, {"cifar": DEEP_EMD_CIFAR}
     ),
-    Layout(
+    CheckpointLayout(
         "FEAT",
         "params",
         "resnet12",
@@ -133,7 +137,7 @@ def read_checkpoint(path: Path, dataset: str, publisher: str | None = None) -> W
     return Weights(config, tensors, layout.rules, flaw=_MAML if _is_maml(tensors) else "")
 
 
-def _tensors(entries: dict[str, Tensors], layout: Layout) -> Tensors:
+def _tensors(entries: dict[str, Tensors], layout: CheckpointLayout) -> Tensors:
     """Returns the backbone's tensors without their prefix, or an empty dict if `layout` does not fit."""
     state, mark = entries.get(layout.entry, {}), layout.widths[0]
     # A file may hold both `backbone.` and the momentum encoder `backbone_m.`. The shortest prefix is taken.

@@ -14,7 +14,7 @@ from flax import nnx
 from fsljax.core.errors import UserError
 from fsljax.core.registry import code_fingerprint
 from fsljax.models import Backbone, BackboneConfig, build_backbone
-from fsljax.weights.names import Rule, torch_name
+from fsljax.weights.names import RenameRule, torch_name
 
 Tensors = dict[str, np.ndarray]
 
@@ -29,7 +29,9 @@ class Weights:
 
     config: BackboneConfig
     tensors: Tensors
-    rules: Sequence[Rule] | None = None  # Maps fsljax's names to PyTorch's. None for fsljax's names and axes.
+    rules: Sequence[RenameRule] | None = (
+        None  # Maps fsljax's names to PyTorch's. None for fsljax's names and axes.
+    )
     trained_size: int = 0  # The input size in training. 0 means `config.image_size`.
     flaw: str = ""  # A reason to refuse these weights, even if their names and shapes fit.
 

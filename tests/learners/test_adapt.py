@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from fsljax.learners import Chain, Rows
+from fsljax.learners import Rows, TransformedLearner
 from fsljax.learners.adapt import Adapt
 from fsljax.learners.driver import Fitted
 from fsljax.learners.tcpr import SupportTcpr
@@ -93,7 +93,9 @@ def test_layers_count_as_the_support_says_and_copies_say_nothing():
 def test_a_transform_that_centres_the_feature_leaves_the_other_layers_their_weight():
     support, labels = layers([1] * 4)
     plain = Fitted(Adapt(), rows_of(support), labels).state()["0.layers"]
-    centred = Fitted(Chain(SupportTcpr(), Adapt()), rows_of(support), labels).state()["0.classifier.layers"]
+    centred = Fitted(TransformedLearner(SupportTcpr(), Adapt()), rows_of(support), labels).state()[
+        "0.classifier.layers"
+    ]
     assert plain.min() > 0.1 and centred == pytest.approx(plain)
 
 

@@ -6,8 +6,8 @@ import pytest
 from fsljax import methods
 from fsljax.core.user_code import is_ours
 from fsljax.evaluation import parse_method
-from fsljax.learners import Given, Learner, Needs, Rows, Task, Transform
-from fsljax.learners.driver import Fitted, Shape, padded
+from fsljax.learners import Learner, Needs, Resources, Rows, Task, Transform
+from fsljax.learners.driver import Fitted, TaskShape, padded
 from fsljax.testing import check_learner
 
 OURS = {
@@ -88,7 +88,7 @@ def test_a_flat_uneven_support_gives_the_kernels_scores(text, kernel):
 def test_map_classes_hands_each_class_its_own_rows_whatever_is_held_out():
     rng = np.random.default_rng(0)
     support, labels = clusters(rng.permutation([40, 17, 9, 6, 6, 5, 2, 1, 1, 1, 3]))
-    shape = Shape.of(labels[None], 12)
+    shape = TaskShape.of(labels[None], 12)
 
     @jax.jit
     def sums(labels):
@@ -105,7 +105,9 @@ def test_map_classes_hands_each_class_its_own_rows_whatever_is_held_out():
 
 def test_a_huge_class_among_a_thousand_does_not_pad_the_others():
     support, labels = clusters([5000] + [1] * 999, 0.01)
-    assert sum(count * size for count, size in Shape.of(labels[None], padded(1000)).buckets) < 2 * len(labels)
+    assert sum(count * size for count, size in TaskShape.of(labels[None], padded(1000)).buckets) < 2 * len(
+        labels
+    )
     scores = Fitted(parse_method("proto").learner, support, labels)(support[-50:]).scores
     assert (scores.argmax(1) == labels[-50:]).all()
 
@@ -116,7 +118,7 @@ def test_only_floats_and_declared_settings_are_traced():
         weight: float = 1.0
 
     assert jax.tree.leaves(Neighbours()) == [1.0]
-    assert 7 in jax.tree.leaves(parse_method("tcpr:k=7").transform.bind(Given(np.ones((9, 2)))))[:2]
+    assert 7 in jax.tree.leaves(parse_method("tcpr:k=7").transform.bind(Resources(np.ones((9, 2)))))[:2]
 
 
 def test_a_chain_needs_what_either_part_needs():

@@ -9,8 +9,8 @@ from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
 from fsljax.evaluation import parse_method
-from fsljax.learners import Given, Rows, Task
-from fsljax.learners.driver import Shape, answer
+from fsljax.learners import Resources, Rows, Task
+from fsljax.learners.driver import TaskShape, answer
 from fsljax.methods.damped_sgd import shuffles
 from fsljax.methods.transport import best_flow
 
@@ -35,11 +35,11 @@ ONEHOT = np.eye(3)[Y]
 
 
 def task():
-    return Task(SUPPORT, jnp.asarray(LABELS), KEY, QUERY.only(REAL), *Shape.of(LABELS[None], 4))
+    return Task(SUPPORT, jnp.asarray(LABELS), KEY, QUERY.only(REAL), *TaskShape.of(LABELS[None], 4))
 
 
 def bound(text):
-    return parse_method(text).bind(Given(BANK, BANK_LABELS, bank_way=9))
+    return parse_method(text).bind(Resources(BANK, BANK_LABELS, bank_way=9))
 
 
 def check(text, expected, tolerance=1e-4):
@@ -230,7 +230,7 @@ def test_the_grid_doubles_each_cell_about_its_centre():
 def test_calibration_draws_from_the_papers_gaussians_and_fits_them_as_scikit_learn_does():
     linear_model = pytest.importorskip("sklearn.linear_model")
     text, base = "calibration:samples=2003", [BANK[c == BANK_LABELS] for c in np.unique(BANK_LABELS)]
-    padded = Task(SUPPORT.only(LABELS >= 0), LABELS, KEY, None, *Shape.of(LABELS[None], 4))
+    padded = Task(SUPPORT.only(LABELS >= 0), LABELS, KEY, None, *TaskShape.of(LABELS[None], 4))
     x, labels = map(np.asarray, jax.jit(lambda part, t: part.augmented(t))(bound(text).classifier, padded))
     assert not x[labels < 0].any()
     x, labels, each = x[labels >= 0].astype(float), labels[labels >= 0], 2003 // np.bincount(Y)[Y]

@@ -8,7 +8,7 @@ from scipy import special
 
 from fsljax import Classifier
 from fsljax.core import storage
-from fsljax.learners import Given, Rows, driver
+from fsljax.learners import Resources, Rows, driver
 from fsljax.learners.tune import _TUNED, Tune, jitter
 from fsljax.methods.episodic import draw_batch, leave_one_out_loss
 from fsljax.methods.sphere import unit
@@ -118,7 +118,7 @@ def test_the_tuned_networks_vote_is_the_squared_mean_cosine_of_the_frozen_featur
 def test_the_tuned_network_reads_upright_zooms_a_third_larger_up_to_the_backbones_size(size, read):
     backbone = build_backbone(BackboneConfig("conv4", widths=(8,), image_size=20))
     photo = np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8)
-    tune = Tune(size=size).bind(Given(backbone=backbone))
+    tune = Tune(size=size).bind(Resources(backbone=backbone))
     rows = tune._seen(nnx.state(backbone, _TUNED), Rows.of(np.ones((1, 1, 8)), pixels=photo[None]))
     zooms = [
         Image.fromarray(photo[m : 20 - m, m : 20 - m]).resize((read, read), Image.BILINEAR) for m in (0, 2, 4)

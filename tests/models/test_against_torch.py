@@ -7,7 +7,7 @@ from flax import nnx
 
 from fsljax.models import BackboneConfig
 from fsljax.models.attention import bicubic
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 from fsljax.weights import names
 from fsljax.weights.tensors import Weights, assemble
 from tests.models import reference
@@ -35,7 +35,7 @@ def test_gradients_and_running_statistics(name):
     upstream = np.random.default_rng(1).normal(size=(4, backbone.dim)).astype(np.float32)
 
     def loss(backbone):
-        return (backbone(x, Train(jax.random.key(0))) * upstream).sum()
+        return (backbone(x, TrainContext(jax.random.key(0))) * upstream).sum()
 
     grads = nnx.jit(nnx.grad(loss))(backbone)
     out = model(reference.standardize(x))

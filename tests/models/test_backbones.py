@@ -10,7 +10,7 @@ from flax import nnx
 from fsljax.core import settings
 from fsljax.core.errors import UserError
 from fsljax.models import BACKBONES, BackboneConfig
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 
 NARROW = {"resnet18": (4, 4, 8, 8), "resnet50": (4, 8, 8, 8), "wrn28_10": (4, 6, 8), "dinov2": (8, 8)}
 
@@ -49,7 +49,7 @@ def test_training_in_bfloat16_stays_in_it_until_the_feature_map(name, size, side
         return x
 
     def run(model):
-        return model.feature_map(jnp.zeros((2, size, size, 3)), Train(jax.random.key(0), mix=note))
+        return model.feature_map(jnp.zeros((2, size, size, 3)), TrainContext(jax.random.key(0), mix=note))
 
     out = nnx.eval_shape(run, backbone)
     assert (out.shape, out.dtype) == ((2, side, side, 8), jnp.float32)
@@ -66,7 +66,8 @@ def test_wrn_mixes_at_four_sites_before_its_last_norm_and_drops_out_only_in_trai
     def run(state, seed):
         model, seen = nnx.merge(graph, state), []
         out = model.feature_map(
-            pixels, Train(jax.random.key(seed, impl="unsafe_rbg"), mix=lambda x, site: seen.append(x) or x)
+            pixels,
+            TrainContext(jax.random.key(seed, impl="unsafe_rbg"), mix=lambda x, site: seen.append(x) or x),
         )
         return out, seen
 

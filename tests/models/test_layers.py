@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from fsljax.models.layers import BatchNorm, Train, drop_block, dropout
+from fsljax.models.layers import BatchNorm, TrainContext, drop_block, dropout
 from fsljax.models.pooling import max_pool, overlapping_max_pool
 
 KEY = jax.random.key(0, impl="unsafe_rbg")  # Compiles far faster than the default.
@@ -22,7 +22,7 @@ def test_batch_norm_trains_as_one_torch_layer_for_each_group(groups):
     @nnx.jit
     def step(layer, x):
         def loss(layer, x):
-            y = layer(x, Train(KEY, groups=groups))
+            y = layer(x, TrainContext(KEY, groups=groups))
             return (y * upstream).sum(), y
 
         return nnx.grad(loss, argnums=(0, 1), has_aux=True)(layer, x)
@@ -61,7 +61,7 @@ def test_max_pool_sends_the_gradient_where_torch_does_despite_ties_and_odd_sides
 
 def test_drop_block_zeroes_whole_squares_at_a_ramped_rate_and_keeps_the_mean():
     ones = jnp.ones((64, 10, 10, 32))
-    drop = jax.jit(lambda step: drop_block(ones, 0.1, 3, Train(KEY, step)))
+    drop = jax.jit(lambda step: drop_block(ones, 0.1, 3, TrainContext(KEY, step)))
     start, half, full, later = (np.asarray(drop(step)) for step in (0, 20_000, 40_000, 90_000))
     assert (start == 1).all()
     assert (half == 0).mean() == pytest.approx(0.05, abs=0.008)
@@ -78,7 +78,7 @@ def test_drop_block_zeroes_whole_squares_at_a_ramped_rate_and_keeps_the_mean():
 
 
 def test_drop_block_on_a_map_smaller_than_its_square_drops_whole_channels():
-    y = np.asarray(jax.jit(lambda: drop_block(jnp.ones((64, 2, 2, 32)), 0.2, 5, Train(KEY, 40_000)))())
+    y = np.asarray(jax.jit(lambda: drop_block(jnp.ones((64, 2, 2, 32)), 0.2, 5, TrainContext(KEY, 40_000)))())
     np.testing.assert_array_equal(y.min((1, 2)), y.max((1, 2)))
     assert (y == 0).mean() == pytest.approx(0.2, abs=0.03)
 
@@ -86,7 +86,7 @@ def test_drop_block_on_a_map_smaller_than_its_square_drops_whole_channels():
 def test_dropout_rescales_and_draws_afresh_each_time():
     @jax.jit
     def twice():
-        train = Train(KEY)
+        train = TrainContext(KEY)
         return [dropout(jnp.ones((8, 8, 8, 16)), 0.25, train) for _ in range(2)]
 
     first, second = map(np.asarray, twice())

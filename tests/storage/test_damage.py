@@ -60,12 +60,14 @@ def test_every_bit_of_a_json_file_with_its_version_and_checksum(tmp_path):
 
 def test_a_newer_format_is_told_from_a_flipped_version(tmp_path, monkeypatch):
     with pytest.raises(DamagedFile):
-        storage.unsealed(storage.sealed(CONTENT).replace('"format": 2', '"format": 3'), "file")
+        storage.loads_with_checksum(
+            storage.dumps_with_checksum(CONTENT).replace('"format": 2', '"format": 3'), "file"
+        )
     with monkeypatch.context() as later:
         later.setattr(storage.formats, "FORMAT", 3)
-        text = storage.sealed(CONTENT)
+        text = storage.dumps_with_checksum(CONTENT)
     with pytest.raises(UserError, match="file has format 3, newer"):
-        storage.unsealed(text, "file")
+        storage.loads_with_checksum(text, "file")
 
 
 @pytest.mark.parametrize("name", ["config.json", "data.json"])

@@ -8,7 +8,7 @@ from fsljax.config import AugmentConfig, OptimizerConfig
 from fsljax.config_files import load_config
 from fsljax.core.errors import UserError
 from fsljax.data.batches import Batch
-from fsljax.learners.feat import Feat
+from fsljax.learners.feat import FeatLearner
 from fsljax.models import BackboneConfig, build_backbone
 from fsljax.training.frozen import stage_weights
 from fsljax.training.objective import Setup
@@ -63,7 +63,7 @@ def test_a_resnets_first_stage_takes_in_its_stem():
 
 def test_adamw_moves_feats_attention_by_a_small_share_of_its_size():
     optimizer = load_config("feat:finetune").train.optimizer
-    size = Feat().first_weights(512, np.random.default_rng(0))["feat_output"].std()
+    size = FeatLearner().first_weights(512, np.random.default_rng(0))["feat_output"].std()
     assert optimizer.name == "adamw" and optimizer.learning_rate * optimizer.head_factor < size / 20
 
 

@@ -11,7 +11,7 @@ from scipy.special import log_softmax, softmax
 from fsljax.config import AugmentConfig
 from fsljax.data.batches import Batch
 from fsljax.models import BACKBONES, Backbone, BackboneConfig
-from fsljax.models.layers import BatchNorm, Linear, Train
+from fsljax.models.layers import BatchNorm, Linear, TrainContext
 from fsljax.training.objective import TRAINED, Setup
 from fsljax.training.objectives import S2M2, BaselinePlusPlus, Cosine, Exemplar, InvEqu, ProtoNet
 from fsljax.training.objectives.inv_equ import sixteen_transforms
@@ -47,7 +47,7 @@ def build(config, earlier=None):
 
 
 def train():
-    return Train(jax.random.key(0))
+    return TrainContext(jax.random.key(0))
 
 
 def value(variable):
@@ -134,7 +134,7 @@ def test_shuffled_groups_equal_moving_the_rows_and_moving_them_back():
     expected = ((moved - moved.mean(1, keepdims=True)) / np.sqrt(moved.var(1, keepdims=True) + 1e-5)).reshape(
         x.shape
     )
-    result = BatchNorm(2)(jnp.array(x), Train(jax.random.key(0), groups=2, places=jnp.array(places)))
+    result = BatchNorm(2)(jnp.array(x), TrainContext(jax.random.key(0), groups=2, places=jnp.array(places)))
     np.testing.assert_allclose(result, expected[places], atol=1e-5)
 
 

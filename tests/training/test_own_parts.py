@@ -18,7 +18,7 @@ from fsljax.config_files import load_config
 from fsljax.core import settings, storage
 from fsljax.core.errors import UserError
 from fsljax.models import BACKBONES, Backbone, BackboneConfig, build_backbone
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 from fsljax.pipeline.checks import check_config
 from fsljax.runs import Run, first_backbone, import_weights
 
@@ -47,7 +47,7 @@ def test_flax_layers_follow_train(config):
         resting = model(PIXELS)[0], model(PIXELS[:1])[0], model.norm.mean[...]
         return (
             resting,
-            [model(PIXELS, Train(jax.random.key(seed))) for seed in (0, 0, 1)],
+            [model(PIXELS, TrainContext(jax.random.key(seed))) for seed in (0, 0, 1)],
             model.norm.mean[...],
         )
 

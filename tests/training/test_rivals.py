@@ -18,7 +18,7 @@ from fsljax.data.batches import Batch
 from fsljax.evaluation import parse_method
 from fsljax.features.bank import given_for
 from fsljax.models import Backbone, BackboneConfig, build_backbone
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 from fsljax.presets import PRESETS
 from fsljax.training.objective import TRAINED, Setup
 from fsljax.training.objectives import Cosine, DeepEmd, Feat, LinearBaseline, MetaBaseline, Rfs, feat
@@ -48,7 +48,7 @@ def build(config, earlier=None):
 
 @nnx.jit
 def loss(objective):
-    return objective(BATCH, Train(jax.random.key(0)))["loss"]
+    return objective(BATCH, TrainContext(jax.random.key(0)))["loss"]
 
 
 def features(backbone):

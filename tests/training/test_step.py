@@ -12,7 +12,7 @@ from fsljax.config import AugmentConfig, OptimizerConfig
 from fsljax.core import sharding
 from fsljax.data.batches import Batch
 from fsljax.models import BackboneConfig, build_backbone
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 from fsljax.training.objective import Setup
 from fsljax.training.objectives import S2M2, Cosine, Exemplar, InvEqu, ProtoNet
 from fsljax.training.step import first_state, make_optimizer, make_schedule, make_step
@@ -110,7 +110,9 @@ def gradient_on_one_cpu():
         graph, params, rest = nnx.split(build(Cosine(), UNCHANGED), nnx.Param, ...)
 
         def loss(params):
-            return nnx.merge(graph, params, rest, copy=True)(two_colours(1), Train(jax.random.key(0)))["loss"]
+            return nnx.merge(graph, params, rest, copy=True)(two_colours(1), TrainContext(jax.random.key(0)))[
+                "loss"
+            ]
 
         return flat(jax.jit(jax.grad(loss))(params))
 

@@ -49,14 +49,14 @@ def _json_checksum(content: dict[str, Any]) -> str:
     return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
 
-def sealed(content: dict[str, Any], indent: int | None = None) -> str:
+def dumps_with_checksum(content: dict[str, Any], indent: int | None = None) -> str:
     """Returns `content` as JSON with the format version and a checksum, which also covers the version."""
     content = {"format": FORMAT} | {k: v for k, v in content.items() if k not in ("format", "checksum")}
     return json.dumps(content | {"checksum": _json_checksum(json.loads(json.dumps(content)))}, indent=indent)
 
 
-def unsealed(text: str | bytes, path: epath.PathLike, advice: str = "") -> dict[str, Any]:
-    """Parses and checks the JSON that `sealed` wrote, or JSON of format 1.
+def loads_with_checksum(text: str | bytes, path: epath.PathLike, advice: str = "") -> dict[str, Any]:
+    """Parses and checks the JSON that `dumps_with_checksum` wrote, or JSON of format 1.
 
     The result keeps the version, under "format". `advice` is added to the message if the checksum is wrong.
     """
@@ -85,17 +85,19 @@ def check_format(content: Any, path: epath.PathLike) -> dict[str, Any]:
 
 
 def write_json(path: epath.PathLike, content: dict[str, Any]) -> None:
-    files.write_bytes(path, sealed(content, indent=1).encode() + b"\n")
+    files.write_bytes(path, dumps_with_checksum(content, indent=1).encode() + b"\n")
 
 
 def read_json(path: epath.PathLike) -> dict[str, Any]:
-    return unsealed(files.read_bytes(path), path, ' If you edited it, set its "checksum" to null.')
+    return loads_with_checksum(files.read_bytes(path), path, ' If you edited it, set its "checksum" to null.')
 
 
 def write_arrays(path: epath.PathLike, kind: str, header: dict[str, Any], **arrays: Any) -> None:
     """Writes an npz file that needs no pickle. Its entry `header` is JSON, with each array's checksum."""
     arrays = {name: np.asarray(array) for name, array in arrays.items()}
-    text = sealed({"kind": kind, **header, "checksums": {name: checksum(a) for name, a in arrays.items()}})
+    text = dumps_with_checksum(
+        {"kind": kind, **header, "checksums": {name: checksum(a) for name, a in arrays.items()}}
+    )
     with files.writing(path) as stream:
         np.savez(stream, header=text, allow_pickle=False, **arrays)
 
@@ -139,7 +141,7 @@ def read_arrays(path: epath.PathLike, kind: str) -> tuple[dict[str, Any], dict[s
     arrays = read_npz(path, kind)
     if "header" not in arrays:
         raise DamagedFile(f"{path} is damaged, or is not an fsljax {kind} file.")
-    header = unsealed(str(arrays.pop("header")), path)
+    header = loads_with_checksum(str(arrays.pop("header")), path)
     if header["kind"] != kind:
         raise UserError(f"{path} is a {header['kind']} file, not a {kind} file.")
     if header["format"] > 1:

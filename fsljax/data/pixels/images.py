@@ -57,7 +57,7 @@ def read(record: Record, name: str) -> bytes | np.ndarray:
         raise _unreadable(name, error.strerror or error) from error
 
 
-class Loaded(NamedTuple):
+class DecodedImage(NamedTuple):
     """A decoded, upright image that has not yet been scaled to 8 bits."""
 
     pixels: Image.Image | Frame  # An RGB image, or an array of raw values if the file is not 8-bit.
@@ -73,7 +73,7 @@ def decode(record: Record, name: str, reduce: int = 1, scale: Scale | None = Non
     return shown(load(read(record, name), name, reduce).pixels, scale)
 
 
-def load(content: bytes | np.ndarray, name: str, reduce: int = 1) -> Loaded:
+def load(content: bytes | np.ndarray, name: str, reduce: int = 1) -> DecodedImage:
     """Decodes a file's bytes or an array, without scaling to 8 bits. Any failure is an `UnreadableImage`."""
     try:
         return _from_array(content) if isinstance(content, np.ndarray) else _from_file(content, reduce)
@@ -88,7 +88,7 @@ def load(content: bytes | np.ndarray, name: str, reduce: int = 1) -> Loaded:
 
 
 def shown(pixels: Image.Image | Frame, scale: Scale | None) -> Image.Image:
-    """Returns `Loaded.pixels` as an 8-bit RGB image, applying `scale` to raw values."""
+    """Returns `DecodedImage.pixels` as an 8-bit RGB image, applying `scale` to raw values."""
     return pixels if isinstance(pixels, Image.Image) else _picture(to_bytes(pixels, scale))
 
 
@@ -102,17 +102,19 @@ def is_blank(image: Image.Image) -> bool:
     return found is not None and all(max(levels) - min(levels) <= _BLANK_RANGE for levels in channels)
 
 
-def _from_array(pixels: np.ndarray, orientation: int = 1, partial: bool = False) -> Loaded:
+def _from_array(pixels: np.ndarray, orientation: int = 1, partial: bool = False) -> DecodedImage:
     if orientation in _UPRIGHT:
         pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
         row_step = -1 if orientation in (3, 4, 7, 8) else 1
         column_step = -1 if orientation in (2, 3, 6, 7) else 1
         pixels = pixels[::row_step, ::column_step]
     size = pixels.shape[1], pixels.shape[0]
-    return Loaded(_picture(pixels) if pixels.dtype == np.uint8 else np.atleast_3d(pixels), size, partial)
+    return DecodedImage(
+        _picture(pixels) if pixels.dtype == np.uint8 else np.atleast_3d(pixels), size, partial
+    )
 
 
-def _from_file(content: bytes, reduce: int) -> Loaded:
+def _from_file(content: bytes, reduce: int) -> DecodedImage:
     try:
         image = _open(content)
         return _from_frame(image, content) if frames.is_deep(image) else _from_picture(image, reduce)
@@ -129,7 +131,7 @@ def _from_file(content: bytes, reduce: int) -> Loaded:
         return _from_file(stripped, reduce)
 
 
-def _from_frame(image: Image.Image, content: bytes) -> Loaded:
+def _from_frame(image: Image.Image, content: bytes) -> DecodedImage:
     """Loads an image that is not 8-bit."""
     if image.format == "TIFF":
         # If tifffile fails, Pillow is tried next, because it has more codecs.
@@ -139,7 +141,7 @@ def _from_frame(image: Image.Image, content: bytes) -> Loaded:
     return _from_array(frame, _orientation(image), _has_more_frames(image))
 
 
-def _from_picture(image: Image.Image, reduce: int) -> Loaded:
+def _from_picture(image: Image.Image, reduce: int) -> DecodedImage:
     """Loads an ordinary 8-bit image."""
     width, height = image.size
     if reduce > 1:
@@ -148,7 +150,9 @@ def _from_picture(image: Image.Image, reduce: int) -> Loaded:
     orientation, rgb = _orientation(image), _to_rgb(image)
     if orientation in _UPRIGHT:
         rgb = rgb.transpose(_UPRIGHT[orientation])
-    return Loaded(rgb, (height, width) if 4 < orientation <= 8 else (width, height), _has_more_frames(image))
+    return DecodedImage(
+        rgb, (height, width) if 4 < orientation <= 8 else (width, height), _has_more_frames(image)
+    )
 
 
 def _has_more_frames(image: Image.Image) -> bool:

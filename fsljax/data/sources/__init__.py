@@ -98,7 +98,7 @@ def _ask_for_classes(tree: folders.Tree, layout: Layout, unread: str) -> None:
     if patterns or unused.may_hold_labels(tree) or not one_class:
         possible = (one_class or others) and not any(map(split_named, first))
         as_they_are = " If the folders are the classes, give --class-level 1." if possible else ""
-        layout.ask(
+        layout.raise_if_ambiguous(
             f"{tree.root} has images but no class folders.{unread}{patterns}\nGive each class a folder, or "
             f"name a table of file names and labels with --labels FILE.{as_they_are}"
         )

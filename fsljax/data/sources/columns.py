@@ -10,7 +10,7 @@ from fsljax.core.text import abbreviate
 from fsljax.data.layout import NONE, Layout
 from fsljax.data.sources.finder import Finder, is_image
 from fsljax.data.sources.naming import are_containers, grouping, split_in
-from fsljax.data.tables import Table, title_key
+from fsljax.data.tables import CellTable, title_key
 
 # The usual column titles, normalised by `title_key`, with the likeliest first.
 IMAGE = ("filename", "imagename", "path", "filepath", "imagepath", "file", "image", "imageid", "img", "id")
@@ -24,7 +24,7 @@ def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?", cell))
 
 
-def image_place(table: Table, finder: Finder, layout: Layout) -> int | None:
+def image_place(table: CellTable, finder: Finder, layout: Layout) -> int | None:
     """Returns the index of the column of images, or None if no cell names an image.
 
     Unless the user chose one, it is among the columns that name the most images, and a usual title is
@@ -46,7 +46,7 @@ def image_place(table: Table, finder: Finder, layout: Layout) -> int | None:
     return max(best, key=scores.__getitem__)
 
 
-def split_place(table: Table, image: int, layout: Layout) -> int | None:
+def split_place(table: CellTable, image: int, layout: Layout) -> int | None:
     """Returns the index of the column of splits, or None if there is none.
 
     Such a column is recognised by the title `split`, or by cells that all name train, val or test.
@@ -54,7 +54,7 @@ def split_place(table: Table, image: int, layout: Layout) -> int | None:
     if layout.split_column:
         return None if layout.split_column == NONE else table.place(layout.split_column)
     titled = [place for place in table.titled(["split"]) if any(table.column(place))]
-    if titled and not layout.settled:
+    if titled and not layout.assume_defaults:
         return titled[0]
     others = [place for place in range(len(table.titles)) if place not in (image, *table.titled(CLASS))]
     for place in titled or (others if len(table.titles) > 2 else ()):
@@ -64,7 +64,7 @@ def split_place(table: Table, image: int, layout: Layout) -> int | None:
     return None
 
 
-def splits(table: Table, place: int) -> list[str]:
+def splits(table: CellTable, place: int) -> list[str]:
     """Returns each row's split as "train", "val" or "test", read from the column at `place`."""
     cells = [cell.casefold() for cell in table.column(place)]
     meant: dict[str, str] = {}
@@ -84,7 +84,7 @@ def splits(table: Table, place: int) -> list[str]:
 
 
 def classes(
-    table: Table, taken: Sequence[int | None], folders: list[str], layout: Layout, notes: list[str]
+    table: CellTable, taken: Sequence[int | None], folders: list[str], layout: Layout, notes: list[str]
 ) -> list[str] | None:
     """Returns each row's class, or None if the classes must come from the folders in the listed paths.
 
@@ -113,11 +113,11 @@ def classes(
         if grouping(folders) in map(grouping, choices.values()):
             return None
         if not known and len(set(folders)) > 1:
-            layout.ask(_question(table, {**choices, NONE: folders}))
+            layout.raise_if_ambiguous(_question(table, {**choices, NONE: folders}))
             return None
     rivals = {name: each for name, each in choices.items() if not known or name in map(table.name, known)}
     if len(rivals) > 1 and any(table.titles):
-        layout.ask(_question(table, rivals))
+        layout.raise_if_ambiguous(_question(table, rivals))
     if len(choices) > 1 or (len(others) > 1 and not known and "," not in name):
         rest = abbreviate([table.name(place) for place in others if table.name(place) != name])
         notes.append(
@@ -126,7 +126,7 @@ def classes(
     return labels
 
 
-def _choices(table: Table, others: list[int], known: list[int]) -> dict[str, list[str]]:
+def _choices(table: CellTable, others: list[int], known: list[int]) -> dict[str, list[str]]:
     """Returns the distinct labellings that the columns could give, by column name, with the likeliest first.
 
     `others` are the candidate columns, and `known` are those among them that have a usual title for classes.
@@ -170,7 +170,7 @@ def _flag_value(cell: str) -> float | None:
     return float(cell.replace(",", ".")) if is_number(cell) else _FLAG_WORDS.get(cell.casefold())
 
 
-def _one_hot(table: Table, places: list[int]) -> list[str]:
+def _one_hot(table: CellTable, places: list[int]) -> list[str]:
     """Returns each row's class, which is the name of the only column in `places` that holds a 1."""
     labels, names = [], [table.name(place) for place in places]
     for index, cells in enumerate(zip(*map(table.column, places), strict=True)):
@@ -186,7 +186,7 @@ def _one_hot(table: Table, places: list[int]) -> list[str]:
     return labels
 
 
-def _question(table: Table, choices: dict[str, list[str]]) -> str:
+def _question(table: CellTable, choices: dict[str, list[str]]) -> str:
     lines = [
         f"\n  --label-column {shlex.quote(name)} gives {len(set(labels)):,}: "
         f"{abbreviate(sorted(set(labels)), 3)}"

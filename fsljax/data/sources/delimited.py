@@ -10,15 +10,15 @@ from fsljax.data.layout import Layout
 from fsljax.data.sources.columns import CLASS, IMAGE, LIKE_CLASS, is_number
 from fsljax.data.sources.finder import Finder, is_image
 from fsljax.data.sources.naming import grouping, split_named
-from fsljax.data.tables import SEPARATORS, Row, Table, read_text, split_rows, title_key
+from fsljax.data.tables import SEPARATORS, CellTable, NumberedRow, read_text, split_rows, title_key
 
 _SAMPLE = 200  # This many lines are examined to choose the separator.
 
 
-def read(path: epath.Path, finder: Finder, layout: Layout) -> Table:
+def read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable:
     """Reads a file as a table, using the separator that turns the most lines into known images or classes."""
 
-    def split(text: str, separator: str) -> list[Row]:
+    def split(text: str, separator: str) -> list[NumberedRow]:
         if separator != " ":
             return split_rows(text, separator, path)
         lines = [(line, " ".join(cells)) for line, cells in split_rows(text, "\0", path, quoted=False)]
@@ -42,10 +42,10 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> Table:
     if titles and rows and set(widths) == {len(titles) + 1} and _has_row_names(titles, rows):
         titles = ["", *titles]
     width = widths.most_common(1)[0][0] if rows else 0
-    return Table(str(path), titles or [""] * width, rows)
+    return CellTable(str(path), titles or [""] * width, rows)
 
 
-def _header(rows: list[Row], finder: Finder, layout: Layout) -> tuple[list[str], list[Row]]:
+def _header(rows: list[NumberedRow], finder: Finder, layout: Layout) -> tuple[list[str], list[NumberedRow]]:
     """Returns the column titles, which are empty if there is no header, and the rows of data.
 
     Any rows above the header are a caption, and are dropped.
@@ -91,7 +91,7 @@ def _words(line: str, finder: Finder) -> list[str]:
     return cells
 
 
-def _join_label_words(rows: list[Row]) -> list[Row]:
+def _join_label_words(rows: list[NumberedRow]) -> list[NumberedRow]:
     """Joins the words after each image's name into one label, such as `blue jay`.
 
     Trailing words stay separate columns if they are a number or the name of a split on every line.
@@ -115,7 +115,7 @@ def _join_label_words(rows: list[Row]) -> list[Row]:
     ]
 
 
-def _has_row_names(titles: list[str], rows: list[Row]) -> bool:
+def _has_row_names(titles: list[str], rows: list[NumberedRow]) -> bool:
     """Returns whether the rows start with an extra column that has no title, as R writes them."""
     cells = rows[0][1]
     return any(title_key(title) in IMAGE and is_image(cells[at + 1]) for at, title in enumerate(titles))

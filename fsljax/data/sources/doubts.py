@@ -8,11 +8,10 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
-from fsljax.core.text import abbreviate
+from fsljax.core.text import abbreviate, path_key
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.layout import Layout
 from fsljax.data.sources.columns import is_number
-from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
@@ -34,20 +33,22 @@ def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
     keep = "If these are the classes that you mean, name their column with --label-column."
     if missing := [label for label in labels if re.fullmatch(_PLACEHOLDER, label.casefold())]:
         where = labels[missing[0]]
-        layout.ask(
+        layout.raise_if_ambiguous(
             f"{where}: {missing[0]!r} seems to stand for a missing label. Fix or remove the entry. {keep}"
         )
     worded = [label for label in labels if not is_number(label)]
     if len(worded) == 1 and len(labels) > 3 and re.search(r"\d", worded[0]):
-        layout.ask(f"{labels[worded[0]]}: {worded[0]!r} is not a number, as the other labels are. {keep}")
+        layout.raise_if_ambiguous(
+            f"{labels[worded[0]]}: {worded[0]!r} is not a number, as the other labels are. {keep}"
+        )
     if several := _multi_labels(labels):
-        layout.ask(
+        layout.raise_if_ambiguous(
             f"{labels[several[0]]}: some images seem to have several labels, such as {several[0]!r}. "
             f"Each image must have one. {keep}"
         )
     if alike := _similar_labels(labels):
         first, second = alike[0][:2]
-        layout.ask(
+        layout.raise_if_ambiguous(
             f"{labels[second]}: the labels {first!r} and {second!r} differ only in letter case, spacing, "
             f"a full stop or zeros. Spell each class in one way. {keep}"
         )

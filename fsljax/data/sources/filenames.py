@@ -5,12 +5,11 @@ import re
 import shlex
 
 from fsljax.core.errors import UserError
-from fsljax.core.text import abbreviate
+from fsljax.core.text import abbreviate, path_key
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset
 from fsljax.data.sources import unused
 from fsljax.data.sources.folders import Tree, of_files
 from fsljax.data.sources.naming import grouping, split_in
-from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fsljax.core.errors import UserError
+from fsljax.core.text import path_key
 from fsljax.data.pixels.images import SUFFIXES
 from fsljax.data.sources.folders import Parts, Tree
 from fsljax.data.sources.naming import split_in, split_named
-from fsljax.data.tables import path_key
 
 
-class Entry(NamedTuple):
+class ListedFile(NamedTuple):
     """One row of a list of images or of class folders."""
 
     target: str  # The path of an image or of a class's folder, as written.
@@ -59,14 +59,14 @@ class Finder:
             for ending in (name, f"{parent}/{name}")
         }
 
-    def class_images(self, entry: Entry) -> list[str]:
+    def class_images(self, entry: ListedFile) -> list[str]:
         """Returns the paths from the root of all images under the class folder that `entry` names."""
         parts = _parts(entry.target)
         folder = _best(self._named.get(parts[-1], []), parts, entry)
         inside = [] if folder is None else self._inside[folder]
         return ["/".join((*below, file)) for below in inside for file in self.tree[below]]
 
-    def images(self, entries: Sequence[Entry]) -> list[str | None]:
+    def images(self, entries: Sequence[ListedFile]) -> list[str | None]:
         """Returns the path from the root of each entry's image, or None for an image that is not found.
 
         An image that exists only outside the root is returned by its absolute path.
@@ -108,7 +108,7 @@ class Finder:
         rule = "its name must match exactly, and so must its folder's if the list gives one"
         return f" There is {near}, but {rule}." if near else ""
 
-    def _by_rank(self, entries: Sequence[Entry]) -> list[str | None]:
+    def _by_rank(self, entries: Sequence[ListedFile]) -> list[str | None]:
         """Resolves the file names in Ravi and Larochelle's miniImageNet lists against an ImageNet tree.
 
         Such a name ends in the image's rank among its class's ILSVRC files, counted from 1, and not in its
@@ -138,7 +138,7 @@ def _spellings(file: str) -> tuple[str, str]:
     return (name := path_key(file)), name.rpartition(".")[0]
 
 
-def _nearest(candidates: Sequence[Parts], wanted: Parts, entry: Entry) -> Sequence[Parts]:
+def _nearest(candidates: Sequence[Parts], wanted: Parts, entry: ListedFile) -> Sequence[Parts]:
     """Narrows down files of the same name, since each split may have its own 1.jpg.
 
     Files beside the list are preferred, and then files in a folder of the entry's split.
@@ -155,7 +155,7 @@ def _parts(target: str) -> Parts:
     return tuple(path_key(target).strip("/").split("/"))
 
 
-def _best(candidates: Sequence[Parts], wanted: Parts, entry: Entry) -> Parts | None:
+def _best(candidates: Sequence[Parts], wanted: Parts, entry: ListedFile) -> Parts | None:
     """Returns the candidate whose path has the longest ending in common with `wanted`.
 
     Ties go to a path under `train`, because benchmarks are drawn from ImageNet's training set. They then go

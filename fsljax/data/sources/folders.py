@@ -118,7 +118,7 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
             f"--class-level {','.join(map(str, levels))}."
         )
         if any(are_containers(parts[-1:]) for parts in merged):
-            layout.ask(message)
+            layout.raise_if_ambiguous(message)
         logger.warning("%s", message)
     if empty := ["/".join(p) for p in below if len(p) <= depth and p not in filled and p[:-1] in filled]:
         logger.warning("Ignoring class folders in %s that hold no images: %s.", root, abbreviate(empty))
@@ -178,7 +178,7 @@ def _levels(paths: Sequence[Parts], folder: epath.Path, layout: Layout) -> list[
     choices = "".join(map(choice, [*([level] for level in every), every]))
     recurring = len(set(inner)) < 0.75 * len(inner) and not _numbered(inner)
     if recurring and (not layout.top_folders or _numbered([path[first - 1] for path in paths])):
-        layout.ask(
+        layout.raise_if_ambiguous(
             f"The folders in {folder} hold subfolders of the same names. Which are the classes?{choices}"
         )
     taken = "each top folder" if layout.top_folders else "each inner folder"

@@ -10,13 +10,13 @@ from etils import epath
 from fsljax.core.errors import UserError
 from fsljax.data.sources.finder import Finder, is_image
 from fsljax.data.sources.naming import kept_apart
-from fsljax.data.tables import Table, read_text
+from fsljax.data.tables import CellTable, read_text
 
 CLASS_ROOTS = ["class_roots", "class_names"]  # EasyFSL's list of class folders.
 _PAIRS = ["filename", "label"]
 
 
-def read(path: epath.Path, finder: Finder) -> Table:
+def read(path: epath.Path, finder: Finder) -> CellTable:
     """Reads a JSON or JSON Lines file as a table, which has no columns if the form is not recognised."""
     content = _load(path)
     if isinstance(content, dict):
@@ -50,10 +50,10 @@ def read(path: epath.Path, finder: Finder) -> Table:
     return table(path, [], [])
 
 
-def table(path: epath.Path, titles: list[str], rows: Sequence[Sequence[Any]]) -> Table:
-    """Builds a `Table` from rows of any values, converting them to text and numbering the rows from 1."""
+def table(path: epath.Path, titles: list[str], rows: Sequence[Sequence[Any]]) -> CellTable:
+    """Builds a `CellTable` from rows of any values, converting them to text and numbering the rows from 1."""
     numbered = [(number, [_text(cell) for cell in row]) for number, row in enumerate(rows, start=1)]
-    return Table(str(path), titles, numbered, "entry")
+    return CellTable(str(path), titles, numbered, "entry")
 
 
 def _load(path: epath.Path) -> Any:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from etils import epath
 
 from fsljax.core.errors import UserError
-from fsljax.core.text import abbreviate
+from fsljax.core.text import abbreviate, path_key
 from fsljax.data.layout import Layout
 from fsljax.data.sources import columns, delimited, jsonlists, parquet
-from fsljax.data.sources.finder import Entry, Finder, is_image
+from fsljax.data.sources.finder import Finder, ListedFile, is_image
 from fsljax.data.sources.naming import are_containers
-from fsljax.data.tables import Table, path_key
+from fsljax.data.tables import CellTable
 
 
 class Listing(NamedTuple):
@@ -20,7 +20,7 @@ class Listing(NamedTuple):
 
     path: epath.Path
     of: str  # What the entries name: "images" or "classes".
-    entries: list[Entry]
+    entries: list[ListedFile]
     notes: list[str]  # Warnings to log if the list is used.
     titled: bool = False  # Whether a column's title says that it holds classes.
 
@@ -50,7 +50,7 @@ def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -
         targets = table.column(place)
         names = table.column(1) if table.titles == jsonlists.CLASS_ROOTS else targets
         entries = [
-            Entry(target, name, table.where(index), split)
+            ListedFile(target, name, table.where(index), split)
             for index, (target, name) in enumerate(zip(targets, names, strict=True))
         ]
         return Listing(path, of="classes", entries=entries, notes=[])
@@ -65,7 +65,7 @@ def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -
     splits = [split] * len(targets) if split_place is None else columns.splits(table, split_place)
     list_folder = tuple(os.path.relpath(path, finder.root).split(os.sep)[:-1])
     entries = [
-        Entry(target, label, table.where(index), own, list_folder)
+        ListedFile(target, label, table.where(index), own, list_folder)
         for index, (target, label, own) in enumerate(zip(targets, labels or folders, splits, strict=True))
     ]
     titled = bool(table.titled(columns.CLASS + columns.LIKE_CLASS))
@@ -74,7 +74,7 @@ def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -
     return Listing(path, of="images", entries=entries, notes=notes, titled=titled)
 
 
-def _class_place(table: Table, image: int | None, finder: Finder) -> int | None:
+def _class_place(table: CellTable, image: int | None, finder: Finder) -> int | None:
     """Returns the index of the column of class folders, or None if the table is not a list of classes."""
     if not table.rows or table.titles == jsonlists.CLASS_ROOTS:
         return 0 if table.rows else None
@@ -89,7 +89,7 @@ def _class_place(table: Table, image: int | None, finder: Finder) -> int | None:
     return place if plain and len(set(cells)) == len(cells) and all(map(finder.has_class, cells)) else None
 
 
-def _extra_cells(table: Table) -> list[str]:
+def _extra_cells(table: CellTable) -> list[str]:
     """Returns a warning if rows have cells beyond the header, or raises if those cannot be ignored.
 
     They can be ignored if every row has equally many, and none can be the rest of a label that was split at a
@@ -117,7 +117,9 @@ def _folder(target: str, layout: Layout) -> str:
     return "".join(folders[-1:])
 
 
-def _by_folder(entries: list[Entry], table: Table, finder: Finder, layout: Layout) -> list[Entry]:
+def _by_folder(
+    entries: list[ListedFile], table: CellTable, finder: Finder, layout: Layout
+) -> list[ListedFile]:
     """Labels each image with the name of its folder, for a list that has no column of labels."""
     if not all(entry.label for entry in entries):
         found = zip(entries, finder.images(entries), strict=True)
@@ -131,7 +133,7 @@ def _by_folder(entries: list[Entry], table: Table, finder: Finder, layout: Layou
     twice = [label for label, count in Counter(label for label, _ in paths).items() if count > 1]
     if twice and not layout.levels:
         namesakes = sorted(path for label, path in paths if label == min(twice))
-        layout.ask(
+        layout.raise_if_ambiguous(
             f"{table.path} has no labels, and lists folders of the same name: {abbreviate(namesakes, 3)}. "
             "Say which folders of a listed path name the class, as in --class-level 2 or --class-level 1,2."
         )

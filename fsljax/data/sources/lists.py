@@ -9,15 +9,14 @@ from etils import epath
 
 from fsljax.core import storage
 from fsljax.core.errors import StorageError, UserError
-from fsljax.core.text import abbreviate
+from fsljax.core.text import abbreviate, path_key
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.layout import NONE, Layout
 from fsljax.data.sources import doubts, unused
-from fsljax.data.sources.finder import Entry, Finder
+from fsljax.data.sources.finder import Finder, ListedFile
 from fsljax.data.sources.folders import Tree, entries, scan
 from fsljax.data.sources.listing import Listing, NoListing, Unlabelled, parse
 from fsljax.data.sources.naming import by_split, grouping, split_in, split_named
-from fsljax.data.tables import path_key
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def read(root: epath.Path, layout: Layout | None = None) -> Dataset | None:
         named = {path: split for split, path in paths.items()}
         odd = [entry for each in listings for entry in each.entries if entry.split != named[each.path]]
         if odd:
-            layout.ask(
+            layout.raise_if_ambiguous(
                 f"{odd[0].where}: a column says {odd[0].split}, and the file's name another split. Follow "
                 "the column with --split-column NAME, or the names with --split-column none."
             )
@@ -135,7 +134,7 @@ def _against_folders(name: str, listing: Listing, finder: Finder, layout: Layout
     levels = [slice(None), *(slice(at, at + 1) for at in range(4))]
     agree = grouping(labels) in (grouping(tuple(folders[level]) for _, folders in pairs) for level in levels)
     if not agree and not layout.class_level and (listing.titled or unused.sounds_like_labels(name)):
-        layout.ask(
+        layout.raise_if_ambiguous(
             f"{listing.path} and the folders give different classes. Follow the table with --labels {name}, "
             f"or the folders with --labels {NONE}."
         )
@@ -185,7 +184,7 @@ def _dataset(
     return Dataset(root, f"{kinds} listed in {abbreviate(used)}", splits)
 
 
-def _find(listing: Listing, finder: Finder) -> Iterator[tuple[Entry, str]]:
+def _find(listing: Listing, finder: Finder) -> Iterator[tuple[ListedFile, str]]:
     """Pairs each entry with the path of each image that it names. An entry that names none is an error."""
     listed = listing.entries
     if unlabelled := [entry for entry in listed if not (entry.label and entry.target)]:

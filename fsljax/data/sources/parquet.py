@@ -16,12 +16,12 @@ from etils import epath
 
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
-from fsljax.data.dataset import SPLITS, WHOLE, Chain, Dataset, ImageSet
+from fsljax.data.dataset import SPLITS, WHOLE, ChainedRecords, Dataset, ImageSet
 from fsljax.data.layout import Layout
 from fsljax.data.sources import columns, doubts, jsonlists, unused
 from fsljax.data.sources.folders import Tree
 from fsljax.data.sources.naming import kept_apart, split_in
-from fsljax.data.tables import Table
+from fsljax.data.tables import CellTable
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def read(root: epath.Path, files: Sequence[str], layout: Layout) -> Dataset | No
     return Dataset(str(root), "Parquet files", splits)
 
 
-def table(path: epath.Path) -> Table:
+def table(path: epath.Path) -> CellTable:
     """Reads every column except those of images. Class numbers become the names in the Hub's metadata."""
     with _opened(path) as file:
         schema = file.schema_arrow
@@ -104,7 +104,9 @@ def _read_series(
     if not len(kept):
         return {}
     counts = [len(each.rows) for each in tables]
-    records = Chain([_Images(root / f, key, n) for (f, key), n in zip(shards.items(), counts, strict=True)])
+    records = ChainedRecords(
+        [_ParquetImages(root / f, key, n) for (f, key), n in zip(shards.items(), counts, strict=True)]
+    )
     classes, numbers = np.unique(np.array(labels, dtype=object), return_inverse=True)
     images = ImageSet(names, numbers.astype(np.int32), classes.tolist(), records)
     splits = np.array([split or WHOLE] * len(names) if place is None else columns.splits(whole, place))
@@ -138,7 +140,7 @@ def _holds_images(field: Any) -> bool:
 
 
 @dataclasses.dataclass
-class _Images:
+class _ParquetImages:
     """The images of one file, all loaded on first use, because Parquet cannot read a single row."""
 
     path: epath.Path
@@ -158,7 +160,7 @@ class _Images:
         return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
     def __reduce__(self) -> tuple[type, tuple[epath.Path, str, int]]:
-        return _Images, (self.path, self.key, self.count)
+        return _ParquetImages, (self.path, self.key, self.count)
 
 
 @contextlib.contextmanager

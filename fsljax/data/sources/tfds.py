@@ -48,7 +48,7 @@ def _read_builder(builder: Any, path: str) -> Dataset:
     label = _feature(info, "label", kinds.ClassLabel)
     # Splits with the usual names are preferred, because Omniglot's other splits only repeat their images.
     stored = by_split({name: name for name in info.splits}, builder.data_path) or {n: n for n in info.splits}
-    records = _Images(str(builder.data_path), "+".join(stored.values()), image)
+    records = _TfdsImages(str(builder.data_path), "+".join(stored.values()), image)
 
     counts = [info.splits[name].num_examples for name in stored.values()]
     names = [f"{name}/{i:08d}" for name, n in zip(stored.values(), counts, strict=True) for i in range(n)]
@@ -73,7 +73,7 @@ def _read_builder(builder: Any, path: str) -> Dataset:
 
 
 @dataclasses.dataclass
-class _Images:
+class _TfdsImages:
     """The encoded images of a prepared data set, which is opened on first use."""
 
     folder: str
@@ -102,7 +102,7 @@ class _Images:
         return self.features(index)[self.key].bytes_list.value[0]
 
     def __reduce__(self) -> tuple[type, tuple[str, str, str]]:
-        return _Images, (self.folder, self.split, self.key)
+        return _TfdsImages, (self.folder, self.split, self.key)
 
 
 def _feature(info: Any, usual: str, kind: type) -> str:

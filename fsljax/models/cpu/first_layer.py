@@ -18,7 +18,7 @@ from fsljax.models.pooling import maximum_and_winner
 
 # A tap is one channel of one of a patch's 16 pixels.
 Patches = Float[Array, "batch row column tap"]
-Weights = Float[Array, "tap 4*outputs"]
+FoldedKernel = Float[Array, "tap 4*outputs"]
 
 _TILE_WINDOWS = 512  # The outputs of this many windows fit a core's own cache.
 
@@ -39,14 +39,14 @@ def _patches(x: Map) -> Patches:
     return jnp.concatenate([halves[:, :, :-1], halves[:, :, 1:]], -1)
 
 
-def _in_four_positions(kernel: Kernel) -> Weights:
+def _in_four_positions(kernel: Kernel) -> FoldedKernel:
     """Pads the kernel to 4×4 once for each output of a window. Like a patch, it has its left half first."""
     placed = [jnp.pad(kernel, ((i, 1 - i), (j, 1 - j), (0, 0), (0, 0))) for i, j in np.ndindex(2, 2)]
     halves = jnp.stack(placed, 3).reshape(4, 2, -1, 4 * kernel.shape[3]).swapaxes(0, 1)
     return halves.reshape(16 * kernel.shape[2], -1)
 
 
-def _moments(patches: Patches, weights: Weights) -> Moments:
+def _moments(patches: Patches, weights: FoldedKernel) -> Moments:
     rows = patches.reshape(len(patches), -1, len(weights))
     grams = jax.lax.map(lambda image: image.T @ image, rows) / rows.shape[1]
     mean, square = rows.mean(1) @ weights, (grams @ weights * weights).sum(1)
@@ -55,11 +55,11 @@ def _moments(patches: Patches, weights: Weights) -> Moments:
 
 
 @jax.custom_vjp
-def _pool(patches: Patches, weights: Weights) -> Map:
+def _pool(patches: Patches, weights: FoldedKernel) -> Map:
     return _pool_forward(patches, weights)[0]
 
 
-def _pool_forward(patches: Patches, weights: Weights) -> tuple[Map, tuple[Patches, Weights, Array]]:
+def _pool_forward(patches: Patches, weights: FoldedKernel) -> tuple[Map, tuple[Patches, FoldedKernel, Array]]:
     def one(tile: Patches) -> tuple[Map, Int8[Array, "batch row column outputs"]]:
         y = product(tile.reshape(-1, len(weights)), weights).reshape(*tile.shape[:3], 4, -1)
         pooled, winners = maximum_and_winner([y[..., position, :] for position in range(4)])
@@ -69,14 +69,14 @@ def _pool_forward(patches: Patches, weights: Weights) -> tuple[Map, tuple[Patche
     return pooled, (patches, weights, winners)
 
 
-def _pool_backward(saved: tuple[Patches, Weights, Array], grad: Map) -> tuple[Patches, Weights]:
+def _pool_backward(saved: tuple[Patches, FoldedKernel, Array], grad: Map) -> tuple[Patches, FoldedKernel]:
     patches, weights, winners = saved
 
     def to_winners(grad: Map, winners: Array) -> Float[Array, "window 4*outputs"]:
         grad, winners = (each.reshape(-1, each.shape[-1]) for each in (to_bits(grad), winners))
         return from_bits(jnp.concatenate([jnp.where(winners == at, grad, 0) for at in range(4)], 1))
 
-    def one(tile: Patches, grad: Map, winners: Array) -> Weights:
+    def one(tile: Patches, grad: Map, winners: Array) -> FoldedKernel:
         return product(transposed(tile.reshape(-1, len(weights))), to_winners(grad, winners))
 
     weights_grad = sum_chunks(one, patches, grad, winners)

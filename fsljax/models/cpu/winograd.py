@@ -17,7 +17,7 @@ from fsljax.models.cpu.chunks import map_chunks, sum_chunks
 from fsljax.models.cpu.products import product
 from fsljax.models.maps import Map
 
-Kernel = Float[Array, "3 3 inputs outputs"]
+Kernel3x3 = Float[Array, "3 3 inputs outputs"]
 _Grid = Sequence[Sequence[Array]]  # Separate arrays, so that XLA fuses their sums and stacks nothing.
 
 _B = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]]).T
@@ -25,7 +25,7 @@ _G = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
 _A = np.array([[1, 1, 1, 0], [0, 1, -1, -1]]).T
 
 
-def convolve(x: Map, kernel: Kernel) -> Map:
+def convolve(x: Map, kernel: Kernel3x3) -> Map:
     """Convolves at stride 1, padded by 1."""
     weights = _transformed(_G, [list(row) for row in kernel])
 
@@ -39,7 +39,7 @@ def convolve(x: Map, kernel: Kernel) -> Map:
     return map_chunks(one, x)
 
 
-def kernel_gradient(x: Map, grad: Map) -> Kernel:
+def kernel_gradient(x: Map, grad: Map) -> Kernel3x3:
     """Returns the gradient of `convolve`'s kernel, for float32 maps."""
 
     def one(x: Map, grad: Map) -> _Grid:

@@ -123,7 +123,7 @@ def _scratch(run: Run) -> Iterator[Run]:
     on the same storage. No run ever reads it.
     """
     place = run.folder.parent if run.exists() else run.folder
-    scratch = Run(place / sharding.agree(f".check-{uuid.uuid4().hex[:8]}"))
+    scratch = Run(place / sharding.broadcast_from_leader(f".check-{uuid.uuid4().hex[:8]}"))
     local = not storage.in_bucket(place)
     made = [folder for folder in (place, *place.parents) if local and not storage.exists(folder)]
     try:

@@ -60,7 +60,7 @@ def timed(work: Callable[[], Any]) -> Cost:
     for start, end in sorted(spans):
         compiling += max(end - max(start, counted_until), 0)
         counted_until = max(counted_until, end)
-    return Cost(*sharding.agree([max(seconds - compiling, 0), compiling]))
+    return Cost(*sharding.broadcast_from_leader([max(seconds - compiling, 0), compiling]))
 
 
 def grown(sample: Callable[[int], Cost], least: int, most: int) -> tuple[Cost, int]:
@@ -93,7 +93,7 @@ class Stopwatch(Clock):
         if steps < self._next_check:
             return False
         self._next_check = steps + 1 + steps // 16  # Checks get rarer, because each synchronises the hosts.
-        return sharding.agree(self._marks[-1][0] - self._marks[0][0] >= TRAINING_SECONDS)
+        return sharding.broadcast_from_leader(self._marks[-1][0] - self._marks[0][0] >= TRAINING_SECONDS)
 
     @property
     def steps(self) -> int:

@@ -8,7 +8,7 @@ import scipy
 from jaxtyping import Float
 
 from fsljax.evaluation.statistics import mean_and_interval
-from fsljax.report.table.entries import Entry
+from fsljax.report.table.entries import ResultEntry
 
 
 class Difference(NamedTuple):
@@ -24,15 +24,15 @@ class Difference(NamedTuple):
 class Cell:
     """The results of one backbone recipe and method at one shot, which differ only in their seeds."""
 
-    entries: list[Entry] = dataclasses.field(default_factory=list)
+    entries: list[ResultEntry] = dataclasses.field(default_factory=list)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: ResultEntry) -> None:
         """Adds an entry, unless the cell has one with the same weights and the same seed of episodes.
 
         Of two such entries, the cell prefers one that has per-episode accuracies.
         """
 
-        def draw(entry: Entry) -> tuple[object, ...]:
+        def draw(entry: ResultEntry) -> tuple[object, ...]:
             return entry.protocol.get("weights_fingerprint"), entry.protocol["seed"]
 
         duplicate = next((i for i, other in enumerate(self.entries) if draw(other) == draw(entry)), None)
@@ -90,21 +90,21 @@ class Cell:
             return Difference(mean, mean_and_interval(a - b)[1], paired=True, over="episodes")
         return Difference(mean, float(np.hypot(self.ci95, other.ci95)), paired=False, over="episodes")
 
-    def _in_order(self) -> list[Entry]:
+    def _in_order(self) -> list[ResultEntry]:
         return sorted(self.entries, key=lambda entry: (entry.recipe.seed or 0, entry.protocol["seed"]))
 
 
-def _seeds(entries: list[Entry]) -> list[tuple[int | None, int]]:
+def _seeds(entries: list[ResultEntry]) -> list[tuple[int | None, int]]:
     return [(entry.recipe.seed, entry.protocol["seed"]) for entry in entries]
 
 
-def _same_episodes(a: Entry, b: Entry) -> bool:
+def _same_episodes(a: ResultEntry, b: ResultEntry) -> bool:
     if a.scored and b.scored:
         return a.scored.episodes == b.scored.episodes
     return a.file == b.file and a.row.get("data") == b.row.get("data")
 
 
-def _stored_pair(entry: Entry, baseline: Entry) -> bool:
+def _stored_pair(entry: ResultEntry, baseline: ResultEntry) -> bool:
     """Returns whether the paired difference that `entry` stores was taken against `baseline`."""
     return entry.file == baseline.file and entry.row["paired"]["against"] == baseline.row["method"]
 

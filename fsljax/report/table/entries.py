@@ -38,18 +38,18 @@ class Scored(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Entry:
+class ResultEntry:
     """One row of a results file, with its protocol and the recipe of its backbone."""
 
     file: epath.Path
-    row: results.Row
+    row: results.ResultRow
     protocol: dict[str, Any]
     recipe: Recipe
     scored: Scored | None
     code: str | None  # A fingerprint of the user's own parts among the file's methods.
 
 
-def read_entries(paths: Sequence[str]) -> list[Entry]:
+def read_entries(paths: Sequence[str]) -> list[ResultEntry]:
     """Reads every row of these results files, and of the results files in these runs' folders."""
     return [entry for path in paths for file in _files(path) for entry in _entries(file)]
 
@@ -69,7 +69,7 @@ def _files(path: str) -> list[epath.Path]:
     return files
 
 
-def _entries(file: epath.Path) -> Iterator[Entry]:
+def _entries(file: epath.Path) -> Iterator[ResultEntry]:
     content = storage.read_json(file)
     rows = content.get("results")
     if not (isinstance(rows, list) and rows and "protocol" in content):
@@ -81,7 +81,9 @@ def _entries(file: epath.Path) -> Iterator[Entry]:
         backbone = str(row["backbone"]), protocol.get("weights_fingerprint")
         if backbone not in recipes:
             recipes[backbone] = _recipe(file, *backbone)
-        yield Entry(file, row, protocol, recipes[backbone], scored, content.get("made_from", {}).get("code"))
+        yield ResultEntry(
+            file, row, protocol, recipes[backbone], scored, content.get("made_from", {}).get("code")
+        )
 
 
 def _recipe(file: epath.Path, backbone: str, weights: str | None) -> Recipe:
@@ -107,7 +109,7 @@ def _recipe(file: epath.Path, backbone: str, weights: str | None) -> Recipe:
     return Recipe(backbone, {"weights": weights or backbone})
 
 
-def _scored(file: epath.Path, rows: Sequence[results.Row]) -> Sequence[Scored | None]:
+def _scored(file: epath.Path, rows: Sequence[results.ResultRow]) -> Sequence[Scored | None]:
     """Reads each row's per-episode accuracies from the episodes file beside the results.
 
     Every row gets None if that file is missing or comes from another evaluation.

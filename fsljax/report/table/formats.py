@@ -8,10 +8,10 @@ from typing import Any
 from fsljax.core.text import csv_text, latex_text, markdown_text
 from fsljax.evaluation import results
 from fsljax.report.table.cells import Cell, Difference
-from fsljax.report.table.grouping import Table
+from fsljax.report.table.grouping import ResultGroup
 
 
-def as_markdown(tables: Sequence[Table]) -> str:
+def as_markdown(tables: Sequence[ResultGroup]) -> str:
     blocks = []
     for table in tables:
         header, *lines = ([markdown_text(cell) for cell in line] for line in _grid(table))
@@ -19,7 +19,7 @@ def as_markdown(tables: Sequence[Table]) -> str:
     return "\n\n".join(blocks)
 
 
-def as_latex(tables: Sequence[Table]) -> str:
+def as_latex(tables: Sequence[ResultGroup]) -> str:
     blocks = []
     for table in tables:
         grid = _grid(table)
@@ -30,7 +30,7 @@ def as_latex(tables: Sequence[Table]) -> str:
     return "\n\n".join(blocks)
 
 
-def as_csv(tables: Sequence[Table]) -> str:
+def as_csv(tables: Sequence[ResultGroup]) -> str:
     """Returns CSV with a line for each method and shot, and one value in each column."""
     records = [record for table in tables for record in _records(table)]
     text = io.StringIO()
@@ -44,14 +44,14 @@ def as_csv(tables: Sequence[Table]) -> str:
     return text.getvalue().removesuffix("\n")
 
 
-FORMATS: dict[str, Callable[[Sequence[Table]], str]] = {
+FORMATS: dict[str, Callable[[Sequence[ResultGroup]], str]] = {
     "markdown": as_markdown,
     "csv": as_csv,
     "latex": as_latex,
 }
 
 
-def _grid(table: Table) -> list[list[str]]:
+def _grid(table: ResultGroup) -> list[list[str]]:
     """Returns the text of every cell: first the header, and then each line."""
     several_backbones = len({line.backbone for line in table.lines}) > 1
     compared = len(table.lines) > 1
@@ -88,7 +88,7 @@ def _difference_text(gap: Difference | None) -> str:
     return f"{gap.mean:+z.2f} ± {gap.ci95:.2f} ({pairing} {gap.over})"
 
 
-def _caption(table: Table) -> str:
+def _caption(table: ResultGroup) -> str:
     first = table.rows[0]
     backbones = {line.backbone for line in table.lines}
     counts = " / ".join(dict.fromkeys(f"{row['episodes']:,}" for row in table.rows))
@@ -114,7 +114,7 @@ def _caption(table: Table) -> str:
     return " ".join(filter(None, dict.fromkeys(sentences)))
 
 
-def _records(table: Table) -> Iterator[dict[str, Any]]:
+def _records(table: ResultGroup) -> Iterator[dict[str, Any]]:
     """Yields the CSV's columns for each method and shot."""
     for line in table.lines:
         for shot, cell in line.cells.items():

@@ -10,7 +10,7 @@ from fsljax.core.user_code import is_ours
 from fsljax.evaluation import results
 from fsljax.features.method import ROLES
 from fsljax.report.table.cells import Cell, Difference
-from fsljax.report.table.entries import Entry
+from fsljax.report.table.entries import ResultEntry
 
 Facts = dict[str, Any]
 _MAX_DIFFERENCES = 3  # The most differing settings that a label spells out.
@@ -25,19 +25,19 @@ class Line:
     cells: dict[int | None, Cell]  # By shot.
 
     @property
-    def rows(self) -> list[results.Row]:
+    def rows(self) -> list[results.ResultRow]:
         return [entry.row for cell in self.cells.values() for entry in cell.entries]
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class ResultGroup:
     """The results on one set of images, under one kind of episode."""
 
     fingerprint: str
     lines: list[Line]
 
     @property
-    def rows(self) -> list[results.Row]:
+    def rows(self) -> list[results.ResultRow]:
         return [row for line in self.lines for row in line.rows]
 
     @property
@@ -51,17 +51,19 @@ class Table:
         return line.cells[shot].minus(first.cells[shot]) if both else None
 
 
-def tabulate(entries: Sequence[Entry]) -> list[Table]:
+def tabulate(entries: Sequence[ResultEntry]) -> list[ResultGroup]:
     """Returns a table for each set of images and kind of episode among the entries."""
 
-    def setting(entry: Entry) -> Facts:
+    def setting(entry: ResultEntry) -> Facts:
         kind = results.describe_episodes(entry.row), entry.row.get("disjoint", False), entry.row["split"]
         return {"data": entry.protocol["data_fingerprint"], "kind": kind}
 
-    return [Table(own[0].protocol["data_fingerprint"], _lines(own)) for own in _groups(entries, setting)]
+    return [
+        ResultGroup(own[0].protocol["data_fingerprint"], _lines(own)) for own in _groups(entries, setting)
+    ]
 
 
-def _lines(entries: Sequence[Entry]) -> list[Line]:
+def _lines(entries: Sequence[ResultEntry]) -> list[Line]:
     lines = []
     recipes = _groups(entries, lambda entry: entry.recipe.facts)
     backbones = _labels([(own[0].recipe.name, own[0].recipe.facts) for own in recipes])
@@ -76,7 +78,7 @@ def _lines(entries: Sequence[Entry]) -> list[Line]:
     return lines
 
 
-def _method_facts(entry: Entry) -> Facts:
+def _method_facts(entry: ResultEntry) -> Facts:
     """Returns everything about an entry's method that must agree for two entries to share a line."""
     row, tuned = entry.row, "validation_trials" in entry.row
     facts = {"method": row["method"], "size": entry.protocol.get("input_resolution")}
@@ -95,9 +97,9 @@ def _method_facts(entry: Entry) -> Facts:
     return facts | {"transductive": row["transductive"]}
 
 
-def _groups(entries: Iterable[Entry], facts: Callable[[Entry], Facts]) -> list[list[Entry]]:
+def _groups(entries: Iterable[ResultEntry], facts: Callable[[ResultEntry], Facts]) -> list[list[ResultEntry]]:
     """Groups the entries that have equal `facts`, in order of first appearance."""
-    groups: dict[str, list[Entry]] = {}
+    groups: dict[str, list[ResultEntry]] = {}
     for entry in entries:
         groups.setdefault(json.dumps(facts(entry), sort_keys=True), []).append(entry)
     return list(groups.values())

@@ -6,7 +6,7 @@ from fsljax.config import ObjectiveConfig
 from fsljax.core.settings import Positive
 from fsljax.data.batches import Batch
 from fsljax.models.heads import CosineHead
-from fsljax.models.layers import Linear, Train
+from fsljax.models.layers import Linear, TrainContext
 from fsljax.training.objective import Metrics, Objective, Setup, classification
 
 
@@ -28,5 +28,5 @@ class Classification(Objective):
         super().__init__(setup)
         self.head = head
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         return classification(self.head(self.backbone(self.views(batch, train)[:, 0], train)), batch.labels)

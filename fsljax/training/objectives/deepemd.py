@@ -8,7 +8,7 @@ from fsljax.core.errors import UserError
 from fsljax.core.settings import Between, Count
 from fsljax.data.batches import Batch
 from fsljax.learners import deepemd
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 from fsljax.training.episodic import EpisodicConfig, episode_classification
 from fsljax.training.objective import Metrics, Objective, Setup
 
@@ -43,7 +43,7 @@ class Transport(Objective):
         super().__init__(setup)
         self.config = config
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         pixels = self.views(batch, train)
         nodes = self.backbone(pixels.reshape(-1, *pixels.shape[2:]), train).reshape(*pixels.shape[:2], -1)
-        return episode_classification(self.config.scores(deepemd.DeepEmd(), nodes, train.next_key()))
+        return episode_classification(self.config.scores(deepemd.DeepEmdLearner(), nodes, train.next_key()))

@@ -15,7 +15,7 @@ from fsljax.data.batches import Batch
 from fsljax.methods.sphere import normalize
 from fsljax.models.backbone import Width
 from fsljax.models.heads import Mlp
-from fsljax.models.layers import Train, normal
+from fsljax.models.layers import TrainContext, normal
 from fsljax.training.objective import Metrics, Objective, Setup, classification
 
 
@@ -58,7 +58,7 @@ class Contrast(Objective):
         self.queue_labels = nnx.Variable(jnp.full(config.queue, -1, jnp.int32))
         self.queue_start = nnx.Variable(jnp.int32(0))
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         views = self.views(batch, train)
         keys = jax.lax.stop_gradient(self._keys(views[:, 1], train))
         train = dataclasses.replace(train, groups=self.config.groups)
@@ -71,7 +71,9 @@ class Contrast(Objective):
         self._enqueue(keys, batch.labels)
         return classification(logits / self.config.temperature, jnp.zeros(len(keys), int))
 
-    def _keys(self, pixels: Float[Array, "batch size size 3"], train: Train) -> Float[Array, "batch dim"]:
+    def _keys(
+        self, pixels: Float[Array, "batch size size 3"], train: TrainContext
+    ) -> Float[Array, "batch dim"]:
         """Moves the key encoder towards the trained one, and returns its unit features for `pixels`."""
         momentum = self.config.momentum
         for name, encoder in self.frozen.items():
@@ -80,7 +82,7 @@ class Contrast(Objective):
             nnx.update(encoder, jax.lax.stop_gradient(moved))
         # A key that shared BatchNorm statistics with its query could be recognised by them alone.
         places = jax.random.permutation(train.next_key(), len(pixels))
-        shuffled = Train(train.next_key(), train.step, groups=self.config.groups, places=places)
+        shuffled = TrainContext(train.next_key(), train.step, groups=self.config.groups, places=places)
         return normalize(self.frozen["head"](self.frozen["backbone"](pixels, shuffled), shuffled))
 
     def _enqueue(self, keys: Float[Array, "batch dim"], labels: Int[Array, " batch"]) -> None:

@@ -9,9 +9,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from fsljax.core.settings import Count, Positive, Weight
 from fsljax.data.batches import Batch
-from fsljax.learners import Given, feat
+from fsljax.learners import Resources, feat
 from fsljax.methods.prototypes import squared_distances
-from fsljax.models.layers import Train, dropout
+from fsljax.models.layers import TrainContext, dropout
 from fsljax.training.episodic import EpisodicConfig, episode_classification
 from fsljax.training.objective import Metrics, Objective, Setup
 
@@ -26,11 +26,11 @@ class Feat(EpisodicConfig, name="feat"):
         return SetToSet(setup, self)
 
 
-class _InTraining(feat.Feat):
+class _InTraining(feat.FeatLearner):
     """The learner `feat`, with dropout turned on."""
 
     def dropout(self, x: Array, rate: float, key: PRNGKeyArray) -> Array:
-        return dropout(x, rate, Train(key))
+        return dropout(x, rate, TrainContext(key))
 
 
 class SetToSet(Objective):
@@ -40,13 +40,13 @@ class SetToSet(Objective):
         super().__init__(setup)
         self.config = config
         rng = np.random.default_rng(np.asarray(jax.random.key_data(setup.rngs.params())))
-        weights = feat.Feat().first_weights(self.backbone.dim, rng)
+        weights = feat.FeatLearner().first_weights(self.backbone.dim, rng)
         self.backbone.carry({name: jnp.asarray(value, jnp.float32) for name, value in weights.items()})
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         config = self.config
         features = self.backbone(self.views(batch, train)[:, 0], train)
-        learner = _InTraining().bind(Given(trained=self.backbone.carried()))
+        learner = _InTraining().bind(Resources(trained=self.backbone.carried()))
         metrics = episode_classification(config.scores(learner, features[:, None], train.next_key()))
 
         # Eq. 7: a class's support and queries pass through the attention together, and give its centre.

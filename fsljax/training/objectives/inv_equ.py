@@ -18,7 +18,7 @@ from fsljax.methods.sphere import normalize
 from fsljax.models import Backbone
 from fsljax.models.backbone import Width
 from fsljax.models.heads import Mlp
-from fsljax.models.layers import Linear, Train, normal
+from fsljax.models.layers import Linear, TrainContext, normal
 from fsljax.training.objective import Metrics, Objective, Setup, classification, cross_entropy, divergence
 
 TRANSFORMS = 16
@@ -61,7 +61,7 @@ class Heads(nnx.Module):
         self.invariant = Mlp(dim, dim, dim, invariant, batch_norm=True, rngs=rngs)
 
     def __call__(
-        self, backbone: Backbone, pixels: Float[Array, "batch 16 size size 3"], train: Train | None
+        self, backbone: Backbone, pixels: Float[Array, "batch 16 size size 3"], train: TrainContext | None
     ) -> Outputs:
         x = backbone(pixels.reshape(-1, *pixels.shape[2:]), train)
         outputs = x, self.classes(x), self.transforms(x, train), self.invariant(x, train)
@@ -84,13 +84,15 @@ class InvariantEquivariant(Objective):
             self.frozen = nnx.Dict(backbone=setup.backbone, heads=setup.earlier.heads)
             self.backbone = setup.student(config.fresh)
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         pixels = sixteen_transforms(batch, train.next_key(), self.augmentation)
         # Drawn with replacement: a shuffle of the whole memory at every step would cost more than the loss.
         negatives = jax.random.randint(train.next_key(), (self.config.negatives,), 0, len(self.memory[...]))
         return self.loss(pixels, batch, self.memory[...][negatives], train)
 
-    def loss(self, pixels: Array, batch: Batch, negatives: Float[Array, "n width"], train: Train) -> Metrics:
+    def loss(
+        self, pixels: Array, batch: Batch, negatives: Float[Array, "n width"], train: TrainContext
+    ) -> Metrics:
         config = self.config
         out = self.heads(self.backbone, pixels, train)
         labels, transforms = jnp.broadcast_arrays(batch.labels[:, None], jnp.arange(TRANSFORMS))

@@ -8,7 +8,7 @@ from flax import nnx
 from fsljax.core.settings import Count, Positive
 from fsljax.data.batches import Batch
 from fsljax.learners import meta_baseline
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 from fsljax.training.episodic import EpisodicConfig, episode_classification
 from fsljax.training.objective import Metrics, Objective, Setup
 
@@ -27,7 +27,7 @@ class ScaledCosines(Objective):
         super().__init__(setup)
         self.config, self.scale = config, nnx.Param(jnp.float32(config.scale))
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         features = self.backbone(self.views(batch, train)[:, 0], train)
-        cosines = self.config.scores(meta_baseline.MetaBaseline(), features[:, None], train.next_key())
+        cosines = self.config.scores(meta_baseline.MetaBaselineLearner(), features[:, None], train.next_key())
         return episode_classification(self.scale[...] * cosines)

@@ -9,7 +9,7 @@ from flax import nnx
 from fsljax.core.settings import Positive
 from fsljax.data.batches import Batch
 from fsljax.methods.prototypes import prototype_scores
-from fsljax.models.layers import Train
+from fsljax.models.layers import TrainContext
 from fsljax.training.episodic import EpisodicConfig, episode_classification
 from fsljax.training.objective import Metrics, Objective, Setup
 
@@ -27,7 +27,7 @@ class Episodic(Objective):
         super().__init__(setup)
         self.config, self.scale = config, nnx.Param(jnp.float32(config.scale))
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         features = self.backbone(self.views(batch, train)[:, 0], train)
         episodes = features.reshape(-1, *self.config.episode(), features.shape[-1])
         support, query = jnp.split(episodes, [self.config.shot], axis=2)

@@ -8,7 +8,7 @@ from fsljax.config import ObjectiveConfig, TrainConfig
 from fsljax.core.errors import UserError
 from fsljax.core.settings import Positive, Share
 from fsljax.data.batches import Batch
-from fsljax.models.layers import Linear, Train
+from fsljax.models.layers import Linear, TrainContext
 from fsljax.training.objective import Metrics, Objective, Setup, classification, divergence
 from fsljax.training.objectives.cosine import Classification
 from fsljax.training.objectives.linear import LinearBaseline
@@ -37,7 +37,7 @@ class Distillation(Objective):
         self.backbone = setup.student(config.fresh)
         self.head = Linear(self.backbone.dim, setup.classes, rngs=setup.rngs)
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         pixels, share = self.views(batch, train)[:, 0], self.config.share
         logits = self.head(self.backbone(pixels, train))
         metrics = classification(logits, batch.labels)

@@ -10,7 +10,7 @@ from fsljax.core.settings import Positive
 from fsljax.data.augment import quarter_turns
 from fsljax.data.batches import Batch
 from fsljax.models.heads import CosineHead
-from fsljax.models.layers import Linear, Map, Train
+from fsljax.models.layers import Linear, Map, TrainContext
 from fsljax.training.objective import Metrics, Objective, Setup, classification, cross_entropy
 from fsljax.training.objectives.baseline_pp import BaselinePlusPlus
 
@@ -32,7 +32,7 @@ class RotationMixup(Objective):
         self.head: CosineHead = earlier.head if isinstance(earlier, RotationMixup) else config.head(setup)
         self.turn_head = Linear(self.backbone.dim, 4, rngs=setup.rngs)
 
-    def __call__(self, batch: Batch, train: Train) -> Metrics:
+    def __call__(self, batch: Batch, train: TrainContext) -> Metrics:
         pixels, labels = self.views(batch, train)[:, 0], batch.labels
         if not self.config.mixup:
             return self.rotation(pixels, labels, train)
@@ -43,7 +43,7 @@ class RotationMixup(Objective):
         metrics = self.rotation(pixels[::4], labels[::4], train)
         return metrics | {"loss": metrics["loss"] + mixup_loss, "mixup_loss": mixup_loss}
 
-    def rotation(self, pixels: Map, labels: Int[Array, " batch"], train: Train) -> Metrics:
+    def rotation(self, pixels: Map, labels: Int[Array, " batch"], train: TrainContext) -> Metrics:
         """Returns the metrics on four rotations of each image. The class and rotation losses weigh alike."""
         features = self.backbone(quarter_turns(pixels).reshape(-1, *pixels.shape[1:]), train)
         metrics = classification(self.head(features), jnp.repeat(labels, 4))
@@ -56,7 +56,7 @@ class RotationMixup(Objective):
         labels: Int[Array, " batch"],
         share: Float[Array, ""],
         site: Int[Array, ""],
-        train: Train,
+        train: TrainContext,
     ) -> Float[Array, ""]:
         """Returns the manifold mixup loss, with the maps mixed after `site` stages. `share` is λ."""
 
@@ -66,7 +66,7 @@ class RotationMixup(Objective):
             weight = jnp.where(here == site, share, 1).astype(x.dtype)
             return weight * x + (1 - weight) * jnp.roll(x, 1, 0)
 
-        logits = self.head(self.backbone(pixels, Train(train.next_key(), train.step, mix=mix)))
+        logits = self.head(self.backbone(pixels, TrainContext(train.next_key(), train.step, mix=mix)))
         own_loss = share * cross_entropy(logits, labels)
         partner_loss = (1 - share) * cross_entropy(logits, jnp.roll(labels, 1))
         return own_loss + partner_loss

@@ -8,10 +8,15 @@ import numpy as np
 from etils import epath
 
 from fsljax.core.errors import UserError
+from fsljax.core.storage import locate
 from fsljax.core.text import path_key
 from fsljax.data.dataset import ImageSet
+from fsljax.data.labels import delimited
+from fsljax.data.labels.cell_table import NumberedRow
+from fsljax.data.labels.finder import Finder
+from fsljax.data.layout import Layout
 from fsljax.data.survey import survey
-from fsljax.data.tables import read_table
+from fsljax.data.tree import Tree
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +37,7 @@ def with_boxes(images: ImageSet, csv_path: epath.PathLike) -> ImageSet:
     The file gives edges in pixels of the upright image, and the result is relative to the image's size.
     Several rows for one image are merged into the box that encloses them all.
     """
-    rows = read_table(csv_path, COLUMNS)
-    if rows is None:
-        raise UserError(f"{csv_path} needs a header with the columns {','.join(COLUMNS)}.")
+    rows = _rows(locate(csv_path), images)
     images = survey(images)
     sizes = np.tile(np.asarray(images.sizes), 2)
     indices = {path_key(name): index for index, name in enumerate(images.names)}
@@ -64,6 +67,21 @@ def with_boxes(images: ImageSet, csv_path: epath.PathLike) -> ImageSet:
         missing = images.names[int(known.argmin())]
         logger.warning("%s has no box for %d images, such as %s.", csv_path, (~known).sum(), missing)
     return dataclasses.replace(images, boxes=boxes.clip(0, 1).astype(np.float32))
+
+
+def _rows(path: epath.Path, images: ImageSet) -> list[NumberedRow]:
+    """Returns the rows of the file, each with the cells of `COLUMNS` in that order."""
+    table = delimited.read(path, Finder(Tree.of_images(path.parent, images.names)), Layout())
+    places = [table.titled([title, *others]) for title, others in COLUMNS.items()]
+    if not all(places):
+        raise UserError(f"{path} needs a header with the columns {','.join(COLUMNS)}.")
+    for line, cells in table.rows:
+        if any(cells[len(table.titles) :]):
+            raise UserError(
+                f"{path}, line {line}: more cells than the header has. Quote cells with separators."
+            )
+    columns = [table.column(found[0]) for found in places]
+    return [(line, cells) for (line, _), *cells in zip(table.rows, *columns, strict=True)]
 
 
 def _edges(cells: list[str], where: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import pickle
 import re
 import shlex
@@ -231,10 +232,23 @@ def test_a_stored_run_is_not_asked_again(tmp_path):
     assert Benchmark(config, resuming=True).dataset.splits["all"].classes[0] == "fig/raw"
 
 
-def test_a_reader_of_ones_own_takes_only_the_root(tmp_path, monkeypatch):
-    scenes = open_dataset(make(tmp_path / "a", FOLDERS))
-    monkeypatch.setattr(sources, "READERS", (*sources.READERS, lambda root: scenes))
-    assert counts(make(tmp_path / "b", FLAT)) == PETS
+def test_a_reader_of_ones_own_is_appended_and_takes_only_the_root(tmp_path):
+    pets = open_dataset(make(tmp_path / "a", FOLDERS))
+    sources.READERS.append(lambda root: pets if root.name == "b" else None)
+    try:
+        assert counts(make(tmp_path / "b", FLAT)) == PETS
+    finally:
+        sources.READERS.pop()
+
+
+def test_the_folder_is_scanned_once(tmp_path, monkeypatch):
+    data = make(tmp_path, [f"set/{name}" for name in FOLDERS], {"set/train.csv": "", "set/val.pkl": ""})
+    listed, walk = [], os.walk
+    monkeypatch.setattr(
+        os, "walk", lambda folder, **options: listed.append(folder.name) or walk(folder, **options)
+    )
+    assert counts(data) == PETS
+    assert listed.count("cat") == 1
 
 
 def test_part_of_a_split_benchmark_does_not_pass_for_the_whole(tmp_path, caplog):

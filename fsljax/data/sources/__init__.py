@@ -1,26 +1,31 @@
 """Opens a data set by trying the reader of each storage format in turn."""
 
 import dataclasses
-import inspect
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from etils import epath
 
 from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.data.boxes import BOXES_FILE
 from fsljax.data.dataset import WHOLE, Dataset, ImageSet
+from fsljax.data.labels import ignored_files, label_checks, label_files
 from fsljax.data.layout import NONE, Layout
-from fsljax.data.pixels.images import SUFFIXES
-from fsljax.data.sources import arrays, cub, doubts, filenames, folders, lists, packed, parquet, tfds, unused
-from fsljax.data.sources.naming import are_containers, split_named
+from fsljax.data.naming import are_containers, split_named
+from fsljax.data.sources import arrays, cub, filenames, folders, packed, parquet, tfds
+from fsljax.data.tree import Tree, scan
 
 logger = logging.getLogger(__name__)
 
-# A reader takes the root folder, and also `layout` if it has such a parameter. It returns None if the folder
-# is not in its format. The first result is used, and a folder that no reader accepts goes to `_read_any`.
-READERS: Sequence[Callable[..., Dataset | None]] = (packed.read, tfds.read, arrays.read, lists.read, cub.read)
+# The readers of formats that describe themselves. Each takes the root folder, and returns None if the folder
+# is not in its format. They are tried first, in order. To add a format, append its reader.
+READERS: list[Callable[[epath.Path], Dataset | None]] = [packed.read, tfds.read]
+# The readers that are tried next. They share one scan of the folder, and follow the user's `Layout`.
+_TREE_READERS: Sequence[Callable[[Tree, Layout], Dataset | None]] = (
+    arrays.read,
+    label_files.read_splits,
+    cub.read,
+)
 
 
 def open_dataset(data: str, layout: Layout | None = None) -> Dataset:
@@ -30,11 +35,11 @@ def open_dataset(data: str, layout: Layout | None = None) -> Dataset:
     cannot be inferred from the files.
     """
     layout = layout or Layout()
-    dataset = doubts.in_one_spelling(_read(data, layout))
+    dataset = label_checks.in_one_spelling(_read(data, layout))
     if layout.pool_splits and WHOLE not in dataset.splits:
         whole = ImageSet.joined(list(dataset.splits.values()))
         dataset = dataclasses.replace(dataset, layout=f"{dataset.layout}, pooled", splits={WHOLE: whole})
-    doubts.warn(dataset)
+    label_checks.warn(dataset)
     return dataset
 
 
@@ -52,28 +57,35 @@ def _read(data: str, layout: Layout) -> Dataset:
             dataset = parquet.read(given.parent, [given.name], layout)
             if dataset:
                 return dataset
-        raise UserError(f"{data} is a file. Give the data set's folder. {unused.advice(given)}".strip())
+        raise UserError(
+            f"{data} is a file. Give the data set's folder. {ignored_files.advice(given)}".strip()
+        )
     if layout.class_pattern:
-        return filenames.read(folders.scan(given), layout.class_pattern)
+        return filenames.read(scan(given), layout)
     if layout.labels not in ("", NONE):
-        return lists.read_named(folders.scan(given), layout)
-    for root in _unwrap(given):
-        for reader in READERS if layout.labels != NONE else ():
-            options = {"layout": layout} if "layout" in inspect.signature(reader).parameters else {}
-            if dataset := reader(root, **options):
+        return label_files.read_named(scan(given), layout)
+    tree = None
+    for root in folders.nested_roots(given):
+        if layout.labels == NONE:
+            continue
+        for read_format in READERS:
+            if dataset := read_format(root):
                 return dataset
-    return _read_any(folders.scan(given), root, layout)
+        tree = tree or scan(given)
+        for read_tree in _TREE_READERS:
+            if dataset := read_tree(tree.below(root), layout):
+                return dataset
+    return _read_any(tree or scan(given), root, layout)
 
 
-def _read_any(tree: folders.Tree, root: epath.Path, layout: Layout) -> Dataset:
+def _read_any(tree: Tree, root: epath.Path, layout: Layout) -> Dataset:
     """Reads the class folders under `root` if there are any, and otherwise any table that holds labels."""
-    reasons: dict[str, str] = {}  # Why each table that was opened is not used.
     if layout.labels != NONE:
         if not tree.names_classes() and (dataset := parquet.read_among(tree, layout)):
             return dataset
-        if any(tree.values()) and (dataset := lists.read_any(tree, layout, reasons)):
+        if any(tree.values()) and (dataset := label_files.read_any(tree, layout)):
             return dataset
-    unread = "".join(f"\n{note}" for note in unused.notes(tree, reasons))
+    unread = "".join(f"\n{note}" for note in ignored_files.notes(tree))
     if not any(tree.values()):
         raise UserError(
             f"Found no images in {tree.root}. Expected a folder of images for each class.{unread}"
@@ -83,11 +95,11 @@ def _read_any(tree: folders.Tree, root: epath.Path, layout: Layout) -> Dataset:
     if layout.image_column or layout.label_column not in ("", NONE):
         logger.warning("Ignoring the columns that were named, since no table in %s is read.", tree.root)
     dataset = folders.read(tree.below(root), layout)
-    unused.warn(tree, reasons)
+    ignored_files.warn(tree)
     return dataset
 
 
-def _ask_for_classes(tree: folders.Tree, layout: Layout, unread: str) -> None:
+def _ask_for_classes(tree: Tree, layout: Layout, unread: str) -> None:
     """Asks where the labels are, for images whose folders do not name classes.
 
     Images in a single folder are accepted as one class only if nothing suggests another labelling.
@@ -95,22 +107,10 @@ def _ask_for_classes(tree: folders.Tree, layout: Layout, unread: str) -> None:
     patterns = "".join(f"\n{advice}" for advice in filenames.suggestions(tree))
     first, *others = (parts for parts, files in tree.items() if files)
     one_class = not others and not are_containers(first[-1:])
-    if patterns or unused.may_hold_labels(tree) or not one_class:
+    if patterns or ignored_files.may_hold_labels(tree) or not one_class:
         possible = (one_class or others) and not any(map(split_named, first))
         as_they_are = " If the folders are the classes, give --class-level 1." if possible else ""
         layout.raise_if_ambiguous(
             f"{tree.root} has images but no class folders.{unread}{patterns}\nGive each class a folder, or "
             f"name a table of file names and labels with --labels FILE.{as_they_are}"
         )
-
-
-def _unwrap(root: epath.Path) -> Iterator[epath.Path]:
-    """Yields `root`, then each of the single nested folders that unpacking an archive leaves inside it."""
-    for _ in range(4):
-        yield root
-        inside, files = folders.entries(root)
-        if len(inside) != 1 or split_named(inside[0]) or BOXES_FILE in files:
-            return
-        root /= inside[0]
-        if any(file.lower().endswith(SUFFIXES) for file in folders.entries(root)[1]):
-            return

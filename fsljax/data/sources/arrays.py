@@ -15,10 +15,11 @@ from etils import epath
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
 from fsljax.data.dataset import Dataset, ImageSet, Records
+from fsljax.data.layout import Layout
+from fsljax.data.naming import by_split, kept_apart
 from fsljax.data.pickles import load_pickle
 from fsljax.data.pixels.images import decode
-from fsljax.data.sources.folders import entries, scan
-from fsljax.data.sources.naming import by_split, kept_apart
+from fsljax.data.tree import Tree
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +29,12 @@ _LABELS = ("labels", "label_specific", "targets")
 _LOADING = threading.Lock()
 
 
-def read(root: epath.Path) -> Dataset | None:
-    """Reads the array files in `root` that are named after splits.
+def read(tree: Tree, layout: Layout) -> Dataset | None:
+    """Reads the array files in the root that are named after splits.
 
-    Returns None if there are no such files, or if they are unusable and `root` also has folders of images.
+    Returns None if there are no such files, or if they are unusable and there are also folders of images.
     """
-    files = entries(root)[1]
+    root, files = tree.root, tree.others_in()
     matches = {
         file: match
         for file in files
@@ -44,7 +45,7 @@ def read(root: epath.Path) -> Dataset | None:
     found = by_split({file: match["split"] for file, match in matches.items()}, root)
     if not found:
         return None
-    has_folders = any(files for folder, files in scan(root).items() if folder)
+    has_folders = any(files for folder, files in tree.items() if folder)
     try:
         splits = {
             split: _read_split(root / file, matches[file]["stem"], split) for split, file in found.items()
@@ -55,12 +56,10 @@ def read(root: epath.Path) -> Dataset | None:
         if has_folders:  # The arrays are probably features that someone left beside the image folders.
             return None
         raise
-    layout = f"arrays in {', '.join(found.values())}"
+    form = f"arrays in {', '.join(found.values())}"
     if has_folders:
-        logger.warning(
-            "Reading the %s, not the image folders in %s. --labels none reads those.", layout, root
-        )
-    return Dataset(str(root), layout, splits)
+        logger.warning("Reading the %s, not the image folders in %s. --labels none reads those.", form, root)
+    return Dataset(str(root), form, splits)
 
 
 def _read_split(path: epath.Path, stem: str, split: str) -> ImageSet:

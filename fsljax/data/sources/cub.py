@@ -2,26 +2,23 @@
 
 import re
 
-from etils import epath
-
-from fsljax.core import storage
 from fsljax.data.dataset import SPLITS, Dataset
+from fsljax.data.labels import ignored_files
 from fsljax.data.layout import Layout
-from fsljax.data.sources import folders, unused
+from fsljax.data.sources import folders
+from fsljax.data.tree import Tree
 
 _CYCLE = ("train", "val", "train", "test")  # The splits of species 1 to 4. The pattern then repeats.
 
 
-def read(root: epath.Path) -> Dataset | None:
-    """Reads the unpacked download in `root`. Returns None if `root` holds something else."""
-    looks_like_cub = root.name == "CUB_200_2011" or storage.exists(root / "image_class_labels.txt")
-    if not looks_like_cub or not storage.is_dir(root / "images"):
+def read(tree: Tree, layout: Layout) -> Dataset | None:
+    """Reads the unpacked download. Returns None if the folder holds something else."""
+    if tree.root.name != "CUB_200_2011" and "image_class_labels.txt" not in tree.others:
         return None
-    species = folders.entries(root / "images")[0]
+    species = tree.subfolders(("images",))
     if not species or not all(re.match(r"\d{3}\.", name) for name in species):
         return None
-    tree = folders.scan(root, ("images",))
-    unused.warn(tree)
+    ignored_files.warn(tree.below(tree.root / "images"))
     images = folders.classes_under(tree, ("images",), Layout())
     # The split follows the number in the folder's name, so that a missing folder shifts no other species.
     chosen = {
@@ -29,4 +26,4 @@ def read(root: epath.Path) -> Dataset | None:
         for split in SPLITS
     }
     splits = {split: images.of_classes(classes) for split, classes in chosen.items() if classes}
-    return Dataset(str(root), "CUB-200-2011 with the split of Chen et al.", splits)
+    return Dataset(str(tree.root), "CUB-200-2011 with the split of Chen et al.", splits)

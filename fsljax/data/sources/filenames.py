@@ -7,9 +7,11 @@ import shlex
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate, path_key
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset
-from fsljax.data.sources import unused
-from fsljax.data.sources.folders import Tree, of_files
-from fsljax.data.sources.naming import grouping, split_in
+from fsljax.data.labels import ignored_files
+from fsljax.data.layout import Layout
+from fsljax.data.naming import grouping, split_in
+from fsljax.data.sources.folders import of_files
+from fsljax.data.tree import Tree
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +24,9 @@ _USUAL_PATTERNS = (
 )
 
 
-def read(tree: Tree, pattern: str) -> Dataset:
-    """Labels each image with the first group of `pattern`. Folders named after splits give the splits."""
+def read(tree: Tree, layout: Layout) -> Dataset:
+    """Labels each image with the first group of the class pattern. Split folders give the splits."""
+    pattern = layout.class_pattern
     classes = _classes(tree.images(), pattern)
     if not classes:
         example = "".join(f", such as {_subject(name, pattern)!r}" for name in tree.images()[:1])
@@ -34,7 +37,7 @@ def read(tree: Tree, pattern: str) -> Dataset:
         logger.warning(
             "Ignoring images in %s that --class-pattern does not fit: %s.", tree.root, abbreviate(left)
         )
-    unused.warn(tree)
+    ignored_files.warn(tree)
     folders = {folder: _split(folder) for folder in {name.rpartition("/")[0] for name in classes}}
     if WHOLE in folders.values() or len(set(folders.values())) == 1:
         folders = dict.fromkeys(folders, WHOLE)

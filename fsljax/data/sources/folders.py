@@ -1,64 +1,24 @@
-"""Scans folders, and reads data sets with a folder for each class, optionally under `train/val/test`."""
+"""Reads data sets with a folder for each class, optionally under `train/val/test`."""
 
-import itertools
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from etils import epath
 
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
+from fsljax.data.boxes import BOXES_FILE
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.layout import Layout
+from fsljax.data.naming import are_containers, by_split, split_in, split_named
 from fsljax.data.pixels.images import SUFFIXES
-from fsljax.data.sources.naming import are_containers, by_split, is_litter, split_in, split_named
+from fsljax.data.tree import NOTES, Parts, Tree, entries, scan
 
 logger = logging.getLogger(__name__)
-
-Parts = tuple[str, ...]  # The components of a path from the root.
-# Files of these types are common beside images, so they are not reported as having an unknown suffix.
-NOTES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".xmp", ".aae")
-
-
-class Tree(dict[Parts, list[str]]):
-    """Maps every folder under a root to the names of the images directly in that folder."""
-
-    def __init__(self, root: epath.Path) -> None:
-        self.root = root
-        self.others: list[str] = []  # The paths from the root of the files that are not images.
-
-    def images(self) -> list[str]:
-        """Returns the path from the root of every image."""
-        return ["/".join((*parts, file)) for parts in sorted(self) for file in self[parts]]
-
-    def below(self, root: epath.Path) -> "Tree":
-        """Returns the subtree of images under `root`. Its `others` is empty."""
-        top, tree = root.parts[len(self.root.parts) :], Tree(root)
-        tree.update({parts[len(top) :]: files for parts, files in self.items() if parts[: len(top)] == top})
-        return tree
-
-    def names_classes(self) -> bool:
-        """Returns whether the images lie in several folders whose names could be classes.
-
-        Generic names such as `images` or `train` do not count.
-        """
-        filled = [parts for parts, files in self.items() if files]
-        names_by_level = [set(level) for level in itertools.zip_longest(*filled)]
-        varying = [names for names in names_by_level if len(names) > 1]
-        return not are_containers(set().union(*varying) - {None})
-
-
-def scan(root: epath.Path, start: Parts = ()) -> Tree:
-    """Lists all files under `root`, or only those under its subfolder `start`."""
-    tree = Tree(root)
-    for parts, files in _walk(root.joinpath(*start), start, ()):
-        tree[parts] = [file for file in files if file.lower().endswith(SUFFIXES)]
-        tree.others += ["/".join((*parts, file)) for file in files if not file.lower().endswith(SUFFIXES)]
-    return tree
 
 
 def list_images(folder: epath.PathLike) -> list[str]:
@@ -128,13 +88,16 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
     return of_files(root, names, [classes[parts] for parts in classes for _ in below[parts]])
 
 
-def entries(folder: epath.Path) -> tuple[list[str], list[str]]:
-    """Returns the sorted names of a folder's subfolders and of its files, without hidden or system ones."""
-    if storage.in_bucket(folder):
-        folders, files = storage.entries(folder)
-    else:
-        _, folders, files = next(os.walk(folder, onerror=_refuse))
-    return sorted(f for f in folders if not is_litter(f)), sorted(f for f in files if not is_litter(f))
+def nested_roots(root: epath.Path) -> Iterator[epath.Path]:
+    """Yields `root`, then each of the single nested folders that unpacking an archive leaves inside it."""
+    for _ in range(4):
+        yield root
+        inside, files = entries(root)
+        if len(inside) != 1 or split_named(inside[0]) or BOXES_FILE in files:
+            return
+        root /= inside[0]
+        if any(file.lower().endswith(SUFFIXES) for file in entries(root)[1]):
+            return
 
 
 def of_files(root: epath.Path, names: list[str], class_names: list[str]) -> ImageSet:
@@ -225,18 +188,3 @@ def _split_folders(tree: Tree, top: Parts) -> dict[str, Parts]:
         if (inner := _lone_folder(tree, folder)) and split_in(inner[-1]) == split:
             folders[split] = inner
     return folders
-
-
-def _walk(folder: epath.Path, parts: Parts, entered: Collection[str]) -> Iterator[tuple[Parts, list[str]]]:
-    """Yields each folder with its files. Symbolic links are followed, unless they lead to a folder above."""
-    real = os.path.join(os.path.realpath(folder), "")
-    if any(above.startswith(real) for above in entered):
-        return
-    folders, files = entries(folder)
-    yield parts, files
-    for name in folders:
-        yield from _walk(folder / name, (*parts, name), (*entered, real))
-
-
-def _refuse(error: OSError) -> None:
-    raise UserError(f"Cannot list {error.filename}: {error.strerror}.") from error

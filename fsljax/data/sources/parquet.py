@@ -1,14 +1,12 @@
 """Reads Parquet files that hold the images themselves, as data sets on the Hugging Face Hub do."""
 
-import contextlib
 import dataclasses
-import json
 import logging
 import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +15,10 @@ from etils import epath
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
 from fsljax.data.dataset import SPLITS, WHOLE, ChainedRecords, Dataset, ImageSet
+from fsljax.data.labels import columns, ignored_files, label_checks, parquet_tables
 from fsljax.data.layout import Layout
-from fsljax.data.sources import columns, doubts, jsonlists, unused
-from fsljax.data.sources.folders import Tree
-from fsljax.data.sources.naming import kept_apart, split_in
-from fsljax.data.tables import CellTable
+from fsljax.data.naming import split_in
+from fsljax.data.tree import Tree
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +29,7 @@ def read_among(tree: Tree, layout: Layout) -> Dataset | None:
     """Reads all Parquet files in a scanned folder. Returns None if none of them holds images."""
     files = [file for file in tree.others if file.lower().endswith(".parquet")]
     if dataset := read(tree.root, files, layout):
-        unused.warn(tree, used=files)
+        ignored_files.warn(tree, used=files)
     return dataset
 
 
@@ -54,26 +51,12 @@ def read(root: epath.Path, files: Sequence[str], layout: Layout) -> Dataset | No
             parts[split].append(images)
     if not parts:
         first = root / next(iter(image_columns))
-        raise UserError(
-            f"{first} has no labels. {table(first).about_columns()} Name their column with --label-column."
-        )
+        about = parquet_tables.read(first).about_columns()
+        raise UserError(f"{first} has no labels. {about} Name their column with --label-column.")
     if len(parts) == 1 or WHOLE in parts:
         parts = {WHOLE: [images for each in parts.values() for images in each]}
     splits = {split: ImageSet.joined(parts[split]) for split in (*SPLITS, WHOLE) if split in parts}
     return Dataset(str(root), "Parquet files", splits)
-
-
-def table(path: epath.Path) -> CellTable:
-    """Reads every column except those of images. Class numbers become the names in the Hub's metadata."""
-    with _opened(path) as file:
-        schema = file.schema_arrow
-        cells = file.read([field.name for field in schema if not _holds_images(field)]).to_pydict()
-        about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    for title, feature in about.get("info", {}).get("features", {}).items():
-        if title in cells and isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-            names = kept_apart(dict(enumerate(feature.get("names", ()))))
-            cells[title] = [names.get(number, number) for number in cells[title]]
-    return jsonlists.table(path, list(cells), list(zip(*cells.values(), strict=True)))
 
 
 def _read_series(
@@ -84,7 +67,7 @@ def _read_series(
     `shards` maps each file to its column of images. The files are treated as one table, because a single
     shard may hold too few classes to show which column has the labels.
     """
-    tables = [table(root / file) for file in shards]
+    tables = [parquet_tables.read(root / file) for file in shards]
     if any(each.titles != tables[0].titles for each in tables):
         raise UserError(f"In {root}, the files {abbreviate(list(shards))} differ in their columns.")
     whole = dataclasses.replace(tables[0], rows=[row for each in tables for row in each.rows])
@@ -100,7 +83,7 @@ def _read_series(
         )
     for note in notes:
         logger.warning("%s", note)
-    doubts.check_labels({labels[index]: str(root / names[index]) for index in kept[::-1]}, layout)
+    label_checks.check_labels({labels[index]: str(root / names[index]) for index in kept[::-1]}, layout)
     if not len(kept):
         return {}
     counts = [len(each.rows) for each in tables]
@@ -126,17 +109,13 @@ def _split(series: str) -> str | None:
 
 
 def _image_column(path: epath.Path, layout: Layout) -> str | None:
-    with _opened(path) as file:
-        found = [field.name for field in file.schema_arrow if _holds_images(field)]
+    with parquet_tables.opened(path) as file:
+        found = [field.name for field in file.schema_arrow if parquet_tables.holds_images(field)]
     if not found or layout.image_column in found:
         return layout.image_column if found else None
     if not layout.image_column and (len(found) == 1 or "image" in found):
         return "image" if "image" in found else found[0]
     raise UserError(f"{path} has images in the columns {abbreviate(found)}. Name one with --image-column.")
-
-
-def _holds_images(field: Any) -> bool:
-    return bool(re.match(r"(large_)?binary|struct<(.*, )?bytes: ", str(field.type)))
 
 
 @dataclasses.dataclass
@@ -154,25 +133,10 @@ class _ParquetImages:
     def __getitem__(self, index: int) -> bytes:
         with _LOADING:
             if self._column is None:
-                with _opened(self.path) as file:
+                with parquet_tables.opened(self.path) as file:
                     self._column = file.read([self.key]).column(0)
         cell = self._column[index].as_py()
         return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
     def __reduce__(self) -> tuple[type, tuple[epath.Path, str, int]]:
         return _ParquetImages, (self.path, self.key, self.count)
-
-
-@contextlib.contextmanager
-def _opened(path: epath.Path) -> Iterator[Any]:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise UserError(
-            f"Parquet files such as {path} need an extra: pip install 'fsljax[parquet]'."
-        ) from error
-    try:
-        with path.open("rb") as stream:
-            yield pyarrow.parquet.ParquetFile(stream)
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
-        raise UserError(f"Cannot read {path} as Parquet. Is it whole? ({error})") from error

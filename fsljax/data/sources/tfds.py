@@ -12,7 +12,7 @@ from etils import epath
 from fsljax.core.errors import UserError
 from fsljax.core.storage import exists, locate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
-from fsljax.data.sources.naming import by_split, kept_apart
+from fsljax.data.naming import by_split, kept_apart
 
 
 def read_named(name: str) -> Dataset:

@@ -8,14 +8,14 @@ from etils import epath
 
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate, path_key
+from fsljax.data.labels import columns, delimited, json_tables, parquet_tables
+from fsljax.data.labels.cell_table import CellTable
+from fsljax.data.labels.finder import Finder, ListedFile, is_image
 from fsljax.data.layout import Layout
-from fsljax.data.sources import columns, delimited, jsonlists, parquet
-from fsljax.data.sources.finder import Finder, ListedFile, is_image
-from fsljax.data.sources.naming import are_containers
-from fsljax.data.tables import CellTable
+from fsljax.data.naming import are_containers
 
 
-class Listing(NamedTuple):
+class LabelTable(NamedTuple):
     """The parsed content of one list file."""
 
     path: epath.Path
@@ -25,38 +25,38 @@ class Listing(NamedTuple):
     titled: bool = False  # Whether a column's title says that it holds classes.
 
 
-class NoListing(UserError):
+class NoLabels(UserError):
     """Raised when a file gives no labels. The caller may still find them in another file."""
 
 
-class Unlabelled(NoListing):
+class ImagesWithoutLabels(NoLabels):
     """Raised when a file names images but gives no labels, as a competition's test.csv does."""
 
 
-def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -> Listing:
+def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -> LabelTable:
     """Parses a delimited, JSON or Parquet list.
 
     `split` is the split that the file's name or folder implies. A column of splits overrides it.
     """
     suffix = path.suffix.lower()
     if suffix in (".json", ".jsonl"):
-        table = jsonlists.read(path, finder)
+        table = json_tables.read(path, finder, layout)
     else:
-        table = parquet.table(path) if suffix == ".parquet" else delimited.read(path, finder, layout)
+        table = parquet_tables.read(path) if suffix == ".parquet" else delimited.read(path, finder, layout)
     if not table.rows and (table.titles or table.unit == "line"):
-        raise NoListing(f"{path} has no rows.")
+        raise NoLabels(f"{path} has no rows.")
     image = columns.image_place(table, finder, layout)
     if (place := _class_place(table, image, finder)) is not None:
         targets = table.column(place)
-        names = table.column(1) if table.titles == jsonlists.CLASS_ROOTS else targets
+        names = table.column(1) if table.titles == json_tables.CLASS_ROOTS else targets
         entries = [
             ListedFile(target, name, table.where(index), split)
             for index, (target, name) in enumerate(zip(targets, names, strict=True))
         ]
-        return Listing(path, of="classes", entries=entries, notes=[])
+        return LabelTable(path, of="classes", entries=entries, notes=[])
     if image is None:
         about = f" {table.about_columns()}" if any(table.titles) else ""
-        raise NoListing(f"{path} lists neither images nor class folders of {finder.root}.{about}")
+        raise NoLabels(f"{path} lists neither images nor class folders of {finder.root}.{about}")
 
     notes = _extra_cells(table)
     targets, split_place = table.column(image), columns.split_place(table, image, layout)
@@ -71,12 +71,12 @@ def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -
     titled = bool(table.titled(columns.CLASS + columns.LIKE_CLASS))
     if not labels:
         entries = _by_folder(entries, table, finder, layout)
-    return Listing(path, of="images", entries=entries, notes=notes, titled=titled)
+    return LabelTable(path, of="images", entries=entries, notes=notes, titled=titled)
 
 
 def _class_place(table: CellTable, image: int | None, finder: Finder) -> int | None:
     """Returns the index of the column of class folders, or None if the table is not a list of classes."""
-    if not table.rows or table.titles == jsonlists.CLASS_ROOTS:
+    if not table.rows or table.titles == json_tables.CLASS_ROOTS:
         return 0 if table.rows else None
     titled = table.titled(columns.CLASS)
     place = titled[0] if titled else 0
@@ -125,7 +125,7 @@ def _by_folder(
         found = zip(entries, finder.images(entries), strict=True)
         entries = [entry._replace(label=entry.label or _folder(file or "", layout)) for entry, file in found]
     if are_containers({entry.label for entry in entries} - {""}):
-        raise Unlabelled(
+        raise ImagesWithoutLabels(
             f"{table.path} has no labels. {table.about_columns()} Add a column of them, or name it with "
             "--label-column."
         )

@@ -1,17 +1,21 @@
 """Reads a CSV or plain-text list, inferring its separator and header from the images that it names."""
 
+import csv
+import io
 import itertools
 import re
 from collections import Counter
 
 from etils import epath
 
+from fsljax.core.errors import UserError
+from fsljax.data.labels.cell_table import CellTable, NumberedRow, read_text, title_key
+from fsljax.data.labels.columns import CLASS, IMAGE, LIKE_CLASS, is_number
+from fsljax.data.labels.finder import Finder, is_image
 from fsljax.data.layout import Layout
-from fsljax.data.sources.columns import CLASS, IMAGE, LIKE_CLASS, is_number
-from fsljax.data.sources.finder import Finder, is_image
-from fsljax.data.sources.naming import grouping, split_named
-from fsljax.data.tables import SEPARATORS, CellTable, NumberedRow, read_text, split_rows, title_key
+from fsljax.data.naming import grouping, split_named
 
+_SEPARATORS = ",;\t| "
 _SAMPLE = 200  # This many lines are examined to choose the separator.
 
 
@@ -20,8 +24,8 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable:
 
     def split(text: str, separator: str) -> list[NumberedRow]:
         if separator != " ":
-            return split_rows(text, separator, path)
-        lines = [(line, " ".join(cells)) for line, cells in split_rows(text, "\0", path, quoted=False)]
+            return _split_rows(text, separator, path)
+        lines = [(line, " ".join(cells)) for line, cells in _split_rows(text, "\0", path, quoted=False)]
         rows = [(line, _words(content, finder)) for line, content in lines]
         return [row for row in rows if not row[1][0].startswith("#") or finder.has_image(row[1][0])]
 
@@ -34,7 +38,7 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable:
 
     text = read_text(path)
     top = "\n".join(text.lstrip()[:100_000].splitlines()[:_SAMPLE])
-    separator = max(SEPARATORS, key=score)
+    separator = max(_SEPARATORS, key=score)
     titles, rows = _header(split(text, separator), finder, layout)
     if separator == " " and len(titles) <= 2 and not any(is_image(c) for _, row in rows for c in row[1:]):
         rows = _join_label_words(rows)
@@ -43,6 +47,18 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable:
         titles = ["", *titles]
     width = widths.most_common(1)[0][0] if rows else 0
     return CellTable(str(path), titles or [""] * width, rows)
+
+
+def _split_rows(text: str, separator: str, path: epath.PathLike, quoted: bool = True) -> list[NumberedRow]:
+    """Parses delimited text into numbered rows of stripped cells, leaving out empty rows and comments."""
+    lines = io.StringIO(text, newline=None)
+    quote = '"' if quoted else None
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
+    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith(("# ", "sep="))]
 
 
 def _header(rows: list[NumberedRow], finder: Finder, layout: Layout) -> tuple[list[str], list[NumberedRow]]:

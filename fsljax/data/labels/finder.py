@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from fsljax.core.errors import UserError
 from fsljax.core.text import path_key
+from fsljax.data.naming import split_in, split_named
 from fsljax.data.pixels.images import SUFFIXES
-from fsljax.data.sources.folders import Parts, Tree
-from fsljax.data.sources.naming import split_in, split_named
+from fsljax.data.tree import Parts, Tree
 
 
 class ListedFile(NamedTuple):

@@ -5,14 +5,14 @@ import os
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from etils import epath
 
 from fsljax.core.text import abbreviate
 from fsljax.data.boxes import BOXES_FILE
-from fsljax.data.sources.folders import NOTES, Tree
-from fsljax.data.sources.naming import split_in, split_named
+from fsljax.data.naming import split_in, split_named
+from fsljax.data.tree import NOTES, Tree
 
 logger = logging.getLogger(__name__)
 
@@ -33,16 +33,16 @@ _ADVICE = {
 }
 
 
-def warn(tree: Tree, reasons: Mapping[str, str] | None = None, used: Collection[str] = ()) -> None:
+def warn(tree: Tree, used: Collection[str] = ()) -> None:
     """Logs each of the `notes` as a warning."""
-    for note in notes(tree, reasons or {}, used):
+    for note in notes(tree, used):
         logger.warning("%s", note)
 
 
-def notes(tree: Tree, reasons: Mapping[str, str], used: Collection[str] = ()) -> list[str]:
+def notes(tree: Tree, used: Collection[str] = ()) -> list[str]:
     """Returns a message for each group of files that went unused for the same reason.
 
-    `reasons` explains the files that were opened and rejected. The files in `used` are not reported.
+    The files in `used` are not reported.
     """
     by_reason: dict[str, list[str]] = defaultdict(list)
     sidecar_files = sidecars(tree)
@@ -50,7 +50,7 @@ def notes(tree: Tree, reasons: Mapping[str, str], used: Collection[str] = ()) ->
     for file in tree.others:
         if file in used or file == BOXES_FILE:
             continue
-        if why := reasons.get(file) or (_ANNOTATIONS if file in sidecar_files else _advice(file)):
+        if why := tree.rejected.get(file) or (_ANNOTATIONS if file in sidecar_files else _advice(file)):
             by_reason[why].append(file)
         elif "/" in file and not file.lower().endswith(NOTES):
             unknown.append(file)

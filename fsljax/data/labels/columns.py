@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
+from fsljax.data.labels.cell_table import CellTable, title_key
+from fsljax.data.labels.finder import Finder, is_image
 from fsljax.data.layout import NONE, Layout
-from fsljax.data.sources.finder import Finder, is_image
-from fsljax.data.sources.naming import are_containers, grouping, split_in
-from fsljax.data.tables import CellTable, title_key
+from fsljax.data.naming import are_containers, grouping, split_in
 
 # The usual column titles, normalised by `title_key`, with the likeliest first.
 IMAGE = ("filename", "imagename", "path", "filepath", "imagepath", "file", "image", "imageid", "img", "id")

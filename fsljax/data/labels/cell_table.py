@@ -1,10 +1,8 @@
-"""Reads delimited text files, tolerating the variations that people and spreadsheets produce."""
+"""The table of text cells into which every kind of label file is read."""
 
-import csv
 import dataclasses
-import io
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 
 from etils import epath
 
@@ -12,7 +10,6 @@ from fsljax.core.errors import UserError
 from fsljax.core.storage import read_bytes
 from fsljax.core.text import path_key
 
-SEPARATORS = ",;\t| "
 NumberedRow = tuple[int, list[str]]  # The line's number, and its cells.
 
 
@@ -24,6 +21,12 @@ class CellTable:
     titles: list[str]  # Empty strings where the file has no header.
     rows: list[NumberedRow]
     unit: str = "line"  # What messages call a row: "line" or "entry".
+
+    @classmethod
+    def of_values(cls, path: epath.Path, titles: list[str], rows: Sequence[Sequence[object]]) -> "CellTable":
+        """Builds a table from rows of any values, converting them to text and numbering the rows from 1."""
+        numbered = [(number, [cell_text(cell) for cell in row]) for number, row in enumerate(rows, start=1)]
+        return cls(str(path), titles, numbered, unit="entry")
 
     def column(self, place: int) -> list[str]:
         return [cells[place] if place < len(cells) else "" for _, cells in self.rows]
@@ -69,53 +72,14 @@ def read_text(path: epath.PathLike) -> str:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def split_rows(text: str, separator: str, path: epath.PathLike, quoted: bool = True) -> list[NumberedRow]:
-    """Parses delimited text into numbered rows of stripped cells, leaving out empty rows and comments."""
-    lines = io.StringIO(text, newline=None)
-    quote = '"' if quoted else None
-    reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith(("# ", "sep="))]
-
-
-def read_table(path: epath.PathLike, columns: Mapping[str, Collection[str]]) -> list[NumberedRow] | None:
-    """Returns the rows below a file's header, with only the cells of `columns`.
-
-    `columns` maps each required title to its accepted alternatives. The header is the row that has them all,
-    and finding it determines the separator and where the table starts. Returns None if there is no such row.
-    """
-    text = read_text(path)
-    top = "\n".join(text.lstrip()[:20_000].splitlines()[:30])
-    for separator in SEPARATORS:
-        for _, header in split_rows(top, separator, path):
-            if places := _column_indices(header, columns):
-                rows = split_rows(text, separator, path)
-                start = [cells for _, cells in rows].index(header)
-                return [_select_cells(row, header, places, path) for row in rows[start:] if row[1] != header]
-    return None
-
-
 def title_key(title: str) -> str:
     """Normalises a column's title to its letters and digits, in lower case."""
     return re.sub(r"[\W_]", "", path_key(title).casefold())
 
 
-def _column_indices(header: Sequence[str], columns: Mapping[str, Collection[str]]) -> list[int] | None:
-    titles = [title_key(cell) for cell in header]
-    found = [
-        [titles.index(title) for title in (name, *others) if title in titles]
-        for name, others in columns.items()
-    ]
-    return [places[0] for places in found] if all(found) else None
-
-
-def _select_cells(
-    row: NumberedRow, header: Sequence[str], places: Sequence[int], path: epath.PathLike
-) -> NumberedRow:
-    line, cells = row
-    if any(cells[len(header) :]):
-        raise UserError(f"{path}, line {line}: more cells than the header has. Quote cells with separators.")
-    return line, [cells[place] if place < len(cells) else "" for place in places]
+def cell_text(cell: object) -> str:
+    """Returns a value as the text of a cell. The items of a list are joined by semicolons."""
+    if isinstance(cell, list):
+        return ";".join(map(cell_text, cell))
+    # pandas writes whole numbers as floats. A name such as "Model 2.0" keeps its ending.
+    return "" if cell is None else re.sub(r"^(-?\d+)\.0$", r"\1", str(cell).strip())

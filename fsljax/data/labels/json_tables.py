@@ -8,52 +8,53 @@ from typing import Any
 from etils import epath
 
 from fsljax.core.errors import UserError
-from fsljax.data.sources.finder import Finder, is_image
-from fsljax.data.sources.naming import kept_apart
-from fsljax.data.tables import CellTable, read_text
+from fsljax.data.labels.cell_table import CellTable, cell_text, read_text
+from fsljax.data.labels.finder import Finder, is_image
+from fsljax.data.layout import Layout
+from fsljax.data.naming import kept_apart
 
 CLASS_ROOTS = ["class_roots", "class_names"]  # EasyFSL's list of class folders.
 _PAIRS = ["filename", "label"]
 
 
-def read(path: epath.Path, finder: Finder) -> CellTable:
+def read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable:
     """Reads a JSON or JSON Lines file as a table, which has no columns if the form is not recognised."""
     content = _load(path)
     if isinstance(content, dict):
         if "class_roots" in content:
             roots, names = _columns(content, *CLASS_ROOTS, path=path)
             unique_names = kept_apart(dict(zip(roots, names, strict=True)))
-            return table(path, CLASS_ROOTS, list(unique_names.items()))
+            return CellTable.of_values(path, CLASS_ROOTS, list(unique_names.items()))
         if "image_names" in content:  # CloserLookFewShot and S2M2.
             names, labels = _columns(content, "image_names", "image_labels", path=path)
             labels = _label_names(labels, content.get("label_names") or [], path)
-            return table(path, _PAIRS, list(zip(names, labels, strict=True)))
+            return CellTable.of_values(path, _PAIRS, list(zip(names, labels, strict=True)))
         if {"images", "annotations", "categories"} <= content.keys():
-            return table(path, _PAIRS, _coco(content, path))
+            return CellTable.of_values(path, _PAIRS, _coco(content, path))
         keyed_by_image = any(is_image(key) or finder.has_image(key) for key in content)
         if keyed_by_image and not _has_images(content, finder):
             if not all(isinstance(value, dict) for value in content.values()):
-                return table(path, _PAIRS, list(content.items()))
+                return CellTable.of_values(path, _PAIRS, list(content.items()))
             content = [{"filename": name} | record for name, record in content.items()]
         elif _has_images(content, finder) and all(isinstance(value, list) for value in content.values()):
             if all(_has_images({key: value}, finder) for key, value in content.items() if value):  # Food-101.
-                return table(path, _PAIRS, [(name, label) for label in content for name in content[label]])
-            return table(path, list(content), list(zip(*_columns(content, *content, path=path), strict=True)))
+                return CellTable.of_values(
+                    path, _PAIRS, [(name, label) for label in content for name in content[label]]
+                )
+            return CellTable.of_values(
+                path, list(content), list(zip(*_columns(content, *content, path=path), strict=True))
+            )
     if isinstance(content, dict):  # The rows may lie under a key, beside a version or the like.
         inner = [value for value in content.values() if isinstance(value, list)]
         content = next((rows for rows in inner if rows and isinstance(rows[0], dict | list)), None)
     if isinstance(content, list) and content and all(isinstance(row, list) for row in content):
-        return table(path, [""] * len(content[0]), content)
+        return CellTable.of_values(path, [""] * len(content[0]), content)
     if isinstance(content, list) and all(isinstance(record, dict) for record in content):
         titles = list(dict.fromkeys(title for record in content for title in record))
-        return table(path, titles, [[record.get(title) for title in titles] for record in content])
-    return table(path, [], [])
-
-
-def table(path: epath.Path, titles: list[str], rows: Sequence[Sequence[Any]]) -> CellTable:
-    """Builds a `CellTable` from rows of any values, converting them to text and numbering the rows from 1."""
-    numbered = [(number, [_text(cell) for cell in row]) for number, row in enumerate(rows, start=1)]
-    return CellTable(str(path), titles, numbered, "entry")
+        return CellTable.of_values(
+            path, titles, [[record.get(title) for title in titles] for record in content]
+        )
+    return CellTable.of_values(path, [], [])
 
 
 def _load(path: epath.Path) -> Any:
@@ -76,18 +77,11 @@ def _has_images(content: dict[str, Any], finder: Finder) -> bool:
     return any(isinstance(first, str) and (is_image(first) or finder.has_image(first)) for first in firsts)
 
 
-def _text(cell: Any) -> str:
-    if isinstance(cell, list):
-        return ";".join(map(_text, cell))
-    # pandas writes whole numbers as floats. A name such as "Model 2.0" keeps its ending.
-    return "" if cell is None else re.sub(r"^(-?\d+)\.0$", r"\1", str(cell).strip())
-
-
 def _columns(content: dict[str, Any], *keys: str, path: epath.Path) -> list[list[str]]:
     columns: list[Any] = [content.get(key) for key in keys]
     if not all(isinstance(column, list) for column in columns) or len(set(map(len, columns))) > 1:
         raise UserError(f"In {path}, {' and '.join(keys)} must be lists of the same length.")
-    return [[_text(cell) for cell in column] for column in columns]
+    return [[cell_text(cell) for cell in column] for column in columns]
 
 
 def _label_names(labels: list[str], names: Sequence[str], path: epath.Path) -> list[str]:
@@ -112,7 +106,9 @@ def _label_names(labels: list[str], names: Sequence[str], path: epath.Path) -> l
 def _coco(content: dict[str, Any], path: epath.Path) -> list[tuple[str, str]]:
     try:
         files = {image["id"]: image["file_name"] for image in content["images"]}
-        names = kept_apart({category["id"]: _text(category["name"]) for category in content["categories"]})
+        names = kept_apart(
+            {category["id"]: cell_text(category["name"]) for category in content["categories"]}
+        )
         return [(files[each["image_id"]], names[each["category_id"]]) for each in content["annotations"]]
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is not a sound COCO file: it lacks {error}.") from error

@@ -11,12 +11,12 @@ from fsljax.core import storage
 from fsljax.core.errors import StorageError, UserError
 from fsljax.core.text import abbreviate, path_key
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
+from fsljax.data.labels import ignored_files, label_checks
+from fsljax.data.labels.finder import Finder, ListedFile
+from fsljax.data.labels.label_table import ImagesWithoutLabels, LabelTable, NoLabels, parse
 from fsljax.data.layout import NONE, Layout
-from fsljax.data.sources import doubts, unused
-from fsljax.data.sources.finder import Finder, ListedFile
-from fsljax.data.sources.folders import Tree, entries, scan
-from fsljax.data.sources.listing import Listing, NoListing, Unlabelled, parse
-from fsljax.data.sources.naming import by_split, grouping, split_in, split_named
+from fsljax.data.naming import by_split, grouping, split_in, split_named
+from fsljax.data.tree import Parts, Tree
 
 logger = logging.getLogger(__name__)
 
@@ -24,40 +24,39 @@ _MAX_TABLES = 20  # At most this many tables are opened to see whether they hold
 _MAX_TABLE_BYTES = 64 * 2**20  # Beside class folders, a table of more bytes is reported but not opened.
 
 
-def read(root: epath.Path, layout: Layout | None = None) -> Dataset | None:
+def read_splits(tree: Tree, layout: Layout) -> Dataset | None:
     """Reads lists that are named after their splits, such as `train.csv`.
 
     Returns None if there are no such lists, or if they give no labels and another reader may find some.
     """
-    if not (paths := _split_files(root)):
+    if not (paths := _split_files(tree)):
         return None
-    layout = layout or Layout()
-    tree = scan(root)
-    finder, listings, faults = Finder(tree), [], {}
+    finder, tables, faults = Finder(tree), [], {}
     for split, path in paths.items():
         try:
-            listings.append(parse(path, split, finder, layout))
-        except NoListing as error:
+            tables.append(parse(path, split, finder, layout))
+        except NoLabels as error:
             faults[_name(path, tree)] = error
-    unusable = [error for error in faults.values() if not isinstance(error, Unlabelled)]
-    if unusable and (listings or (len(paths) > 1 and not any(map(split_named, entries(root)[0])))):
+    unusable = [error for error in faults.values() if not isinstance(error, ImagesWithoutLabels)]
+    if unusable and (tables or (len(paths) > 1 and not any(map(split_named, tree.subfolders())))):
         remedy = "Put or link the images there, or correct or remove the list."
-        raise UserError(f"{unusable[0]} {remedy}{unused.about_archives(tree)}")
-    if not listings:
+        raise UserError(f"{unusable[0]} {remedy}{ignored_files.about_archives(tree)}")
+    if not tables:
         return None
-    if len(listings) > 1 and not layout.split_column:
+    if len(tables) > 1 and not layout.split_column:
         named = {path: split for split, path in paths.items()}
-        odd = [entry for each in listings for entry in each.entries if entry.split != named[each.path]]
+        odd = [entry for each in tables for entry in each.entries if entry.split != named[each.path]]
         if odd:
             layout.raise_if_ambiguous(
                 f"{odd[0].where}: a column says {odd[0].split}, and the file's name another split. Follow "
                 "the column with --split-column NAME, or the names with --split-column none."
             )
-            listings = [
+            tables = [
                 each._replace(entries=[entry._replace(split=named[each.path]) for entry in each.entries])
-                for each in listings
+                for each in tables
             ]
-    return _dataset(listings, tree, finder, layout, {name: str(error) for name, error in faults.items()})
+    tree.rejected |= {name: str(error) for name, error in faults.items()}
+    return _dataset(tables, finder, layout)
 
 
 def read_named(tree: Tree, layout: Layout) -> Dataset:
@@ -66,103 +65,104 @@ def read_named(tree: Tree, layout: Layout) -> Dataset:
     def found(name: str) -> epath.Path | None:
         return next((path for path in (tree.root / name, storage.locate(name)) if storage.exists(path)), None)
 
-    finder, listings = Finder(tree), []
+    finder, tables = Finder(tree), []
     for name in [layout.labels] if found(layout.labels) else layout.labels.split(","):
         if not (path := found(name.strip())):
             raise UserError(f"--labels: there is no file {name}, here or in {tree.root}.")
-        if path.suffix.lower() not in (*unused.TABLES, ".lst") and (advice := unused.advice(path)):
+        if path.suffix.lower() not in (*ignored_files.TABLES, ".lst") and (
+            advice := ignored_files.advice(path)
+        ):
             raise UserError(f"Cannot take labels from {path}. {advice}")
-        listings.append(parse(path, _split_of(_name(path, tree)), finder, layout))
-    return _dataset(_unsplit_if_one(listings), tree, finder, layout, {})
+        tables.append(parse(path, _split_of(_name(path, tree)), finder, layout))
+    return _dataset(_unsplit_if_one(tables), finder, layout)
 
 
-def read_any(tree: Tree, layout: Layout, reasons: dict[str, str]) -> Dataset | None:
+def read_any(tree: Tree, layout: Layout) -> Dataset | None:
     """Reads lists of any name. Returns None if class folders give the labels, or if no list does.
 
-    For a table that is opened but not used, the reason is added to `reasons` under the table's name.
+    For a table that is opened but not used, the reason is recorded in `tree.rejected`.
     """
-    finder, listings = Finder(tree), {}
+    finder, tables = Finder(tree), {}
     column_named = layout.image_column or layout.split_column or layout.label_column
     has_classes = tree.names_classes() and not column_named
-    for name in unused.tables(tree)[:_MAX_TABLES]:
+    for name in ignored_files.tables(tree)[:_MAX_TABLES]:
         if has_classes and (storage.files.look_up(tree.root / name) or (0, 0))[1] > _MAX_TABLE_BYTES:
             continue
         try:
-            listing = parse(tree.root / name, _split_of(name), finder, layout)
+            table = parse(tree.root / name, _split_of(name), finder, layout)
         except StorageError:
             raise
         except UserError as error:
-            if not (has_classes or isinstance(error, NoListing)) and unused.sounds_like_labels(name):
+            if not (has_classes or isinstance(error, NoLabels)) and ignored_files.sounds_like_labels(name):
                 raise
-            is_prose = has_classes and type(error) is NoListing and name.lower().endswith(".txt")
-            if not is_prose or unused.sounds_like_labels(name):
-                reasons[name] = str(error).replace(str(tree.root / name), "It", 1).replace("It, ", "In ", 1)
+            is_prose = has_classes and type(error) is NoLabels and name.lower().endswith(".txt")
+            if not is_prose or ignored_files.sounds_like_labels(name):
+                tree.rejected[name] = (
+                    str(error).replace(str(tree.root / name), "It", 1).replace("It, ", "In ", 1)
+                )
             continue
-        known = sum(finder.has_image(entry.target) for entry in listing.entries)
-        if listing.of == "images" and 2 * known > len(listing.entries):
-            listings[name] = listing
+        known = sum(finder.has_image(entry.target) for entry in table.entries)
+        if table.of == "images" and 2 * known > len(table.entries):
+            tables[name] = table
     if has_classes or layout.class_level:
-        for name, listing in listings.items():
-            reasons[name] = _against_folders(name, listing, finder, layout)
+        for name, table in tables.items():
+            tree.rejected[name] = _against_folders(name, table, finder, layout)
         return None
-    if not listings:
+    if not tables:
         return None
-    splits = {_split_of(name) for name in listings} - {None}
-    one_a_folder = len({os.path.basename(name) for name in listings}) == 1
-    if len(splits) < len(listings) and not (one_a_folder and len(unused.tables(tree)) <= _MAX_TABLES):
-        choices = abbreviate([f"--labels {name}" for name in listings], 10)
+    splits = {_split_of(name) for name in tables} - {None}
+    one_a_folder = len({os.path.basename(name) for name in tables}) == 1
+    if len(splits) < len(tables) and not (one_a_folder and len(ignored_files.tables(tree)) <= _MAX_TABLES):
+        choices = abbreviate([f"--labels {name}" for name in tables], 10)
         raise UserError(
             f"Several tables in {tree.root} label its images. Say which to use: {choices}. "
             "Give one for each split with commas between."
         )
-    return _dataset(_unsplit_if_one(list(listings.values())), tree, finder, layout, reasons)
+    return _dataset(_unsplit_if_one(list(tables.values())), finder, layout)
 
 
-def _against_folders(name: str, listing: Listing, finder: Finder, layout: Layout) -> str:
+def _against_folders(name: str, table: LabelTable, finder: Finder, layout: Layout) -> str:
     """Returns the reason why the class folders are used instead of this list.
 
     If the list seems to hold labels and they disagree with the folders, the user is asked to choose.
     """
     try:
-        found = zip(
-            listing.entries, finder.images([e._replace(label="") for e in listing.entries]), strict=True
-        )
+        found = zip(table.entries, finder.images([e._replace(label="") for e in table.entries]), strict=True)
         pairs = [(entry.label, path_key(file).split("/")[:-1]) for entry, file in found if file]
     except UserError:  # Each class folder has its own 1.jpg.
         pairs = []
     labels = [label for label, _ in pairs]
     levels = [slice(None), *(slice(at, at + 1) for at in range(4))]
     agree = grouping(labels) in (grouping(tuple(folders[level]) for _, folders in pairs) for level in levels)
-    if not agree and not layout.class_level and (listing.titled or unused.sounds_like_labels(name)):
+    if not agree and not layout.class_level and (table.titled or ignored_files.sounds_like_labels(name)):
         layout.raise_if_ambiguous(
-            f"{listing.path} and the folders give different classes. Follow the table with --labels {name}, "
+            f"{table.path} and the folders give different classes. Follow the table with --labels {name}, "
             f"or the folders with --labels {NONE}."
         )
     return "The folders give the classes. To take classes and splits from a table, name it with --labels."
 
 
-def _dataset(
-    listings: Sequence[Listing], tree: Tree, finder: Finder, layout: Layout, reasons: dict[str, str]
-) -> Dataset:
+def _dataset(tables: Sequence[LabelTable], finder: Finder, layout: Layout) -> Dataset:
     """Finds the listed images and builds the splits, warning of files that no list names."""
+    tree = finder.tree
     found: dict[str, dict[str, str]] = defaultdict(dict)  # Each split's images, with their classes.
     places: dict[str, str] = {}  # The file and line where each label first occurs.
-    for listing in listings:
-        for entry, file in _find(listing, finder):
+    for table in tables:
+        for entry, file in _find(table, finder):
             label, classes = path_key(entry.label).strip("/"), found[entry.split or WHOLE]
             if classes.setdefault(file, label) != label:
                 raise UserError(
                     f"{entry.where}: {file} is listed as both {classes[file]} and {label}. "
                     "An image cannot have several labels."
                 )
-            if listing.of == "images":
+            if table.of == "images":
                 places.setdefault(label, entry.where)
-    doubts.check_labels(places, layout)
+    label_checks.check_labels(places, layout)
 
-    for note in (note for listing in listings for note in listing.notes):
+    for note in (note for table in tables for note in table.notes):
         logger.warning("%s", note)
-    used = [_name(listing.path, tree) for listing in listings]
-    unused.warn(tree, reasons, used)
+    used = [_name(table.path, tree) for table in tables]
+    ignored_files.warn(tree, used)
     listed = {file for files in found.values() for file in files}
     if left := [file for file in tree.images() if file not in listed]:
         logger.warning("Ignoring images in %s that no list names: %s.", tree.root, abbreviate(left, 3))
@@ -180,41 +180,39 @@ def _dataset(
         for split in (*SPLITS, WHOLE)
         if (files := sorted(found[split]))
     }
-    kinds = " and ".join(sorted({listing.of for listing in listings}))
+    kinds = " and ".join(sorted({table.of for table in tables}))
     return Dataset(root, f"{kinds} listed in {abbreviate(used)}", splits)
 
 
-def _find(listing: Listing, finder: Finder) -> Iterator[tuple[ListedFile, str]]:
+def _find(table: LabelTable, finder: Finder) -> Iterator[tuple[ListedFile, str]]:
     """Pairs each entry with the path of each image that it names. An entry that names none is an error."""
-    listed = listing.entries
+    listed = table.entries
     if unlabelled := [entry for entry in listed if not (entry.label and entry.target)]:
         raise UserError(f"{unlabelled[0].where}: a path or a class is missing. Fix or remove the entry.")
-    if listing.of == "classes":
+    if table.of == "classes":
         found = [finder.class_images(entry) for entry in listed]
     else:
         found = [[file] if file else [] for file in finder.images(listed)]
     if missing := [entry for entry, files in zip(listed, found, strict=True) if not files]:
-        what = "folder of images" if listing.of == "classes" else f"image of class {missing[0].label!r}"
+        what = "folder of images" if table.of == "classes" else f"image of class {missing[0].label!r}"
         others = f", nor for {len(missing) - 1:,} more entries" if len(missing) > 1 else ""
         raise UserError(
             f"{missing[0].where}: found no {what} for {missing[0].target!r} under {finder.root}{others}. "
-            f"Put or link the images there, or correct the list.{unused.about_archives(finder.tree)}"
-            + (finder.about_lookalike(missing[0].target) if listing.of == "images" else "")
+            f"Put or link the images there, or correct the list.{ignored_files.about_archives(finder.tree)}"
+            + (finder.about_lookalike(missing[0].target) if table.of == "images" else "")
         )
     return ((entry, file) for entry, files in zip(listed, found, strict=True) for file in files)
 
 
-def _unsplit_if_one(listings: list[Listing]) -> list[Listing]:
+def _unsplit_if_one(tables: list[LabelTable]) -> list[LabelTable]:
     """Removes the entries' splits, unless there are at least two splits and every entry has one."""
-    splits = {entry.split for listing in listings for entry in listing.entries}
+    splits = {entry.split for table in tables for entry in table.entries}
     if len(splits) > 1 and None not in splits:
-        return listings
-    if len(splits) > 1 or len(listings) > 1:
-        names = abbreviate([listing.path.name for listing in listings])
+        return tables
+    if len(splits) > 1 or len(tables) > 1:
+        names = abbreviate([table.path.name for table in tables])
         logger.warning("Taking %s as one set, since their names do not tell their splits apart.", names)
-    return [
-        each._replace(entries=[entry._replace(split=None) for entry in each.entries]) for each in listings
-    ]
+    return [each._replace(entries=[entry._replace(split=None) for entry in each.entries]) for each in tables]
 
 
 def _name(path: epath.Path, tree: Tree) -> str:
@@ -227,17 +225,18 @@ def _split_of(name: str) -> str | None:
     return next(filter(None, map(split_in, reversed(parts))), None)
 
 
-def _split_files(root: epath.Path) -> dict[str, epath.Path]:
-    """Returns the list file of each split. Lists in `root` take precedence over those in subfolders."""
+def _split_files(tree: Tree) -> dict[str, epath.Path]:
+    """Returns the list file of each split. Lists in the root take precedence over those in subfolders."""
     found = {}
-    for folder in _list_folders(root):
-        files = [os.path.splitext(file) for file in entries(folder)[1]]
+    for parts in _list_folders(tree):
+        folder = tree.root.joinpath(*parts)
+        files = [os.path.splitext(file) for file in tree.others_in(parts)]
         for kind in (".csv", ".tsv", ".json", ".txt"):
             stems = {stem + suffix: stem for stem, suffix in files if suffix.lower() == kind}
             if lists := by_split(stems, folder):
                 found[str(folder)] = {split: folder / file for split, file in lists.items()}
                 break
-        if str(root) in found:
+        if found and not parts:
             break
     if len(found) > 1:
         raise UserError(
@@ -246,10 +245,10 @@ def _split_files(root: epath.Path) -> dict[str, epath.Path]:
     return next(iter(found.values()), {})
 
 
-def _list_folders(root: epath.Path) -> Iterator[epath.Path]:
+def _list_folders(tree: Tree) -> Iterator[Parts]:
     """Yields the folders in which lists of splits are usually kept."""
-    yield root
-    for name in entries(root)[0]:
+    yield ()
+    for name in tree.subfolders():
         if name.lower() in ("split", "splits", "filelists"):
-            yield root / name
-            yield from (root / name / inner for inner in entries(root / name)[0])
+            yield (name,)
+            yield from ((name, inner) for inner in tree.subfolders((name,)))

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 
 from fsljax.core.text import abbreviate, path_key
 from fsljax.data.dataset import Dataset, ImageSet
+from fsljax.data.labels.columns import is_number
 from fsljax.data.layout import Layout
-from fsljax.data.sources.columns import is_number
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Reads labels from the tables and exports that lie beside the images."""

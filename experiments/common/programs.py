@@ -25,7 +25,7 @@ from fsljax.data.episodes import sample_episodes
 from fsljax.evaluation import parse_method, runner
 from fsljax.features import embed
 from fsljax.features.cutters import DeviceCutter, Job, compiled_cut
-from fsljax.features.views import Reading
+from fsljax.features.readouts import ReadoutSpec
 from fsljax.foreground import seek
 from fsljax.learners import Learner, Resources, Rows, Transform
 from fsljax.models import Backbone, BackboneConfig, build_backbone
@@ -129,7 +129,7 @@ def _embedding(config: BackboneConfig, views: int, readouts: bool = False) -> Co
     weights, structure = jax.tree.flatten(_shapes(state))
     pixels = _shapes(_array(batch, size, size, 3, dtype=np.uint8), sharding.by_rows())
     forward = embed.compiled_forward(graph, structure, sharding.replicated())
-    embedded = forward.lower(weights, pixels, Reading(readouts, zoomed=False))
+    embedded = forward.lower(weights, pixels, ReadoutSpec(readouts, zoomed=False))
     return [cut.compile(), embedded.compile()], f"{batch:,} crops a batch"
 
 
@@ -184,4 +184,6 @@ def _episodes(name: str, config: BackboneConfig) -> Compiled:
 def _readouts(backbone: Backbone, count: int, zoomed: bool) -> tuple[np.ndarray, ...]:
     size = backbone.config.image_size
     pixels = jax.ShapeDtypeStruct((1, size, size, 3), np.float32)
-    return tuple(_array(count, x.shape[1]) for x in nnx.eval_shape(Reading(True, zoomed), backbone, pixels))
+    return tuple(
+        _array(count, x.shape[1]) for x in nnx.eval_shape(ReadoutSpec(True, zoomed), backbone, pixels)
+    )

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
 from fsljax.config import Precision
 from fsljax.core import resources, sharding
@@ -20,13 +20,12 @@ from fsljax.core.settings import Between, Fraction, Share
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder
+from fsljax.features.readouts import ReadoutSpec
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 from fsljax.learners import Needs, Rows
 from fsljax.models import Backbone, BackboneConfig
 from fsljax.models.layers import Linear
 from fsljax.models.precision import computing_in, extraction_dtype
-from fsljax.models.readouts import pooled_over_turns
-from fsljax.models.zooms import ImageBatch, over_zooms
 
 # Each image has one row of integers, which alone determines its random crops. None asks for fixed crops.
 Seeds = Int[np.ndarray, "image number"] | None
@@ -74,28 +73,11 @@ class Views(Part):
         return rows_at(embed, images, self.boxes(embed, images, seeds), self.size, needs, self.zoomed)
 
 
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """A `Readout` for the embedder, which returns a tuple of arrays with the output feature last.
-
-    It is a frozen dataclass so that equal instances share one compiled program.
-    """
-
-    readouts: bool  # Whether the summaries of intermediate layers come before the feature.
-    zoomed: bool  # Whether the results are averaged over rotated zooms.
-
-    def __call__(self, backbone: Backbone, pixels: ImageBatch) -> tuple[Array, ...]:
-        read = backbone.readouts if self.readouts else lambda batch: (backbone(batch),)
-        if not self.zoomed:
-            return read(pixels)
-        return pooled_over_turns(over_zooms(read, pixels, pixels.shape[1], turned=True))
-
-
 def rows_at(
     embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int, needs: Needs, zoomed: bool = False
 ) -> Rows:
     """Embeds the given boxes. Readouts are averaged over each image's boxes, leaving out those of NaN."""
-    *early, last = embed(images, boxes, size, Reading(needs.readouts, zoomed))
+    *early, last = embed(images, boxes, size, ReadoutSpec(needs.readouts, zoomed))
     counts = np.isfinite(boxes[..., :1]).sum(1, dtype=np.float32)
     readouts = [layer.sum(1) / counts for layer in (*early, last)] if needs.readouts else ()
     return Rows.of(last, boxes, readouts, _pixels(embed, images, boxes, size) if needs.pixels else None)

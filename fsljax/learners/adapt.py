@@ -50,8 +50,7 @@ class Adapt(Learner):
         # With few shots, a prior decides the weights: the more alike the output feature finds all the
         # images, the more the earlier layers count. The prior uses the untransformed feature, because a
         # transform that centres the features would drive their mean cosine to zero. The halving is empirical.
-        untransformed_features = task.support.readouts[-1]
-        prior = likeness(untransformed_features, task.labels) / 2
+        prior = likeness(task.support.untransformed, task.labels) / 2
         weights = layer_weights(_layers(task.support), task.labels, task.way, prior)
         x = _concatenated(task.support, weights)
         return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage))
@@ -78,10 +77,8 @@ class Adapt(Learner):
 
 def _layers(rows: Rows) -> list[Float[Array, "row _"]]:
     """Returns the summaries of the intermediate maps and then the output feature, each at unit length."""
-    # The last readout is the untransformed output feature. `rows.features` takes its place, so that the
-    # method's transform has an effect.
-    intermediate = rows.readouts[:-1]
-    return [normalize(x) for x in (*intermediate, rows.features)]
+    # `rows.features` is used, and not `rows.untransformed`, so that the method's transform has an effect.
+    return [normalize(x) for x in (*rows.intermediate, rows.features)]
 
 
 def _concatenated(rows: Rows, weights: Float[Array, " layer"]) -> Float[Array, "row dim"]:

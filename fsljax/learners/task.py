@@ -51,6 +51,16 @@ class Rows:
         readouts = [arrays[f"readout{i}"] for i in range(sum(n.startswith("readout") for n in arrays))]
         return cls.of(arrays["vectors"], arrays.get("boxes"), readouts, arrays.get("pixels"))
 
+    @property
+    def untransformed(self) -> Float[Array, "row dim"]:
+        """The backbone's output feature, as it was before any transform. It needs the readouts."""
+        return self.readouts[-1]
+
+    @property
+    def intermediate(self) -> tuple[Float[Array, "row _"], ...]:
+        """The readouts other than the output feature."""
+        return self.readouts[:-1]
+
     def arrays(self) -> dict[str, Any]:
         """Returns the arrays under the names that files store them by."""
         named = {"vectors": self.views, "boxes": self.boxes, "pixels": self.pixels}

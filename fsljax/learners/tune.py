@@ -83,8 +83,7 @@ class Tune(Learner):
         tuned_task = dataclasses.replace(task, support=self._seen(weights, task.support))
         # The tuned network fits the support almost exactly, so its accuracy there cannot tell how far to
         # trust it. Its weight therefore comes from the frozen network's features.
-        frozen_features = task.support.readouts[-1]
-        vote = self.vote * likeness(frozen_features, task.labels)
+        vote = self.vote * likeness(task.support.untransformed, task.labels)
         return Tuned(weights=weights, frozen=Adapt().fit(task), zoomed=Adapt().fit(tuned_task), vote=vote)
 
     def score(self, state: Tuned, query: Rows) -> Scores:

@@ -17,7 +17,7 @@ from fsljax.core.settings import Between, Count, Fraction, Natural, Positive, Su
 from fsljax.methods.sphere import normalize
 from fsljax.models.flax_layers import in_mode
 from fsljax.models.layers import Map, TrainContext, rematerialized
-from fsljax.models.readouts import evenly_spaced, summaries
+from fsljax.models.readouts import Readouts, evenly_spaced
 
 Pixels = Float[Array, "batch height width 3"]  # RGB in [0, 1]
 FeatureBatch = Float[Array, "batch dim"]
@@ -160,22 +160,29 @@ class Backbone(nnx.Module):
     def __call__(self, pixels: Pixels, train: TrainContext | None = None) -> FeatureBatch:
         return self.pool(self.feature_map(pixels, train))
 
-    def readouts(self, pixels: Pixels) -> tuple[FeatureBatch, ...]:
-        """Returns summaries of up to four intermediate maps, and then the output feature, from one pass.
+    def maps_and_feature(self, pixels: Pixels) -> tuple[list[Map], FeatureBatch]:
+        """Returns up to four evenly spaced intermediate maps, and the output feature, from one pass.
 
-        `readouts.py` describes the summaries. A backbone that does not implement `stages` returns only its
-        feature.
+        A backbone that does not implement `stages` has no maps.
         """
         cls = type(self)
         if cls.stages is Backbone.stages:
-            return (self(pixels),)
+            return [], self(pixels)
         *maps, finished = self.through(self.stages(), pixels)
         # A subclass that computes its feature in its own way is called again. The compiler merges what the
         # two passes share.
         usual = cls.__call__ is Backbone.__call__ and cls.feature_map is Backbone.feature_map
         # The last map's means often equal the feature. They are kept because `adapt` does worse on birds
         # without them.
-        return (*summaries(evenly_spaced(maps)), self.pool(finished) if usual else self(pixels))
+        return evenly_spaced(maps), self.pool(finished) if usual else self(pixels)
+
+    def named_readouts(self, pixels: Pixels) -> Readouts:
+        """Returns the summaries of the intermediate maps that `readouts.py` describes, and the feature."""
+        return Readouts.of(*self.maps_and_feature(pixels))
+
+    def readouts(self, pixels: Pixels) -> tuple[FeatureBatch, ...]:
+        """Returns `named_readouts` as one tuple, which ends with the output feature."""
+        return self.named_readouts(pixels).flat()
 
     @property
     def dim(self) -> int:

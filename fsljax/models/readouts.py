@@ -2,16 +2,12 @@
 
 A feature map is too large to keep for each image, and its size depends on the input's. Each of up to four
 maps is therefore reduced to two vectors: the spatial means of its channels, and correlations between its
-channels. `Backbone.readouts` returns these from the shallowest map to the deepest, and then the backbone's
-output feature:
-
-`(means 1, correlations 1, ..., means 4, correlations 4, feature)`
-
-`pooled_over_turns` relies on this order, and `learners/adapt.py` relies on the feature being last.
+channels.
 """
 
+import itertools
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +21,6 @@ _SPREAD = 0.2  # The standard deviation of the Gaussian window, as a share of th
 # pairs are a sample of all pairs.
 _NEIGHBOURS = 2
 _EPSILON = 1e-6
-_ROUNDING = 1e-3  # Correlations that differ by no more than this are taken to differ by rounding alone.
 
 
 def evenly_spaced(items: Sequence[T], count: int = 4) -> list[T]:
@@ -34,35 +29,23 @@ def evenly_spaced(items: Sequence[T], count: int = 4) -> list[T]:
     return [items[end - 1] for end in ends if end]
 
 
-def summaries(maps: Sequence[Float[Array, "batch *place channel"]]) -> list[Float[Array, "batch _"]]:
-    """Returns two vectors for each map in turn: its channels' spatial means, and their `correlations`."""
-    return [summary(x.astype(jnp.float32)) for x in maps for summary in (_means, correlations)]
+class Readouts(NamedTuple):
+    """The summaries of a batch's intermediate maps, from the shallowest map on, and its output feature."""
 
+    means: tuple[Float[Array, "*batch _"], ...]
+    correlations: tuple[Float[Array, "*batch _"], ...]
+    feature: Float[Array, "*batch dim"]
 
-def pooled_over_turns(
-    looks: Sequence[Float[Array, "zoom batch _"]],
-) -> tuple[Float[Array, "batch _"], ...]:
-    """Averages the readouts over an image's rotated zooms, and adds readouts that keep its orientation.
+    @classmethod
+    def of(cls, maps: Sequence[Float[Array, "batch *place channel"]], feature: Array) -> "Readouts":
+        """Summarises each of the maps."""
+        maps = [x.astype(jnp.float32) for x in maps]
+        return cls(tuple(map(_means, maps)), tuple(map(correlations, maps)), feature)
 
-    `looks` has one array for each readout. Its first axis runs over the zooms of `zooms.over_zooms`, of which
-    the first is upright and the others are rotated.
-
-    An average over rotations can hardly tell a left arrow from a right one, but each zoom's deviation from
-    that average can. The result therefore begins with those deviations, for the correlations of the two
-    deepest maps. A learner can weight them by how much its classes differ there. The averaged summaries
-    follow, and the averaged output feature comes last.
-    """
-    *map_summaries, feature = looks
-    map_correlations = map_summaries[1::2]  # `summaries` alternates means and correlations.
-    deepest_correlations = map_correlations[-2:]
-    deviations = [jnp.concatenate(list(x - x.mean(0)), 1) for x in deepest_correlations]
-    # The zooms of a blank image differ only by rounding, and a learner would scale that noise to unit length.
-    deviations = [x * (abs(x).max(1, keepdims=True) > _ROUNDING) for x in deviations]
-    mean_summaries = [x.mean(0) for x in map_summaries]
-    # This gives the upright one of three zooms a weight of 2/3. Pretrained features are not rotation
-    # invariant, and at one shot the output feature decides almost alone.
-    mean_feature = (feature[0] + feature.mean(0)) / 2
-    return *deviations, *mean_summaries, mean_feature
+    def flat(self) -> tuple[Float[Array, "*batch _"], ...]:
+        """Returns each map's means and correlations in turn, and then the feature, as learners get them."""
+        pairs = zip(self.means, self.correlations, strict=True)
+        return *itertools.chain.from_iterable(pairs), self.feature
 
 
 def _means(x: Float[Array, "batch *place channel"]) -> Float[Array, "batch channel"]:

@@ -13,7 +13,7 @@ from fsljax.core.registry import register
 from fsljax.models.attention import Embedding, LayerNorm, Tokens, TransformerBlock, gelu, swiglu
 from fsljax.models.backbone import Backbone, BackboneConfig, BackboneStage, FeatureBatch, Pixels
 from fsljax.models.layers import Map, TrainContext
-from fsljax.models.readouts import evenly_spaced, summaries
+from fsljax.models.readouts import evenly_spaced
 
 
 @register("vit")
@@ -62,8 +62,8 @@ class VisionTransformer(Backbone):
             return super().__call__(pixels, train)
         return self.token(self.through(self._needed(), pixels, train)[-1])
 
-    def readouts(self, pixels: Pixels) -> tuple[FeatureBatch, ...]:
-        """Returns the `summaries` of the patch tokens at up to four depths, and then the output feature.
+    def maps_and_feature(self, pixels: Pixels) -> tuple[list[Map], FeatureBatch]:
+        """Returns the patch tokens at up to four depths, and the output feature.
 
         The depths are chosen among all blocks but the last. Their tokens pass through the final norm first.
         """
@@ -72,7 +72,7 @@ class VisionTransformer(Backbone):
         feature = self.token(last) if self.config.pooling == "token" else self.pool(self._grid(last, pixels))
         # A subclass that overrides `__call__` may compute its feature in another way.
         usual = type(self).__call__ is VisionTransformer.__call__
-        return *summaries(finished), feature if usual else self(pixels)
+        return finished, feature if usual else self(pixels)
 
     def _needed(self) -> Sequence[BackboneStage]:
         """Returns the stages. If the feature is the class token, the last block computes only that token."""

@@ -12,7 +12,8 @@ from fsljax.classifier.fit import Fit
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.features.method import Method
-from fsljax.features.views import Center, Reading, Whole
+from fsljax.features.readouts import ReadoutSpec
+from fsljax.features.views import Center, Whole
 from fsljax.learners import Rows
 from fsljax.models import Backbone, BackboneConfig
 from fsljax.models.maps import PLAIN
@@ -45,7 +46,7 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
 
     def probabilities(image: UInt8[Array, "size size 3"]) -> Float[Array, " way"]:
         pixels = image[None]
-        read = Reading(needs.readouts, views.zoomed)(backbone, pixels / 255)
+        read = ReadoutSpec(needs.readouts, views.zoomed)(backbone, pixels / 255)
         readouts = read if needs.readouts else ()
         query = Rows.of(read[-1][:, None], None, readouts, pixels if needs.pixels else None)
         return jax.nn.softmax(scale * score(query)[0])

@@ -1,6 +1,8 @@
 """The errors that the command line shows without a traceback."""
 
 import difflib
+import errno
+import re
 from collections.abc import Collection
 
 
@@ -14,6 +16,24 @@ class StorageError(UserError):
 
 class DamagedFile(UserError):
     """A file could be read, but its content is not what was written."""
+
+
+class InUse(UserError):
+    """Another process is writing the same file or folder."""
+
+
+class OutOfMemory(UserError, MemoryError):
+    """There was too little memory for some work. The files that it was reading may be intact."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether `error` reports that the host or a device ran out of memory.
+
+    Only Python's own allocator raises MemoryError. XLA and the image codecs say so in their message.
+    """
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    return bool(re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory|std::bad_alloc", str(error)))
 
 
 def check_choice(what: str, value: str, choices: Collection[str]) -> None:

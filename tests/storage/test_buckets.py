@@ -17,7 +17,7 @@ from gcsfs.retry import HttpError, validate_response
 from fsljax.config import Config
 from fsljax.core import storage
 from fsljax.core.errors import DamagedFile, StorageError, UserError
-from fsljax.core.storage import files
+from fsljax.core.storage import files, leases
 from fsljax.data.sources import packed
 from fsljax.runs import Run, lock
 from tests.bucket import Bucket
@@ -102,7 +102,7 @@ def test_an_unfinished_file_is_never_uploaded(bucket):
 
 def test_a_run_is_never_written_over_whichever_request_fails(bucket, monkeypatch):
     run = Run(bucket.root / "run")
-    monkeypatch.setattr(lock, "time", types.SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setattr(leases, "time", types.SimpleNamespace(sleep=lambda seconds: None))
     with run.claimed(Config(), DATA):
         pass
     before, count = storage.read_bytes(run.folder / "config.json"), len(bucket.requests)

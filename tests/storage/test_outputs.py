@@ -153,3 +153,25 @@ def test_a_runs_results_are_not_replaced_even_through_a_link(tmp_path):
     for name in "run/results.json", "latest.json":
         with pytest.raises(UserError, match="belongs to the run"):
             storage.check_replaceable(tmp_path / name, "results")
+
+
+@pytest.mark.parametrize("attempt", [storage.check_replaceable, *WRITERS.values()])
+@pytest.mark.parametrize("name", ["sorted/", "sorted/.", "sorted/inner/.."])
+def test_a_folders_name_is_never_given_to_a_file(tmp_path, attempt, name):
+    with pytest.raises(UserError, match="names a folder"):
+        attempt(f"{tmp_path}/{name}")
+    assert not os.listdir(tmp_path)
+
+
+def test_an_output_is_not_blamed_for_the_work_that_fills_it(tmp_path):
+    with pytest.raises(ConnectionResetError), storage.writing(tmp_path / "file", text=True) as stream:
+        stream.write("first row")
+        raise ConnectionResetError
+    assert not os.listdir(tmp_path)
+
+
+def test_an_npz_holds_only_what_it_is_given_and_never_a_pickle(tmp_path):
+    WRITERS["npz"](tmp_path / "file")
+    assert sorted(storage.read_npz(tmp_path / "file", "features")) == ["header", "vectors"]
+    with pytest.raises(TypeError, match="pickle"):
+        storage.write_arrays(tmp_path / "file", "features", {}, names=np.array([{}]))

@@ -2,7 +2,6 @@
 
 from fsljax.core.storage.files import (
     cache_folder,
-    discard_unfinished,
     entries,
     exists,
     in_bucket,
@@ -10,12 +9,14 @@ from fsljax.core.storage.files import (
     is_storage_error,
     local_copy,
     locate,
+    look_up,
     read_bytes,
     reading,
     remove,
     translated,
     write_bytes,
     writing,
+    writing_by_name,
 )
 from fsljax.core.storage.formats import (
     FORMAT,
@@ -30,7 +31,9 @@ from fsljax.core.storage.formats import (
     write_arrays,
     write_json,
 )
+from fsljax.core.storage.locks import locked
 from fsljax.core.storage.outputs import check_replaceable
+from fsljax.core.storage.temporary import discard_unfinished, filling_temporary_folder, temporary_folder
 
 __all__ = [
     "FORMAT",
@@ -43,21 +46,26 @@ __all__ = [
     "dumps_with_checksum",
     "entries",
     "exists",
+    "filling_temporary_folder",
     "in_bucket",
     "is_dir",
     "is_storage_error",
     "loads_with_checksum",
     "local_copy",
     "locate",
+    "locked",
+    "look_up",
     "read_arrays",
     "read_bytes",
     "read_json",
     "read_npz",
     "reading",
     "remove",
+    "temporary_folder",
     "translated",
     "write_arrays",
     "write_bytes",
     "write_json",
     "writing",
+    "writing_by_name",
 ]

@@ -5,27 +5,28 @@ A failed request raises StorageError. It is never mistaken for a missing file.
 
 import contextlib
 import errno
+import functools
 import hashlib
+import io
 import logging
 import os
 import pathlib
 import shutil
 import stat
-import tempfile
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from etils import epath
 
 from fsljax.core.errors import StorageError, UserError
+from fsljax.core.storage.temporary import filling_temporary_folder, removed_afterwards, temporary_folder
 
 logger = logging.getLogger(__name__)
 
 _CLIENTS = {"fsspec", "gcsfs"}
 _ABSENT = (FileNotFoundError, NotADirectoryError)
-_unfinished: set[pathlib.Path] = set()
 
 
 def locate(path: epath.PathLike) -> epath.Path:
@@ -38,7 +39,7 @@ def in_bucket(path: epath.PathLike) -> bool:
 
 
 def _bucket(path: epath.Path) -> Any:
-    """Returns the fsspec client that epath, and therefore Orbax, uses.
+    """Returns the fsspec client that epath, and therefore Orbax, uses unless it has chosen TensorFlow's.
 
     Other users of fsspec have their own.
     """
@@ -55,13 +56,14 @@ def is_storage_error(error: BaseException) -> bool:
     """Returns whether an error came from a disk or a bucket.
 
     Besides OSError, gcsfs raises HttpError, ValueError and its dependencies' errors, so an error also counts
-    if its type or its traceback belongs to gcsfs or fsspec.
+    if its type or its traceback belongs to gcsfs or fsspec. Where TensorFlow is installed, epath may reach
+    buckets through it, and its errors are not OSError either.
     """
-    if isinstance(error, UserError) or not isinstance(error, Exception):
+    if isinstance(error, UserError | MemoryError) or not isinstance(error, Exception):
         return isinstance(error, StorageError)
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     packages = {module.partition(".")[0] for module in (type(error).__module__, *modules)}
-    return isinstance(error, OSError) or bool(packages & _CLIENTS)
+    return isinstance(error, OSError) or bool(packages & _CLIENTS) or {"etils", "tensorflow"} <= packages
 
 
 @contextlib.contextmanager
@@ -150,8 +152,9 @@ def reading(path: epath.PathLike) -> Iterator[IO[bytes]]:
         with translated("read", path):
             local = str(file)
             if in_bucket(file):
-                local = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "download")
-                _bucket(file).get_file(str(file), local)
+                local = str(stack.enter_context(temporary_folder()) / "download")
+                with filling_temporary_folder():
+                    _bucket(file).get_file(str(file), local)
             stream = stack.enter_context(open(local, "rb"))
         yield stream
 
@@ -182,7 +185,7 @@ def local_copy(path: epath.PathLike, version: str | None = None) -> pathlib.Path
         with filelock.FileLock(folder / ".lock"):
             if not copy.exists():
                 logger.info("Fetching %s.", path)
-                with _temporary(folder / ".partial") as partial:
+                with removed_afterwards(folder / ".partial") as partial:
                     _bucket(path).get_file(str(path), str(partial))
                     partial.replace(copy)
     return copy
@@ -194,15 +197,48 @@ def writing(path: epath.PathLike, text: bool = False) -> Iterator[IO[Any]]:
 
     A pipe or a device instead receives the content as it is written. Text is encoded as UTF-8 in any locale,
     and a file name in the text that is not UTF-8 keeps its bytes.
+
+    Only a failure to write is reported as one. Any other error in the block is passed on as it is.
+    """
+    check_names_a_file(path)
+    file = locate(path)
+    as_write_error = functools.partial(translated, "write", path)
+    with contextlib.ExitStack() as stack:
+        with as_write_error():
+            descriptor = stack.enter_context(_descriptor(file))
+        raw = _Output(descriptor, filling_temporary_folder if in_bucket(file) else as_write_error)
+        stream: IO[Any] = io.BufferedWriter(raw)
+        if text:
+            stream = io.TextIOWrapper(stream, "utf-8", errors="surrogateescape", newline="")
+        with stream:
+            yield stream
+        with as_write_error():
+            stack.close()
+
+
+@contextlib.contextmanager
+def writing_by_name(path: epath.PathLike) -> Iterator[pathlib.Path]:
+    """Is like `writing`, but yields a local path, for a library that opens its output itself.
+
+    For a bucket that path is in the temporary folder, and otherwise it is beside `path`.
     """
     file = locate(path)
-    how: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""} if text else {}
-    with (
-        translated("write", path),
-        _uploading(file) if in_bucket(file) else _descriptor(file) as descriptor,
-        open(descriptor, "w" if text else "wb", closefd=False, **how) as stream,
-    ):
-        yield stream
+    with translated("write", path), contextlib.ExitStack() as stack:
+        if in_bucket(file):
+            local = stack.enter_context(_uploading(file))
+            stack.enter_context(filling_temporary_folder())
+        else:
+            local = stack.enter_context(_replacing(pathlib.Path(os.path.realpath(file))))
+        yield local
+
+
+def check_names_a_file(path: epath.PathLike) -> None:
+    """Raises UserError if `path` is written as a folder's, as `sorted/` is. `locate` would drop the slash."""
+    if os.path.basename(path) in ("", os.curdir, os.pardir):
+        raise UserError(
+            f"{path} names a folder, but this output is one file. Give the file a name, as in "
+            f"{os.path.join(path, 'NAME')}."
+        )
 
 
 def write_bytes(path: epath.PathLike, content: bytes) -> None:
@@ -222,62 +258,60 @@ def standard_stream(path: epath.PathLike) -> int | None:
     return None
 
 
-@contextlib.contextmanager
-def _uploading(path: epath.Path) -> Iterator[int]:
-    """Yields the descriptor of a temporary file, and uploads the file if the block succeeds.
+class _Output(io.FileIO):
+    """A raw stream that makes each write within a context, which gives a failure its message."""
 
-    An upload is atomic, whereas gcsfs's streams commit what they have when an error closes them.
-    """
-    with tempfile.NamedTemporaryFile(delete=False) as local, _temporary(pathlib.Path(local.name)):
-        yield local.fileno()
-        _bucket(path).put_file(local.name, str(path))
+    def __init__(self, descriptor: int, reporting: Callable[[], contextlib.AbstractContextManager[None]]):
+        super().__init__(descriptor, "w", closefd=False)
+        self._reporting = reporting
+
+    def write(self, content: Any) -> int:
+        with self._reporting():
+            return super().write(content)
 
 
 @contextlib.contextmanager
 def _descriptor(path: epath.Path) -> Iterator[int]:
-    """Yields a descriptor for writing to a standard stream, a pipe or device, or a regular local file."""
-    if standard := standard_stream(path):
+    """Yields a descriptor for writing to a bucket, a standard stream, a pipe or device, or a local file."""
+    if in_bucket(path):
+        with _uploading(path) as local, open(local, "wb") as file:
+            yield file.fileno()
+    elif standard := standard_stream(path):
         yield standard
     elif (found := look_up(path)) and found[0] != stat.S_IFREG:
         with open(path, "wb") as device:
             yield device.fileno()
     else:
-        with _replacing(pathlib.Path(os.path.realpath(path))) as descriptor:
-            yield descriptor
+        with _replacing(pathlib.Path(os.path.realpath(path))) as partial, open(partial, "wb") as file:
+            yield file.fileno()
 
 
 @contextlib.contextmanager
-def _replacing(target: pathlib.Path) -> Iterator[int]:
-    """Yields the descriptor of a temporary file, and renames the file to `target` if the block succeeds."""
+def _uploading(path: epath.Path) -> Iterator[pathlib.Path]:
+    """Yields the path of a temporary file, and uploads the file if the block succeeds.
+
+    An upload is atomic, whereas gcsfs's streams commit what they have when an error closes them.
+    """
+    with temporary_folder() as folder:
+        yield folder / "upload"
+        _bucket(path).put_file(str(folder / "upload"), str(path))
+
+
+@contextlib.contextmanager
+def _replacing(target: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Yields the path of an empty temporary file, and renames the file to `target` if the block succeeds."""
     existed = target.exists()
     if existed and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "It is read-only")
     target.parent.mkdir(parents=True, exist_ok=True)
     mode = 0o600 if existed else 0o666
-    with _temporary(target.with_name(f".{uuid.uuid4().hex}.partial")) as partial:
+    with removed_afterwards(target.with_name(f".{uuid.uuid4().hex}.partial")) as partial:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield partial
             if existed:
                 _copy_permissions(target, partial)
-            yield file.fileno()
             os.fsync(file)  # Without this, a power cut can leave the new name on a file of zeros.
         partial.replace(target)
-
-
-@contextlib.contextmanager
-def _temporary(file: pathlib.Path) -> Iterator[pathlib.Path]:
-    _unfinished.add(file)
-    try:
-        yield file
-    finally:
-        file.unlink(missing_ok=True)
-        _unfinished.discard(file)
-
-
-def discard_unfinished() -> None:
-    """Removes this process's temporary files, before an exit that skips `finally`."""
-    for file in list(_unfinished):
-        with contextlib.suppress(OSError):
-            file.unlink()
 
 
 def _copy_permissions(old: pathlib.Path, new: pathlib.Path) -> None:
@@ -286,9 +320,11 @@ def _copy_permissions(old: pathlib.Path, new: pathlib.Path) -> None:
     Only root may change a file's owner, and some mounted disks have no permissions.
     """
     status = old.stat()
-    for owner in (-1, status.st_gid), (status.st_uid, -1):
+    if hasattr(os, "chown"):  # Windows lacks it.
         with contextlib.suppress(OSError):
-            os.chown(new, *owner)
+            os.chown(new, uid=-1, gid=status.st_gid)
+        with contextlib.suppress(OSError):
+            os.chown(new, uid=status.st_uid, gid=-1)
     with contextlib.suppress(OSError):
         shutil.copystat(old, new)  # This also copies the access control list.
         os.utime(new)

@@ -21,6 +21,7 @@ def check_replaceable(path: epath.PathLike | None, kind: str | None = None, star
     """
     if not path:
         return
+    files.check_names_a_file(path)
     file = files.locate(path)
     form, size = files.look_up(file) or (stat.S_IFREG, 0)
     if form == stat.S_IFDIR:

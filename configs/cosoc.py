@@ -58,7 +58,6 @@ def get_config(preset: str = "demo") -> Config:
     if preset == "finetune":
         config.pretrain = TrainConfig()
         finetune(config.train)
-        config.eval.methods += (
-            "crops:14+soc:beta=0.6",
-        )  # Chosen on the birds that docs/results.md trains on.
+        # These settings were chosen on the birds that docs/results.md trains on.
+        config.eval.methods += ("crops:14+soc:beta=0.6",)
     return config

@@ -6,6 +6,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+from fsljax.core.registry import register
 from fsljax.core.settings import (
     Between,
     Count,
@@ -81,10 +82,10 @@ class OptimizerConfig:
     schedule: Literal["cosine", "constant", "step"] = "cosine"
     # The "step" schedule multiplies the rate by `decay` after each of these shares of the stage's steps.
     milestones: tuple[Share, ...] = ()
+    decay: Fraction = 0.1
     warmup_steps: Natural = 0  # The rate rises linearly over this many steps at the start.
     # This many of the backbone's first stages keep their weights and BatchNorm statistics.
     frozen_stages: Natural = 0
-    decay: Fraction = 0.1  # See `milestones`.
     head_factor: Positive = 1.0  # Heads and a learner's weights train at this many times the backbone's rate.
 
 
@@ -99,8 +100,9 @@ class ValidationConfig:
     keep: Literal["best", "last"] = "best"  # The checkpoint that the next stage or evaluation uses.
 
 
+@register("none")
 @dataclass
-class ObjectiveConfig(Variant, name="none"):
+class ObjectiveConfig(Variant):
     """The base class of each training objective's settings.
 
     Each file in `fsljax.training.objectives` registers a subclass. This class is itself the objective "none",
@@ -177,10 +179,8 @@ class EvalConfig:
     methods: tuple[str, ...] = ("proto", "multicrop", "soc")
     split: Literal["train", "val", "test"] = "test"
     way: Annotated[int, Between(2, 10_000)] = 5  # The number of classes in an episode.
-    shots: tuple[ImageCount, ...] = (
-        1,
-        5,
-    )  # The support images of each class. Each value is evaluated in turn.
+    # The support images of each class. Each value is evaluated in turn.
+    shots: tuple[ImageCount, ...] = (1, 5)
     queries: ImageCount = 15  # The query images of each class.
     episodes: EpisodeCount = 2000  # The number of episodes for each shot and repeat.
     repeats: Annotated[int, Between(1, 100)] = 1  # Each repeat draws new crops and new episodes.

@@ -11,7 +11,7 @@ import fsljax.training.objectives  # A config may name any of them.
 from fsljax.config import Config
 from fsljax.core import settings
 from fsljax.core.errors import UserError
-from fsljax.core.registry import load_plugin
+from fsljax.core.plugins import load_plugin
 from fsljax.core.user_code import mistakes_in
 
 

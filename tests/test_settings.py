@@ -8,6 +8,7 @@ from fsljax.core import settings
 from fsljax.core.errors import UserError
 from fsljax.pipeline.checks import check_config
 from fsljax.presets import PRESETS
+from fsljax.runs import differences
 
 
 @pytest.mark.parametrize("name", shipped())
@@ -59,6 +60,17 @@ def test_naming_the_objective_that_is_set_keeps_its_values():
         ).train.objective.way
         == 4
     )
+
+
+def test_a_group_of_settings_is_matched_by_its_whole_name():
+    flat = dict.fromkeys(["eval.way", "evaluator", "data.path", "data.path_column"], 1)
+    assert list(settings.without(flat, ["eval", "data.path"])) == ["evaluator", "data.path_column"]
+
+
+def test_initial_weights_may_move_between_resumes_but_not_come_or_go():
+    assert not differences(Config(init="here"), Config(init="there"))
+    assert "init is ''" in differences(Config(), Config(init="there"))
+    assert "init is 'here'" in differences(Config(init="here"), Config())
 
 
 def test_a_get_config_without_a_default_gets_the_demo(tmp_path):

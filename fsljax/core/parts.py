@@ -4,16 +4,15 @@ import copy
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
 
 import jax
 
-from fsljax.core.errors import UserError, check_choice
 from fsljax.core.registry import Registry
-from fsljax.core.settings import convert
+from fsljax.core.settings import build, field_types
 
-T = TypeVar("T")
+_Static = tuple[tuple[str, object], ...]  # The names and values of the settings that are not traced.
 
 
 @typing.dataclass_transform(frozen_default=True)
@@ -37,32 +36,24 @@ class Part:
         jax.tree_util.register_pytree_node(cls, _flatten, functools.partial(_unflatten, cls))
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Self:
+    def of(cls, values: Mapping[str, object]) -> Self:
         """Builds a part from settings as the user typed them or a file stored them, checking each value."""
-        hints = _hints(cls)
-        values = {**cls.defaults(), **values}
-        for name in values:
-            if not hints:
-                raise UserError(f"{cls.name} has no settings, but was given {values[name]!r}.")
-            check_choice(f"setting of {cls.name}", name, hints)
-        if missing := [name for name in hints if name not in values]:
-            raise UserError(f"{cls.name} needs a value for {missing[0]}, as in {cls.name}:{missing[0]}=1.")
-        return cls(**{name: convert(f"{cls.name}'s {name}", values[name], hints[name]) for name in hints})
+        return build(cls, {**cls.defaults(), **values}, prefix=f"{cls.name}:")
 
     @classmethod
     def setting_names(cls) -> list[str]:
-        return list(_hints(cls))
+        return list(field_types(cls))
 
     @classmethod
     def is_text(cls, setting: str) -> bool:
         """Returns whether a setting is annotated as `str`."""
-        return _hints(cls).get(setting) is str
+        return field_types(cls).get(setting) is str
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        return {name: getattr(cls, name) for name in _hints(cls) if hasattr(cls, name)}
+        return {name: getattr(cls, name) for name in field_types(cls) if hasattr(cls, name)}
 
-    def replace(self, **values: Any) -> Self:
+    def replace(self, **values: object) -> Self:
         """Returns a copy with these attributes changed. The new values are not checked."""
         changed = copy.copy(self)
         vars(changed).update(values)
@@ -70,35 +61,24 @@ class Part:
 
     def describe(self) -> dict[str, Any]:
         """Returns the part's name and settings, as results and saved classifiers store them."""
-        return {"name": self.name, **{name: getattr(self, name) for name in _hints(type(self))}}
+        return {"name": self.name, **{name: getattr(self, name) for name in field_types(type(self))}}
 
 
-def _cached_per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    # With `functools.cache`'s own signature, mypy rejects a dataclass type as unhashable.
-    return functools.cache(function)
-
-
-@_cached_per_class
-def _hints(cls: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
-
-
-@_cached_per_class
-def _traced(cls: Any) -> tuple[str, ...]:
+@functools.cache
+def _traced(cls: type) -> tuple[str, ...]:
     """Returns the names of the pytree's leaves: the float settings, then every base class's `traced`."""
     plain = typing.get_type_hints(cls)
     inherited = [name for base in cls.__mro__ for name in vars(base).get("traced", ())]
-    return tuple(dict.fromkeys([*(name for name in _hints(cls) if plain[name] is float), *inherited]))
+    return tuple(dict.fromkeys([*(name for name in field_types(cls) if plain[name] is float), *inherited]))
 
 
-def _flatten(part: Part) -> tuple[list[Any], tuple[Any, ...]]:
+def _flatten(part: Part) -> tuple[list[object], _Static]:
     traced = _traced(type(part))
-    static = tuple((name, getattr(part, name)) for name in _hints(type(part)) if name not in traced)
+    static = tuple((name, getattr(part, name)) for name in field_types(type(part)) if name not in traced)
     return [getattr(part, name) for name in traced], static
 
 
-def _unflatten(cls: type[Part], static: tuple[Any, ...], values: Any) -> Part:
+def _unflatten(cls: type[Part], static: _Static, values: Iterable[object]) -> Part:
     part = object.__new__(cls)
     vars(part).update([*static, *zip(_traced(cls), values, strict=True)])
     return part

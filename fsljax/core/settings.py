@@ -3,14 +3,17 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 import types
 import typing
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar
 
 from fsljax.core.errors import UserError, check_choice
-from fsljax.core.registry import Registry, load_entry_points
+from fsljax.core.plugins import load_entry_points
+from fsljax.core.registry import Registry
 
 T = TypeVar("T")
 
@@ -49,18 +52,36 @@ class Suggested(str):
 class Variant:
     """A group of settings with named alternatives, such as the objectives.
 
-    Each direct subclass gets a registry, `kinds`. `@register("x")` or `class X(Base, name="x")` adds an
-    alternative to the registry.
+    Each direct subclass gets a registry, `kinds`. `@register("x")` adds an alternative to it.
     """
 
     kinds: ClassVar[Registry[type]]
     name: ClassVar[str]
 
-    def __init_subclass__(cls, name: str = ""):
+    def __init_subclass__(cls) -> None:
         if Variant in cls.__bases__:
             cls.kinds = Registry(cls.__name__.removesuffix("Config").lower())
-        if name:
-            cls.kinds[name], cls.name = cls, name
+
+
+def build(cls: type[T], values: Mapping[str, object], prefix: str) -> T:
+    """Builds the dataclass `cls` from values that may still be text, checking each name, type and range.
+
+    Configs and the parts of a method are all built here. `prefix` precedes a setting's name in messages.
+    """
+    hints, owner = field_types(cls), prefix.rstrip(".:") or cls.__name__
+    for name, value in values.items():
+        if not hints:
+            raise UserError(f"{owner} has no settings, but was given {value!r}.")
+        check_choice(f"setting of {owner}", name, hints)
+    for field in dataclasses.fields(typing.cast(Any, cls)):
+        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise UserError(f"{prefix}{field.name} needs a value, or a default in {cls.__name__}.")
+    return cls(**{name: convert(prefix + name, value, hints[name]) for name, value in values.items()})
+
+
+def field_types(cls: type) -> Mapping[str, Any]:
+    """Returns the annotation of each of a dataclass's fields, by name and in order."""
+    return _field_types(cls)
 
 
 def to_dict(settings: Any) -> dict[str, Any]:
@@ -82,7 +103,7 @@ def from_dict(cls: type[T], values: dict[str, Any], prefix: str = "") -> T:
         kind = convert(prefix + "name", values.pop("name", None), str)
         load_entry_points()
         cls = typing.cast(Any, cls.kinds.get(kind) or _placeholder_class(cls, kind, values))
-    return _build(cls, values, prefix)
+    return build(cls, values, prefix)
 
 
 def checked(settings: T, prefix: str = "") -> T:
@@ -90,10 +111,10 @@ def checked(settings: T, prefix: str = "") -> T:
     cls = type(settings)
     if issubclass(cls, Variant) and "name" not in vars(cls):  # It would be stored as its parent.
         raise UserError(f'{cls.__name__} has no name. Put @fsljax.register("its-name") above the class.')
-    return _build(cls, {name: getattr(settings, name) for name in _hints(cls)}, prefix)
+    return build(cls, {name: getattr(settings, name) for name in field_types(cls)}, prefix)
 
 
-def override(settings: Any, path: str, text: str) -> None:
+def override(settings: object, path: str, text: str) -> None:
     """Sets the field at a dotted path from text, as typed on a command line."""
     root, prefix = settings, ""
     *parents, name = path.split(".")
@@ -102,10 +123,10 @@ def override(settings: Any, path: str, text: str) -> None:
             raise UserError(f"Unknown setting {path!r}: {prefix[:-1]} has no parts.")
         if isinstance(settings, Variant) and step == "name":
             return override(root, prefix[:-1], text)
-        check_choice("setting", prefix + step, [prefix + known for known in _hints(type(settings))])
+        check_choice("setting", prefix + step, [prefix + known for known in field_types(type(settings))])
         holder, settings, prefix = settings, getattr(settings, step), f"{prefix}{step}."
     if not (isinstance(settings, Variant) and settings.name == text):  # The same kind keeps its values.
-        setattr(holder, name, convert(path, text, _hints(type(holder))[name]))
+        setattr(holder, name, convert(path, text, field_types(type(holder))[name]))
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -116,15 +137,21 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def convert(name: str, value: Any, hint: Any) -> Any:
+def without(flat: Mapping[str, T], paths: Collection[str]) -> dict[str, T]:
+    """Returns flattened settings without those at or below `paths`. "eval" covers "eval.way", not "evals"."""
+    groups = tuple(f"{path}." for path in paths)
+    return {name: value for name, value in flat.items() if not f"{name}.".startswith(groups)}
+
+
+def convert(name: str, value: object, hint: Any) -> Any:
     """Converts `value`, which may still be text, to the type `hint`. Errors call the setting `name`."""
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin is Annotated:
-        value = convert(name, value, arguments[0])
+        converted = convert(name, value, arguments[0])
         for rule in arguments[1:]:
-            if isinstance(rule, Between) and value is not None:
-                rule.check(name, value)
-        return value
+            if isinstance(rule, Between) and converted is not None:
+                rule.check(name, converted)
+        return converted
     if origin is Literal:
         choices = {str(choice): choice for choice in arguments}
         check_choice(name, str(value), choices)
@@ -135,11 +162,11 @@ def convert(name: str, value: Any, hint: Any) -> Any:
         return origin(_convert_items(name, value, arguments if origin is tuple else (*arguments[:1], ...)))
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         if isinstance(value, str) and issubclass(hint, Variant):
-            return _build(hint.kinds.find(value), {}, name + ".")
+            return build(hint.kinds.find(value), {}, name + ".")
         if isinstance(value, hint):
             return checked(value, name + ".")
         if not isinstance(value, dict):
-            raise UserError(f"{name} is a group. Set one of its parts: {', '.join(_hints(hint))}.")
+            raise UserError(f"{name} is a group. Set one of its parts: {', '.join(field_types(hint))}.")
         return from_dict(hint, value, name + ".")
     if hint in _TYPE_DESCRIPTIONS:
         return _convert_scalar(name, value, hint)
@@ -148,20 +175,10 @@ def convert(name: str, value: Any, hint: Any) -> Any:
     raise UserError(f"{name} is a {hint}. A setting must be a number, bool, str, None or tuple of those.")
 
 
-def _build(cls: type[T], values: dict[str, Any], prefix: str) -> T:
-    hints = _hints(cls)
-    for name in values:
-        check_choice("setting", prefix + name, [prefix + known for known in hints])
-    for field in dataclasses.fields(typing.cast(Any, cls)):
-        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
-            raise UserError(f"{prefix}{field.name} has no value. Give it a default in {cls.__name__}.")
-    return cls(**{name: convert(prefix + name, value, hints[name]) for name, value in values.items()})
-
-
 def _placeholder_class(base: type[Variant], kind: str, values: dict[str, Any]) -> type:
     """Returns a dataclass that holds the values of an unloaded variant, and whose methods all raise."""
 
-    def refuse(*arguments: Any) -> NoReturn:
+    def refuse(*arguments: object) -> NoReturn:
         raise UserError(f"The {base.kinds.kind} {kind!r} is not loaded. Give its file with --plugin.")
 
     methods = {name: refuse for name, member in vars(base).items() if callable(member) and name[0] != "_"}
@@ -172,7 +189,7 @@ def _placeholder_class(base: type[Variant], kind: str, values: dict[str, Any]) -
         raise UserError(f"The settings of the {base.kinds.kind} {kind!r} are damaged: {error}.") from error
 
 
-def _convert_union(name: str, value: Any, hints: tuple[Any, ...]) -> Any:
+def _convert_union(name: str, value: object, hints: tuple[Any, ...]) -> Any:
     """Converts `value` to the first of `hints` that accepts it. `str` accepts any text, so it comes last."""
     if types.NoneType in hints and (value is None or str(value).strip().lower() == "none"):
         return None
@@ -183,7 +200,7 @@ def _convert_union(name: str, value: Any, hints: tuple[Any, ...]) -> Any:
     return convert(name, value, last)
 
 
-def _convert_items(name: str, value: Any, hints: tuple[Any, ...]) -> list[Any]:
+def _convert_items(name: str, value: object, hints: tuple[Any, ...]) -> list[Any]:
     if isinstance(value, str):
         value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
     items = value if isinstance(value, list | tuple) else [value]
@@ -196,7 +213,7 @@ def _convert_items(name: str, value: Any, hints: tuple[Any, ...]) -> list[Any]:
     return [convert(name, item, hint) for item, hint in zip(items, hints, strict=True)]
 
 
-def _convert_scalar(name: str, value: Any, kind: type) -> Any:
+def _convert_scalar(name: str, value: object, kind: type) -> Any:
     parsed: Any = value
     if isinstance(value, str) and kind is not str:
         try:
@@ -213,6 +230,7 @@ def _convert_scalar(name: str, value: Any, kind: type) -> Any:
     raise UserError(f"{name} must be {_TYPE_DESCRIPTIONS[kind]}, not {value!r}.")
 
 
-def _hints(cls: Any) -> dict[str, Any]:
+@functools.cache  # This is wrapped because mypy takes a mutable dataclass's type to be unhashable.
+def _field_types(cls: type) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}

@@ -10,17 +10,16 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
-from typing import Any
 
 from fsljax.core.errors import UserError
 
 
-def is_ours(part: Any) -> bool:
+def is_ours(part: object) -> bool:
     """Returns whether `part` is defined in fsljax rather than in a user's code."""
     return getattr(part, "__module__", "").startswith("fsljax.")
 
 
-def hash_code(part: Any) -> str:
+def hash_code(part: object) -> str:
     """Hashes the file that defines `part` and the user's files that it imports, ignoring comments."""
     module = sys.modules.get(getattr(part, "__module__", ""))
     file = Path(getattr(module, "__file__", None) or "")

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _OUTPUTS = ("pretrain", "cos", "train", "results.json", "metrics.jsonl", "bank.npz", "cache", "tensorboard")
-# These may differ when a run is resumed. The data is recognised by its fingerprint, not by its path.
-_MAY_DIFFER = ("eval.", "runtime.", "data.path", "init")
+# These settings and groups may change when a run is resumed. Data is recognised by its fingerprint, not by
+# its path.
+MAY_CHANGE = ("eval", "runtime", "data.path")
 
 
 class Run:
@@ -145,15 +146,20 @@ class Run:
         yield from (self.folder / f"results-{number}.json" for number in itertools.count(2))
 
 
+def fixed_settings(config: Config) -> dict[str, Any]:
+    """Returns the settings that decide what a run trains, by dotted name: all but those in `MAY_CHANGE`."""
+    return settings.without(settings.flatten(settings.to_dict(config)), MAY_CHANGE)
+
+
 def differences(stored: Config, asked: Config) -> str:
     """Describes the settings in which two configs differ, or returns "" if `asked` may resume `stored`."""
-    if stored.init and asked.init:  # The initial weights determine the rest of the backbone's settings.
+    if stored.init and asked.init:
+        # Initial weights may move, because checkpoints record their fingerprint. They determine the rest of
+        # the backbone's settings.
         backbone = dataclasses.replace(stored.backbone, **asked.backbone.adjustments())
-        asked = dataclasses.replace(asked, backbone=backbone)
-    old, new = (settings.flatten(settings.to_dict(config)) for config in (stored, asked))
-    names = [
-        name for name in old | new if old.get(name) != new.get(name) and not name.startswith(_MAY_DIFFER)
-    ]
+        asked = dataclasses.replace(asked, backbone=backbone, init=stored.init)
+    old, new = fixed_settings(stored), fixed_settings(asked)
+    names = [name for name in old | new if old.get(name) != new.get(name)]
     changes = [f"{name} is {old.get(name)!r} there and {new.get(name)!r} here" for name in names[:3]]
     if len(names) > 3:
         changes.append(f"and {len(names) - 3} more")

@@ -7,9 +7,10 @@ import typing
 import cloudpickle
 import pytest
 
-from fsljax.core import registry
+from fsljax.core import plugins
 from fsljax.core.errors import UserError
-from fsljax.core.registry import Registry, code_fingerprint, load_plugin, register
+from fsljax.core.plugins import load_plugin
+from fsljax.core.registry import Registry, code_fingerprint, register
 
 PART = """
 from __future__ import annotations
@@ -109,7 +110,7 @@ def test_an_entry_point_may_look_parts_up_and_a_broken_one_is_skipped(tmp_path, 
     sys.path.append(str(tmp_path))
     entries = [importlib.metadata.EntryPoint("x", name, "") for name in ("not_there", "installed:found")]
     monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: entries)
-    monkeypatch.setattr(registry, "_entry_points_begun", False)
-    registry.load_entry_points()
+    monkeypatch.setattr(plugins, "_entry_points_begun", False)
+    plugins.load_entry_points()
     assert sys.modules["installed"].found == 1
     assert caplog.text.count("not_there") == 2

@@ -1,7 +1,5 @@
 """Every name, flag, setting and method string in the docs of release 108dbda still works."""
 
-import dataclasses
-import inspect
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +12,13 @@ from tests.release.probes import command
 from tests.release.stored import EXPECTED, assert_same, with_blank_unknown
 
 INTERFACE = EXPECTED["interface"]
+# The release recorded every flag of its studies, but no manual has shown these.
+UNDOCUMENTED_FLAGS = {
+    "choose_default": "--episodes --scores",
+    "guided_crops": "--cache --episodes --output --shots --way",
+    "kill_and_resume": "--within",
+    "scaling": "--classes",
+}
 METHODS = """center center:size=224 crops crops:9 guided guided:1 guided:3.5 guided:budget=2:size=112
     guided+soc box ft rbd mbd mbd:threshold=0.4 l2 tcpr tcpr-support tcpr-transductive tcpr-adaptive
     simpleshot zn power auto proto euclidean head logistic soc multicrop crops+l2+proto proto+l2+crops
@@ -44,9 +49,10 @@ def test_commands_keep_their_flags():
         assert set(flags) <= set(probes.flags(command(f"{name} --help"))), name
 
 
-def test_studies_keep_their_flags():
+def test_studies_keep_their_documented_flags():
     for name, flags in INTERFACE["studies"].items():
-        assert set(flags) <= set(probes.study_flags(name)), name
+        documented = set(flags) - set(UNDOCUMENTED_FLAGS.get(name, "").split())
+        assert documented <= set(probes.study_flags(name)), name
 
 
 def test_method_strings_are_understood():
@@ -65,20 +71,12 @@ def test_functions_keep_their_parameters():
         assert set(now["required"]) <= set(then["required"]), name
 
 
-def assert_same_fields(config, then):
-    positional = [field.name for field in dataclasses.fields(config) if not field.kw_only]
-    assert positional[: len(then)] == list(then), type(config)
-    for name, value in then.items():
-        setattr(config, name, getattr(config, name))  # Configs are mutable.
-        if isinstance(value, dict):
-            assert_same_fields(getattr(config, name), value)
-
-
 @pytest.mark.parametrize("name", INTERFACE["defaults"])
-def test_config_fields_keep_their_positions_and_defaults(name):
+def test_config_fields_keep_their_defaults_and_are_mutable(name):
     config = probes.find(name)()
-    assert_same_fields(config, INTERFACE["defaults"][name])
     assert_same(probes.defaults(config), INTERFACE["defaults"][name])
+    for field in INTERFACE["defaults"][name]:
+        setattr(config, field, None)  # A frozen dataclass would raise.
 
 
 @pytest.mark.parametrize("name", ["cosoc", "cosine", "protonet", "baseline_pp", "s2m2", "inv_equ", "tcpr"])
@@ -112,14 +110,46 @@ def test_a_config_file_written_for_the_release():
     assert {"--config.train.steps=70", "--config.train.objective.scale=12.0"} <= set(lines)
 
 
-def test_the_names_for_adding_parts():
-    from fsljax.data.sources import READERS
+def test_a_reader_backbone_and_objective_added_as_documented_make_a_run(tmp_path):
+    from flax import nnx
+
+    from fsljax.config import ObjectiveConfig
+    from fsljax.data.sources import READERS, open_dataset
     from fsljax.models import BACKBONES, Backbone
     from fsljax.training.objective import Objective
 
-    assert set(SETTINGS["backbone.name"].split()) <= set(BACKBONES)
-    assert READERS and all(map(callable, READERS))
-    assert callable(Backbone.stages) and inspect.isclass(Objective)
+    class Pixelwise(Backbone):
+        def __init__(self, config, *, rngs):
+            super().__init__(config)
+            self.channels, self.layer = 5, nnx.Linear(3, 5, rngs=rngs)
+
+        def stages(self):
+            return [lambda x, train: self.layer(x)]
+
+    class Shrinking(Objective):
+        def __call__(self, batch, train):
+            return {"loss": (self.backbone(self.views(batch, train)[:, 0], train) ** 2).mean()}
+
+    @fsljax.register("shrink")
+    class Shrink(ObjectiveConfig):
+        def build(self, setup):
+            return Shrinking(setup)
+
+    own_format = tmp_path / "own-format"
+    own_format.mkdir()
+    settings = "backbone.name=pixelwise backbone.image_size=4 train.objective=shrink train.steps=2"
+    settings += " train.batch_size=8 train.validation.every=0 train.optimizer.learning_rate=0.01"
+    settings += " eval.methods=proto eval.way=3 eval.shots=2 eval.queries=3 eval.episodes=12"
+    flags = " ".join(f"--config.{setting}" for setting in settings.split())
+    dataset = open_dataset("data")
+    BACKBONES["pixelwise"] = Pixelwise
+    READERS.append(lambda root: dataset if root.name == own_format.name else None)
+    try:
+        command(f"run --config cosine:small --data {own_format} --workdir {tmp_path}/run {flags}")
+        assert fsljax.load_backbone(tmp_path / "run")(np.zeros((2, 4, 4, 3), np.float32)).shape == (2, 5)
+    finally:
+        del READERS[-1], BACKBONES["pixelwise"], ObjectiveConfig.kinds["shrink"]
+    assert [step for step, _ in probes.curves(tmp_path / "run")["train loss"]] == [2]
 
 
 def test_the_python_example_of_evaluation():

@@ -8,14 +8,13 @@ from fsljax.config import ObjectiveConfig
 from fsljax.core import storage
 
 CONFIG = """
-from dataclasses import dataclass
-
+import fsljax
 from fsljax.config import Config, EvalConfig
 from fsljax.training.objectives.cosine import Cosine
 
 
-@dataclass
-class Homemade(Cosine, name="homemade"):
+@fsljax.register("homemade")
+class Homemade(Cosine):
     margins: tuple[float, ...] = (0.25, 0.5)
 
 

@@ -116,7 +116,7 @@ def test_our_names_are_kept_and_an_unnamed_objective_is_not_taken_for_its_parent
     with pytest.raises(UserError, match="its own backbone named 'conv4'"):
         BACKBONES["conv4"] = type("Mine", (Backbone,), {})
     with pytest.raises(UserError, match="its own objective named 'cosine'"):
-        type("Mine", (ObjectiveConfig,), {}, name="cosine")
+        fsljax.register("cosine")(type("Mine", (ObjectiveConfig,), {}))
     config = Config()
     config.train.objective = type("Mine", (ObjectiveConfig,), {})()
     with pytest.raises(UserError, match="Mine has no name"):

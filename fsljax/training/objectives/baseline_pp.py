@@ -4,14 +4,16 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from fsljax.config import ObjectiveConfig
+from fsljax.core.registry import register
 from fsljax.core.settings import Between, Weight
 from fsljax.models.heads import CosineHead
 from fsljax.training.objective import Objective, Setup
 from fsljax.training.objectives.cosine import Classification
 
 
+@register("baseline++")
 @dataclass
-class BaselinePlusPlus(ObjectiveConfig, name="baseline++"):
+class BaselinePlusPlus(ObjectiveConfig):
     # The authors' head has at least this many outputs, however few classes there are.
     min_outputs: Annotated[int, Between(0, 2**20)] = 200
     scale: Weight = 0.0  # 0 selects the authors' rule: a scale of 2 up to 200 outputs, and 10 beyond.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fsljax.config import ObjectiveConfig
+from fsljax.core.registry import register
 from fsljax.core.settings import Positive
 from fsljax.data.batches import Batch
 from fsljax.models.heads import CosineHead
@@ -10,8 +11,9 @@ from fsljax.models.layers import Linear, TrainContext
 from fsljax.training.objective import Metrics, Objective, Setup, classification
 
 
+@register("cosine")
 @dataclass
-class Cosine(ObjectiveConfig, name="cosine"):
+class Cosine(ObjectiveConfig):
     scale: Positive = 10.0  # The initial scale of the logits.
     fixed: bool = False  # Keeps that scale, and learns no gains: the logits are scale · cosine.
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fsljax.config import ObjectiveConfig, TrainConfig
 from fsljax.core.errors import UserError
+from fsljax.core.registry import register
 from fsljax.core.settings import Between, Count
 from fsljax.data.batches import Batch
 from fsljax.learners import deepemd
@@ -13,8 +14,9 @@ from fsljax.training.episodic import EpisodicConfig, episode_classification
 from fsljax.training.objective import Metrics, Objective, Setup
 
 
+@register("deepemd")
 @dataclass
-class DeepEmd(EpisodicConfig, name="deepemd"):
+class DeepEmd(EpisodicConfig):
     shot: Count = 1
     queries: Count = 7
     crops: Annotated[int, Between(1, 100)] = 9

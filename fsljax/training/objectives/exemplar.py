@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from fsljax.config import ObjectiveConfig, TrainConfig
 from fsljax.core.errors import UserError
+from fsljax.core.registry import register
 from fsljax.core.settings import Between, Count, Positive, Share
 from fsljax.data.batches import Batch
 from fsljax.methods.sphere import normalize
@@ -19,8 +20,9 @@ from fsljax.models.layers import TrainContext, normal
 from fsljax.training.objective import Metrics, Objective, Setup, classification
 
 
+@register("exemplar")
 @dataclasses.dataclass
-class Exemplar(ObjectiveConfig, name="exemplar"):
+class Exemplar(ObjectiveConfig):
     mask_same_class: bool = True  # Without it, this is plain MoCo.
     queue: Annotated[int, Between(1, 2**22)] = 65_536  # The number of past keys that are kept as negatives.
     dim: Width = 128  # The output width of the projection head.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from fsljax.core.registry import register
 from fsljax.core.settings import Count, Positive, Weight
 from fsljax.data.batches import Batch
 from fsljax.learners import Resources, feat
@@ -16,8 +17,9 @@ from fsljax.training.episodic import EpisodicConfig, episode_classification
 from fsljax.training.objective import Metrics, Objective, Setup
 
 
+@register("feat")
 @dataclass
-class Feat(EpisodicConfig, name="feat"):
+class Feat(EpisodicConfig):
     shot: Count = 1
     weight: Weight = 0.01  # The weight of the contrastive loss. At five shots the authors use 0.1.
     temperature: Positive = 64.0  # The temperature of the contrastive loss. At five shots the authors use 32.

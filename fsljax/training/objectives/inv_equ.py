@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from fsljax.config import AugmentConfig, ObjectiveConfig, TrainConfig
 from fsljax.core.errors import UserError
+from fsljax.core.registry import register
 from fsljax.core.settings import Between, Positive, Share, Weight
 from fsljax.data.augment import augment, quarter_turns
 from fsljax.data.batches import Batch
@@ -24,8 +25,9 @@ from fsljax.training.objective import Metrics, Objective, Setup, classification,
 TRANSFORMS = 16
 
 
+@register("inv-equ")
 @dataclasses.dataclass
-class InvEqu(ObjectiveConfig, name="inv-equ"):
+class InvEqu(ObjectiveConfig):
     distil: bool = False  # Trains a fresh student, with the earlier stage's network as its teacher.
     weight: Weight = 1.0  # The weight of the equivariance and invariance losses.
     dim: Width = 64  # The output width of the invariance head.

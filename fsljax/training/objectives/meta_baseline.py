@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from flax import nnx
 
+from fsljax.core.registry import register
 from fsljax.core.settings import Count, Positive
 from fsljax.data.batches import Batch
 from fsljax.learners import meta_baseline
@@ -13,8 +14,9 @@ from fsljax.training.episodic import EpisodicConfig, episode_classification
 from fsljax.training.objective import Metrics, Objective, Setup
 
 
+@register("meta-baseline")
 @dataclass
-class MetaBaseline(EpisodicConfig, name="meta-baseline"):
+class MetaBaseline(EpisodicConfig):
     shot: Count = 1
     scale: Positive = 10.0  # The initial value of the learnt scale.
 

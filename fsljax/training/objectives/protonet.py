@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from fsljax.core.registry import register
 from fsljax.core.settings import Positive
 from fsljax.data.batches import Batch
 from fsljax.methods.prototypes import prototype_scores
@@ -14,8 +15,9 @@ from fsljax.training.episodic import EpisodicConfig, episode_classification
 from fsljax.training.objective import Metrics, Objective, Setup
 
 
+@register("protonet")
 @dataclass
-class ProtoNet(EpisodicConfig, name="protonet"):
+class ProtoNet(EpisodicConfig):
     scale: Positive = 10.0  # The initial value of the learnt scale.
 
     def build(self, setup: Setup) -> Objective:

@@ -6,6 +6,7 @@ from flax import nnx
 
 from fsljax.config import ObjectiveConfig, TrainConfig
 from fsljax.core.errors import UserError
+from fsljax.core.registry import register
 from fsljax.core.settings import Positive, Share
 from fsljax.data.batches import Batch
 from fsljax.models.layers import Linear, TrainContext
@@ -14,8 +15,9 @@ from fsljax.training.objectives.cosine import Classification
 from fsljax.training.objectives.linear import LinearBaseline
 
 
+@register("rfs")
 @dataclass
-class Rfs(ObjectiveConfig, name="rfs"):
+class Rfs(ObjectiveConfig):
     share: Share = 0.5  # The weight of the distillation loss. The labels' cross-entropy gets the rest.
     temperature: Positive = 4.0
     fresh: bool = True  # Whether the student starts from random weights, or else from its teacher's.

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from fsljax.core.registry import register
 from fsljax.core.settings import Positive
 from fsljax.data.augment import quarter_turns
 from fsljax.data.batches import Batch
@@ -15,8 +16,9 @@ from fsljax.training.objective import Metrics, Objective, Setup, classification,
 from fsljax.training.objectives.baseline_pp import BaselinePlusPlus
 
 
+@register("s2m2")
 @dataclasses.dataclass
-class S2M2(BaselinePlusPlus, name="s2m2"):
+class S2M2(BaselinePlusPlus):
     mixup: bool = True  # Off in the first phase. The second phase keeps the first phase's class head.
     alpha: Positive = 2.0  # λ is drawn from Beta(α, α).
 

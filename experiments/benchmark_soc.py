@@ -30,7 +30,7 @@ def synthetic_features() -> Features:
     vectors = rng.standard_normal((CLASSES, CLASS_SIZE, CROPS, DIM), np.float32)
     vectors += 0.2 * rng.standard_normal((CLASSES, 1, 1, DIM), np.float32)
     labels = np.arange(CLASSES).repeat(CLASS_SIZE)
-    return Features(vectors.reshape(-1, CROPS, DIM), labels, [str(label) for label in range(CLASSES)])
+    return Features.of(vectors.reshape(-1, CROPS, DIM), labels, [str(label) for label in range(CLASSES)])
 
 
 def torch_soc(support: torch.Tensor, query: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,7 @@ def synthetic_features(images: int, seed: int) -> np.ndarray:
 
 def labelled(vectors: np.ndarray) -> Features:
     labels = np.arange(len(vectors)) // CLASS_SIZE
-    return Features(vectors[:, None], labels, [str(label) for label in range(labels[-1] + 1)])
+    return Features.of(vectors[:, None], labels, [str(label) for label in range(labels[-1] + 1)])
 
 
 def draw(novel: Features, count: int, shot: int) -> Episodes:

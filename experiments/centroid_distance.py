@@ -51,7 +51,7 @@ def main(argv: Argv = None) -> None:
         indices.append(rows[sampler.draw(rng, each)].astype(np.int32))
         centroid = np.asarray(mean_centroid(np.stack([unit[novel.labels == c].mean(0) for c in pair])))
         distances.append(np.linalg.norm(unit[indices[-1][..., 0]] - centroid, axis=-1).mean(1))
-    episodes, distance = Episodes(np.concatenate(indices), 1), np.stack(distances)
+    episodes, distance = Episodes.of(np.concatenate(indices), 1), np.stack(distances)
     before, after = (
         accuracies(evaluate(parse_method(method), novel, episodes, bank), episodes).reshape(pairs, each)
         for method in ("proto", "tcpr+proto")

@@ -49,7 +49,7 @@ def embedded(images: ImageSet, source: str, size: int, method: str, cache: Path)
         start = time.process_time()
         vectors = views(embed, images, None).views
         cost = {"milliseconds": 1000 * (time.process_time() - start) / len(images)}
-        save_features(Features(vectors, images.labels, images.classes, origin=cost), file)
+        save_features(Features.of(vectors, images.labels, images.classes, origin=cost), file)
     return load_features(file)
 
 

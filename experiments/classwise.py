@@ -12,7 +12,6 @@ from experiments.common.study import Argv, Study, flags, launch
 from experiments.common.variants import exemplar, trained_on
 from fsljax.data import crops
 from fsljax.evaluation.compare import Outcome
-from fsljax.features.extract import Extractor
 
 
 def class_accuracies(outcome: Outcome, labels: np.ndarray) -> Float[np.ndarray, " classes"]:
@@ -28,7 +27,7 @@ def main(argv: Argv = None) -> None:
     study = Study("classwise", flags(__doc__), argv)
 
     def by_class(backbone: Path) -> Float[np.ndarray, "2 classes"]:
-        source = study.target(backbone, ["box"]).source
+        source = study.images(backbone, ["box"]).source
         outcomes = study.outcomes(source, ["center", "box"], shots=(max(study.protocol.shots),))
         return np.stack([class_accuracies(outcome, source.labels) for outcome in outcomes])
 
@@ -39,8 +38,7 @@ def main(argv: Argv = None) -> None:
         "foreground training → foreground": (on_foreground - on_original)[1],
         "Exemplar → foreground": (by_class(exemplar(study)) - on_original)[1],
     }
-    source = study.target(run, ["box"]).source
-    assert isinstance(source, Extractor)
+    source = study.images(run, ["box"]).source
     areas = crops.area(np.asarray(source.images.boxes))
     share = np.array([np.nanmean(areas[source.labels == label]) for label in range(len(source.classes))])
 

@@ -13,7 +13,6 @@ from experiments.common.study import Argv, Scores, Study, flags, launch
 from experiments.common.variants import UNTRAINED, trained_on, untrained
 from experiments.saliency import within
 from fsljax.core import storage
-from fsljax.features.extract import Extractor
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 
 
@@ -61,13 +60,12 @@ def main(argv: Argv = None) -> None:
     scores: Scores = {}
     overlaps = {}
     for row in study.args.rows:
-        target = study.target(run := TRAININGS[row](study), list(METHODS.values()))
+        target = study.images(run := TRAININGS[row](study), list(METHODS.values()))
         scores |= study.score(target, {row + suffix: method for suffix, method in METHODS.items()})
         if storage.exists(file := run / "cos" / "overlap.json"):
             overlap = storage.read_json(file)
             overlaps[row] = {"COS's top crop": overlap["top"], "a random crop": overlap["random"]}
         for name in study.args.within if row == "CC+COS" else ():
-            assert isinstance(target.source, Extractor)
             images = target.source.images
             boxes = np.asarray(images.boxes) if name == "true" else saliency_boxes(images, name)
             scores |= study.score(within(target, boxes), {f"{row}, crops in the {name} box": "multicrop"})

@@ -12,7 +12,6 @@ from experiments.common.study import Argv, Study, count, flags, launch
 from fsljax.core.errors import UserError
 from fsljax.data import crops
 from fsljax.data.episodes import Sampler
-from fsljax.features.extract import Extractor
 from fsljax.features.files import is_feature_file
 from fsljax.features.gradcam import grad_cam
 from fsljax.learners.tcpr import default_k
@@ -44,8 +43,7 @@ def main(argv: Argv = None) -> None:
     if is_feature_file(study.data):
         raise UserError(f"Grad-CAM needs images, and {study.data} holds features.")
     (novel,), bank = study.features()
-    source = study.target(study.backbone("tcpr"), ["box" if study.has_boxes else "proto"]).source
-    assert isinstance(source, Extractor)
+    source = study.images(study.backbone("tcpr"), ["box" if study.has_boxes else "proto"]).source
     images, config, shot = source.images, source.backbone.config, min(study.protocol.shots)
     sampler = Sampler(novel.labels, novel.classes, study.protocol.way, shot + 1, novel.name)
     tasks = sampler.draw(np.random.default_rng(study.protocol.seed), study.args.tasks)

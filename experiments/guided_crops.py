@@ -7,7 +7,6 @@ Each rival is also given guided's heat-weighted pooling, to tell that gain from 
 """
 
 import argparse
-import dataclasses
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -29,6 +28,7 @@ from fsljax.data.episodes import Episodes, sample_episodes
 from fsljax.data.sources import open_dataset
 from fsljax.evaluation import evaluate, parse_method
 from fsljax.evaluation.runner import accuracies
+from fsljax.features import Features
 from fsljax.features.embed import Embedder
 from fsljax.features.extract import Extractor
 from fsljax.features.flops import largest_size, pass_flops
@@ -97,7 +97,7 @@ def measure(source: Extractor, episodes: Sequence[Episodes]) -> Iterator[tuple[s
             Weighted(drawn) if name in WEIGHTED and backbone.config.pooling == "mean" else drawn
         )
         if drawn != views:
-            features = dataclasses.replace(features, vectors=features.vectors[:, : views.count], more={})
+            features = Features.of(features.vectors[:, : views.count], features.labels, features.classes)
         scores = np.stack([accuracies(evaluate(method, features, each), each) for each in episodes])
         passes = view_flops(backbone, views, source.images) / one_pass
         yield name, Row(curve, "" if name in WEIGHTED else text, passes, scores)

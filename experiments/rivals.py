@@ -19,11 +19,12 @@ from experiments.speed.timing import installed, seconds
 from fsljax.config import EvalConfig
 from fsljax.core import sharding
 from fsljax.core.errors import UserError
-from fsljax.data.episodes import AnyEpisodes
+from fsljax.data.episodes import Episodes
 from fsljax.evaluation import evaluate, mean_and_interval
-from fsljax.evaluation.compare import check_protocol, draw_episodes
+from fsljax.evaluation.compare import Comparison, draw_episodes
 from fsljax.evaluation.results import markdown
 from fsljax.evaluation.runner import accuracies
+from fsljax.evaluation.sets import EvalSet
 from fsljax.features import Features, load_features
 from fsljax.learners import Learner
 from fsljax.models import Backbone
@@ -57,9 +58,11 @@ def run(
     trained: Backbone | None = None,
 ) -> Trial:
     """On the first file that has the method's views. Episodes are always drawn from the first of all."""
+    comparison = Comparison.of(dataclasses.replace(protocol, methods=(text,)))
+    (method,) = comparison.methods
     for file in files:
         try:
-            (method,) = check_protocol(file, dataclasses.replace(protocol, methods=(text,)), bank)
+            comparison.check(EvalSet(file, base=bank))
         except UserError:
             if file is files[-1]:
                 raise
@@ -76,12 +79,12 @@ def run(
     return Trial(accuracies(answers[0], episodes), time / len(episodes), method.needs.queries)
 
 
-def drawn(features: Features, protocol: EvalConfig) -> list[AnyEpisodes]:
+def drawn(features: Features, protocol: EvalConfig) -> list[Episodes]:
     return _drawn(features, dataclasses.astuple(protocol))
 
 
 @functools.cache
-def _drawn(features: Features, protocol: tuple) -> list[AnyEpisodes]:
+def _drawn(features: Features, protocol: tuple) -> list[Episodes]:
     return draw_episodes(features, EvalConfig(*protocol))
 
 
@@ -120,7 +123,7 @@ def every_method(
     return "\n\n".join([markdown(header, lines), *notes])
 
 
-def run_easyfsl(name: str, features: Features, episodes: AnyEpisodes) -> Trial:
+def run_easyfsl(name: str, features: Features, episodes: Episodes) -> Trial:
     import torch
 
     # Its package of methods imports torchvision for backbones that are not used here, so it is not run.

@@ -13,7 +13,7 @@ from experiments.common.variants import cos_from_scratch
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.data.survey import survey
-from fsljax.evaluation.datasets import Target
+from fsljax.evaluation.sets import EvalSet
 from fsljax.features.extract import Extractor
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 
@@ -34,8 +34,7 @@ class Cropped:
         return np.asarray(image.crop((*np.floor(box[:2]), *np.ceil(box[2:]))))
 
 
-def within(target: Target, boxes: Float[np.ndarray, "image 4"]) -> Target:
-    assert isinstance(target.source, Extractor)
+def within(target: EvalSet[Extractor], boxes: Float[np.ndarray, "image 4"]) -> EvalSet[Extractor]:
     source, images = target.source, target.source.images
     inside = survey(ImageSet(images.names, images.labels, images.classes, Cropped(images, boxes)))
     # Two crops may be alike, and the episodes must stay those of the whole images.
@@ -55,8 +54,7 @@ def main(argv: Argv = None) -> None:
     pairs = [(name, "CC") for name in [*runs, "CC+COS"]] + [("CC+COS", name) for name in runs]
     tables = compared(trained, pairs, "Used in training: accuracy in %")
 
-    target = study.target(cos, ["box" if study.has_boxes else "proto"])
-    assert isinstance(target.source, Extractor)
+    target = study.images(cos, ["box" if study.has_boxes else "proto"])
     images, viewed = target.source.images, study.score(target, {"COS": "multicrop", "COSOC": "soc"})
     found = {f"COS+{name.upper()}": saliency_boxes(images, name) for name in detectors}
     for name, boxes in (found | ({} if images.boxes is None else {"COS+true box": images.boxes})).items():

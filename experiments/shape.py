@@ -13,7 +13,6 @@ from experiments.common.variants import exemplar, trained_on
 from fsljax.core.errors import UserError
 from fsljax.data.dataset import ImageSet
 from fsljax.data.sources import scenes
-from fsljax.features.bank import bank_features
 from fsljax.features.extract import Extractor
 
 
@@ -41,12 +40,11 @@ def main(argv: Argv = None) -> None:
     backbones = {recipe: trained_on(study, recipe, "original") for recipe in study.args.recipes}
     results = {}
     for name, backbone in (backbones | {"Exemplar": exemplar(study)}).items():
-        source = study.target(backbone).source
-        assert isinstance(source, Extractor)
+        source = study.images(backbone).source
         found = drawings(study, source.images)
         photos = source.images.take(np.array(list(found)))
         drawn = ImageSet(photos.names, photos.labels, photos.classes, list(found.values()))
-        a, b = (bank_features(Extractor(source.backbone, each)).vectors[:, 0] for each in (photos, drawn))
+        a, b = (Extractor(source.backbone, each).as_bank().vectors[:, 0] for each in (photos, drawn))
         cosines = a @ b.T / np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
         own, foreign = cosines.diagonal(), photos.labels[:, None] != photos.labels
         results[name] = np.stack(

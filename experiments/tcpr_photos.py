@@ -11,7 +11,6 @@ from experiments.common.figures import accuracy_plot, compared, figure_table
 from experiments.common.study import Argv, Scores, Study, count, flags, launch
 from experiments.common.variants import UNTRAINED, untrained
 from fsljax.features import Features
-from fsljax.features.bank import bank_features
 from fsljax.methods.sphere import unit
 
 PAIRS = ("tcpr", "head"), ("tcpr@reference", "head@reference"), ("tcpr+proto", "proto")
@@ -48,7 +47,7 @@ def main(argv: Argv = None) -> None:
     for row, run in runs.items():
         target = study.target(run, ["tcpr"])
         assert target.base
-        novel, base = bank_features(target.source), bank_features(target.base)
+        novel, base = target.source.as_bank(), target.base.as_bank()
         methods = {f"{row}: {method}": method for pair in PAIRS for method in reversed(pair)}
         scores |= study.score(dataclasses.replace(target, source=novel, base=base), methods)
         pairs += [(f"{row}: {a}", f"{row}: {b}") for a, b in PAIRS]

@@ -3,7 +3,7 @@
 from experiments.common.figures import compared, panels
 from experiments.common.study import Argv, Scores, Study, count, flags, launch
 from fsljax.evaluation import mean_and_interval
-from fsljax.evaluation.datasets import Target
+from fsljax.evaluation.sets import EvalSet
 
 
 def main(argv: Argv = None) -> None:
@@ -19,7 +19,7 @@ def main(argv: Argv = None) -> None:
     variant = "@reference" * study.args.reference
     for way, (after, before) in zip(study.args.ways, pairs, strict=True):
         methods = {before: "head" + variant, after: study.tcpr + variant}
-        scores |= study.score(Target(novel, {}, bank), methods, way=way, shots=tuple(study.args.shots))
+        scores |= study.score(EvalSet(novel, base=bank), methods, way=way, shots=tuple(study.args.shots))
         gains = [mean_and_interval(scores[after][shot] - scores[before][shot]) for shot in scores[after]]
         axes.errorbar(list(scores[after]), *zip(*gains, strict=True), marker="o", label=before)
     axes.set(xlabel="shot", ylabel="points gained by TCPR")

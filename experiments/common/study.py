@@ -23,13 +23,14 @@ from fsljax.core import compiled, settings, sharding, storage
 from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark
 from fsljax.data.boxes import BOXES_FILE
-from fsljax.evaluation import compare
+from fsljax.evaluation import compare, parse_method
 from fsljax.evaluation.compare import Outcome
-from fsljax.evaluation.datasets import Opener, Target
+from fsljax.evaluation.sets import EvalSet, set_of_features, set_of_images
 from fsljax.features import Features
-from fsljax.features.bank import bank_features
-from fsljax.features.extract import Extractor, Source
+from fsljax.features.extract import Extractor
 from fsljax.features.files import is_feature_file
+from fsljax.features.opening import TrainingSplits, open_benchmark, open_source, required
+from fsljax.features.source import FeatureSource
 from fsljax.pipeline import run
 from fsljax.presets import PUBLISHED
 from fsljax.runs import Run, training_splits
@@ -139,32 +140,71 @@ class Study:
         if done := (folder / "results.json").exists():
             Run(folder).check_config(config)
             # A folder is named after the data's last part, which two data sets can share.
-            data = self._open(Opener(self._load(str(folder)), None, Run(folder).data()["splits"]), self.data)
+            data = self._open(self.data, Run(folder).data()["splits"])
             Run(folder).check_data(data.describe(self.protocol.split))
         return done
 
     def backbone(self, recipe: str) -> str:
         return self.args.backbone or str(self.run(recipe))
 
-    def target(self, backbone: str | Path, methods: Sequence[str] = ("proto",), data: str = "") -> Target:
-        """The classes to evaluate on, as `backbone` sees them, with a bank if a method needs one."""
+    def target(self, backbone: str | Path, methods: Sequence[str] = ("proto",), data: str = "") -> EvalSet:
+        """Opens the images or the feature file to evaluate on, with a bank if a method needs one."""
+        data = data or self.data
+        if not is_feature_file(data):
+            return self.images(backbone, methods, data)
+        base, run_bank = self._banks(backbone, methods)
+        return self._note(set_of_features(data, backbone_name=str(backbone), base=base or run_bank), backbone)
+
+    def images(
+        self, backbone: str | Path, methods: Sequence[str] = ("proto",), data: str = ""
+    ) -> EvalSet[Extractor]:
+        """Opens the images to evaluate on, as `backbone` sees them, with a bank if a method needs one."""
+        data = data or self.data
+        if is_feature_file(data):
+            raise UserError(f"This study needs images, but {data} holds features.")
+        model = required(self._load(str(backbone)) if backbone else None, data)
+        trained_on = training_splits(backbone)
+        base, run_bank = self._banks(backbone, methods)
+        opened = set_of_images(
+            self._open(data, trained_on),
+            self.protocol.split,
+            model,
+            [parse_method(text) for text in methods],
+            backbone_name=str(backbone),
+            trained_on=trained_on,
+            base=base,
+            run_bank=run_bank,
+        )
+        if self.args.images:
+            source = opened.source
+            position_in_class = np.arange(len(source.labels)) - np.searchsorted(source.labels, source.labels)
+            first = source.take(np.flatnonzero(position_in_class < self.args.images), source.name)
+            opened = dataclasses.replace(opened, source=first)
+        return self._note(opened, backbone)
+
+    def _banks(
+        self, backbone: str | Path, methods: Sequence[str]
+    ) -> tuple[FeatureSource | None, Features | None]:
+        """Returns the source of `--base`, or else the bank of the backbone's run, if a method uses a bank."""
+        if not any(parse_method(text).uses_bank for text in methods):
+            return None, None
         model = self._load(str(backbone)) if backbone else None
-        trained_on, stored = training_splits(backbone) if backbone else {}, Run(backbone).bank
-        opener = Opener(model, str(backbone), trained_on, base=self.args.base, stored_bank=stored)
-        data, protocol = data or self.data, dataclasses.replace(self.protocol, methods=tuple(methods))
-        target = opener.target(data if is_feature_file(data) else self._open(opener, data), protocol)
-        source = target.source
-        if self.args.images and isinstance(source, Extractor):
-            place = np.arange(len(source.labels)) - np.searchsorted(source.labels, source.labels)
-            images = source.images.take(np.flatnonzero(place < self.args.images))
-            source = dataclasses.replace(source, images=images)
+        if self.args.base:
+            trained_on = training_splits(backbone) if backbone else {}
+            return open_source(DataConfig(self.args.base), "train", model, trained_on=trained_on), None
+        return None, Run(backbone).bank(model) if model else None
+
+    def _note(self, opened: EvalSet, backbone: str | Path) -> EvalSet:
+        """Records the data and the backbone for the study's caption, and returns `opened`."""
+        source = opened.source
         notes = [f"{len(source.labels):,} images of {len(source.classes)} classes"]
-        notes += ["synthetic"] * target.columns.get("synthetic", False)
-        if seen := target.columns.get("seen_in_training"):
+        if opened.columns.get("synthetic"):
+            notes.append("synthetic")
+        if seen := opened.columns.get("seen_in_training"):
             notes.append(f"{seen} OF THEM SEEN IN TRAINING")
         self._described[f"{source.name} ({', '.join(notes)})"] = None
         self._used[str(backbone).removeprefix(f"{self.runs}/") or "stored features"] = None
-        return dataclasses.replace(target, source=source)
+        return opened
 
     def features(self, *further: str) -> tuple[list[Features], Features]:
         """The centre views of `--data` and of further sets, and the bank. They are cached between studies."""
@@ -174,21 +214,23 @@ class Study:
         if first.base is None:
             raise UserError(f"{self.data} has no train split for TCPR's bank. Give a --base.")
         sources = [first.base, first.source, *(self.target(backbone, data=data).source for data in further)]
-        for source in sources:
-            if isinstance(source, Extractor):
-                source.cache = storage.locate(self.runs / "studies" / "features")
-        bank, *novel = map(bank_features, sources)
+        cache = storage.locate(self.runs / "studies" / "features")
+        bank, *novel = (source.cached_in(cache).as_bank() for source in sources)
         return novel, bank
 
     def outcomes(
-        self, source: Source, methods: Sequence[str], base: Source | None = None, **protocol: Any
+        self,
+        source: FeatureSource,
+        methods: Sequence[str],
+        base: FeatureSource | None = None,
+        **protocol: Any,
     ) -> list[Outcome]:
         """Episodes depend on the labels and the protocol alone, so those of two backbones are paired."""
         return compare(source, dataclasses.replace(self.protocol, methods=tuple(methods), **protocol), base)
 
-    def score(self, on: str | Path | Target, methods: Mapping[str, str], **protocol: Any) -> Scores:
-        """`on` is a backbone or a target, and `methods` gives each row's method."""
-        target = on if isinstance(on, Target) else self.target(on, list(methods.values()))
+    def score(self, on: str | Path | EvalSet, methods: Mapping[str, str], **protocol: Any) -> Scores:
+        """`on` is a backbone or an evaluation set, and `methods` gives each row's method."""
+        target = on if isinstance(on, EvalSet) else self.target(on, list(methods.values()))
         outcomes = self.outcomes(target.source, list(methods.values()), target.base, **protocol)
         return {
             row: {o.episodes.shot: o.accuracies for o in outcomes if o.method.text == method}
@@ -231,11 +273,10 @@ class Study:
         print(text)
         print(f"Wrote {stem}.md and {stem}.png.", file=sys.stderr)
 
-    def _open(self, opener: Opener, data: str) -> Benchmark:
-        key = data, json.dumps({name: split["classes"] for name, split in opener.trained_on.items()})
+    def _open(self, data: str, trained_on: TrainingSplits) -> Benchmark:
+        key = data, json.dumps({name: split["classes"] for name, split in trained_on.items()})
         if key not in self._opened:
-            reading = functools.partial(DataConfig, skip_unreadable=self._skip)
-            self._opened[key] = dataclasses.replace(opener, reading=reading).benchmark(data)
+            self._opened[key] = open_benchmark(DataConfig(data, skip_unreadable=self._skip), trained_on)
         return self._opened[key]
 
 

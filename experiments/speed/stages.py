@@ -87,7 +87,7 @@ def evaluations(effort: Effort) -> Iterator[Row]:
     source, batch = Extractor(build_backbone(config), images), effort.pick(16, 16, 297)
     episodes, base = effort.pick((4, 100), (2000, 38_400), (2000, 38_400))
     vectors = np.random.default_rng(0).random((base, 1, source.dim), np.float32)
-    bank = Features(vectors, np.zeros(len(vectors), int), ["base"])
+    bank = Features.of(vectors, np.zeros(len(vectors), int), ["base"])
 
     computing = computing_in(extraction_dtype("auto"), source.backbone)
 

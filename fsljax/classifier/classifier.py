@@ -18,6 +18,7 @@ from fsljax.classifier.findings import Prediction, Review, Support
 from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos, embed_photos, embed_rows
 from fsljax.classifier.review import review
+from fsljax.config import DataConfig
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.core.progress import progress
@@ -25,10 +26,10 @@ from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
 from fsljax.data.layout import Layout
 from fsljax.features import Features
-from fsljax.features.bank import bank_features, check_bank, given_for
+from fsljax.features.bank import check_bank, given_for
 from fsljax.features.embed import Embedder
 from fsljax.features.method import Method, parse_method
-from fsljax.features.sources import open_source
+from fsljax.features.opening import open_source
 from fsljax.models import Backbone
 
 logger = logging.getLogger(__name__)
@@ -69,11 +70,11 @@ class Classifier:
         self.threshold = threshold
         checks.usable(parsed, base is not None, transductive)
         self._open(backbone, image_size)
-        bank = base and open_source(os.fspath(base), self.backbone, split="train")
+        bank = base and open_source(DataConfig(os.fspath(base)), "train", self.backbone)
         if bank:
             origin = {"backbone": self.backbone.config.name, "weights": weights.fingerprint(self.backbone)}
             check_bank("the support", self.backbone.dim, origin, bank)
-        self._bind(parsed, bank_features(bank) if bank else None)
+        self._bind(parsed, bank.as_bank() if bank else None)
 
     @property
     def threshold(self) -> float | str | None:

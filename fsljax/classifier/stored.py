@@ -45,7 +45,7 @@ def unpack(
     method = Method.described(header["params"], header["method"])
     bank = None
     if method.needs.bank:
-        bank = Features(arrays["bank"][:, None], arrays["bank_labels"], [])
+        bank = Features.of(arrays["bank"][:, None], arrays["bank_labels"], [])
     files = [part.tobytes() for part in np.split(arrays["thumbnails"], arrays["thumbnail_ends"][:-1])]
     names, class_names, digests = header["names"], header["class_names"], arrays["digests"]
     rows = Rows.from_arrays(arrays)

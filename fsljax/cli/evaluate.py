@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fsljax.cli import process
@@ -10,7 +11,12 @@ from fsljax.cli.layout import add_layout_flags, layout_of
 from fsljax.core.errors import UserError
 
 if TYPE_CHECKING:
-    from fsljax.evaluation.datasets import Opener, Target
+    from fsljax.evaluation.compare import Comparison
+    from fsljax.evaluation.sets import EvalSet
+    from fsljax.features.extract import Extractor
+    from fsljax.features.method import Method
+    from fsljax.features.source import FeatureSource
+    from fsljax.models import Backbone
 
 logger = logging.getLogger(__name__)
 
@@ -101,40 +107,103 @@ def _shared_flags(
     return parser
 
 
-def _opener(args: argparse.Namespace, data: list[str], **choices: Any) -> "Opener":
-    """Loads `--backbone`, if given, and returns its `Opener`. The layout flags apply only to `data`."""
-    from fsljax.config import DataConfig
+def _backbone(args: argparse.Namespace) -> tuple["Backbone | None", dict[str, Any]]:
+    """Loads `--backbone`, if it is given. Returns it, and the splits that it was trained with."""
     from fsljax.core import settings
-    from fsljax.evaluation.datasets import Opener
-    from fsljax.runs import Run, load_backbone, training_splits
+    from fsljax.runs import load_backbone, training_splits
 
-    def reading(path: str) -> DataConfig:
-        layout = layout_of(args).settings() if path in data else {}
-        return DataConfig(path, skip_unreadable=args.skip_unreadable, **layout)
-
-    choices |= {"published_split": bool(args.split), "precision": args.precision}
     if not args.backbone:
-        return Opener(None, None, {}, reading, **choices)
+        return None, {}
     size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
-    backbone = load_backbone(args.backbone, size)
-    trained_on = training_splits(args.backbone)
-    return Opener(
-        backbone, args.backbone, trained_on, reading, stored_bank=Run(args.backbone).bank, **choices
+    return load_backbone(args.backbone, size), training_splits(args.backbone)
+
+
+def _open_sets(args: argparse.Namespace, comparison: "Comparison") -> list["EvalSet"]:
+    """Opens each DATA, with the bank and the validation classes if a method needs them."""
+    from fsljax.config import DataConfig
+    from fsljax.data.survey import warn_if_shrunk
+    from fsljax.evaluation.sets import set_of_features
+    from fsljax.features.files import is_feature_file
+    from fsljax.features.opening import open_source, required
+    from fsljax.runs import Run
+
+    backbone, trained_on = _backbone(args)
+    methods = comparison.methods
+
+    def source(path: str, split: str, boxes: bool = False) -> "FeatureSource":
+        layout = layout_of(args).settings() if path in args.data else {}  # The layout flags describe DATA.
+        return open_source(
+            DataConfig(path, skip_unreadable=args.skip_unreadable, **layout),
+            split,
+            backbone,
+            trained_on=trained_on,
+            published_split=bool(args.split),
+            boxes=boxes,
+            precision=args.precision,
+        )
+
+    base, run_bank, validation = None, None, None
+    if comparison.uses_bank and args.base:
+        base = source(args.base, "train")
+    elif comparison.uses_bank and backbone:
+        run_bank = Run(args.backbone).bank(backbone)
+    if args.val and any(method.needs.validation for method in methods):
+        validation = source(args.val, "val", boxes=any(method.views.true_boxes for method in methods))
+
+    def opened(path: str) -> "EvalSet":
+        if is_feature_file(path):
+            return set_of_features(
+                path, backbone_name=args.backbone, base=base or run_bank, validation=validation
+            )
+        network = required(backbone, path)
+        images = _open_images(
+            args, path, network, trained_on, methods, base=base, run_bank=run_bank, validation=validation
+        )
+        if any(method.needs.views for method in methods):
+            warn_if_shrunk(images.source.images, network.config.image_size)
+        return images
+
+    return [opened(path) for path in args.data]
+
+
+def _open_images(
+    args: argparse.Namespace,
+    path: str,
+    backbone: "Backbone",
+    trained_on: dict[str, Any],
+    methods: Sequence["Method"],
+    **sources: Any,
+) -> "EvalSet[Extractor]":
+    """Opens the data set at `path` as the flags describe it. `sources` are passed to `set_of_images`."""
+    from fsljax.config import DataConfig
+    from fsljax.evaluation.sets import set_of_images
+    from fsljax.features.opening import open_benchmark
+
+    config = DataConfig(path, skip_unreadable=args.skip_unreadable, **layout_of(args).settings())
+    return set_of_images(
+        open_benchmark(config, trained_on, published_split=bool(args.split)),
+        args.split or "test",
+        backbone,
+        methods,
+        backbone_name=args.backbone,
+        trained_on=trained_on,
+        precision=args.precision,
+        **sources,
     )
 
 
-def _warn_if_unsplit(args: argparse.Namespace, *targets: "Target") -> None:
-    for columns in (target.columns for target in targets):
-        if args.split and columns["split"] != args.split:
-            logger.warning("%s has no %s split to choose, so it is taken whole.", columns["data"], args.split)
+def _warn_if_unsplit(args: argparse.Namespace, columns: dict[str, Any]) -> None:
+    if args.split and columns["split"] != args.split:
+        logger.warning("%s has no %s split to choose, so it is taken whole.", columns["data"], args.split)
 
 
 def _evaluate(args: argparse.Namespace) -> None:
     process.start(args)
     from fsljax.config import EvalConfig
     from fsljax.core import settings, sharding, storage
-    from fsljax.evaluation import parse_method, results
-    from fsljax.evaluation.datasets import evaluate_targets
+    from fsljax.evaluation import results
+    from fsljax.evaluation.compare import Comparison
+    from fsljax.evaluation.tabulate import evaluate_sets
 
     names = "way", "queries", "episodes", "repeats", "seed", "disjoint", "imbalance", "variable", "split"
     flags = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
@@ -144,23 +213,23 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise UserError(
             "--variable draws the ways, shots and queries. Leave out --way, --shot and --queries."
         )
-    protocol = settings.from_dict(EvalConfig, {"methods": args.method, **flags}, "--")
-    for text in protocol.methods:
-        parse_method(text)
+    comparison = Comparison.of(settings.from_dict(EvalConfig, {"methods": args.method, **flags}, "--"))
     if args.save_episodes and len(args.data) > 1:
         raise UserError("--save-episodes takes one data set at a time.")
     storage.check_replaceable(args.json, "results")
     storage.check_replaceable(args.save_episodes, "episodes")
 
-    opener = _opener(args, args.data, base=args.base, val=args.val)
-    targets = [opener.target(data, protocol) for data in args.data]
-    _warn_if_unsplit(args, *targets)
-    content, outcomes = evaluate_targets(targets, protocol)
+    sets = _open_sets(args, comparison)
+    for each in sets:
+        _warn_if_unsplit(args, each.columns)
+        comparison.check(each)
+        each.warn_if_seen()
+    content, outcomes = evaluate_sets(sets, comparison)
     if sharding.is_leader():
         if args.json:
             storage.write_json(args.json, content)
         if args.save_episodes:
-            results.save_episodes(args.save_episodes, outcomes[0], targets[0].source)
+            results.save_episodes(args.save_episodes, outcomes[0], sets[0].source)
         print(results.table(content["results"]))
 
 
@@ -170,28 +239,27 @@ def _features(args: argparse.Namespace) -> None:
     from fsljax.core import settings, sharding, storage
     from fsljax.evaluation import parse_method
     from fsljax.features import save_features
-    from fsljax.features.extract import Extractor
+    from fsljax.features.files import is_feature_file
 
     protocol = settings.from_dict(EvalConfig, {"split": args.split or "test", "seed": args.seed}, "--")
     method = parse_method(args.views)
     if not args.output.lower().endswith(".npz"):
         raise UserError(f"A feature file's name must end in .npz, unlike {args.output}.")
     storage.check_replaceable(args.output)
-    if not args.backbone:
+    backbone, trained_on = _backbone(args)
+    if backbone is None:
         raise UserError("Give the --backbone that is to make the features.")
-    target = _opener(args, [args.data]).target(
-        args.data, dataclasses.replace(protocol, methods=(args.views,))
-    )
-    if not isinstance(target.source, Extractor):
+    if is_feature_file(args.data):
         raise UserError(f"{args.data} already holds features.")
-    _warn_if_unsplit(args, target)
-    target.source.check_views(method.views)
-    features = target.source.extract(
-        method.views, None, (protocol.seed, 0), method.needs._replace(pixels=False)
+    opened = _open_images(args, args.data, backbone, trained_on, [method])
+    _warn_if_unsplit(args, opened.columns)
+    opened.source.check(method)
+    features = opened.source.extract(
+        method.views, seed=(protocol.seed, 0), needs=method.needs._replace(pixels=False)
     )
     if sharding.is_leader():
         save_features(
-            dataclasses.replace(features, origin={**features.origin, **target.columns}), args.output
+            dataclasses.replace(features, origin={**features.origin, **opened.columns}), args.output
         )
         images, views, dim = features.vectors.shape
         print(f"Wrote features [image, view, dim] = [{images}, {views}, {dim}] to {args.output}.")

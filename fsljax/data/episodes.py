@@ -8,14 +8,15 @@ import numpy as np
 from jaxtyping import Int
 
 from fsljax.core.errors import UserError
+from fsljax.core.text import abbreviate
 
 _BLOCK = 250  # Episodes are drawn this many at a time, so episode n does not depend on how many follow it.
 _STREAM = 1  # Separates these random numbers from those of the crops, which start from the same seed.
 
 
 @dataclasses.dataclass(frozen=True)
-class FlatEpisodes:
-    """Episodes whose classes may differ in their numbers of support and query images.
+class Episodes:
+    """The support and query images of several episodes, as indices into a set of images.
 
     Each episode's images are sorted by label. Padding comes last, with label -1 and index 0.
     """
@@ -25,6 +26,24 @@ class FlatEpisodes:
     query: Int[np.ndarray, "episode query"]
     query_labels: Int[np.ndarray, "episode query"]
     shot: int | None  # None if the number of support images varies.
+    balanced: bool = False  # Whether every class has the same numbers of images, so that nothing is padded.
+
+    @classmethod
+    def of(cls, indices: Int[np.ndarray, "episode way image"], shot: int) -> "Episodes":
+        """Builds balanced episodes. `indices[e, c]` has class c's support, and then its queries."""
+        count, way, images = indices.shape
+
+        def labels(per_class: int) -> Int[np.ndarray, "episode row"]:
+            return np.broadcast_to(np.arange(way, dtype=np.int32).repeat(per_class), (count, way * per_class))
+
+        return cls(
+            support=indices[:, :, :shot].reshape(count, -1),
+            support_labels=labels(shot),
+            query=indices[:, :, shot:].reshape(count, -1),
+            query_labels=labels(images - shot),
+            shot=shot,
+            balanced=True,
+        )
 
     def __len__(self) -> int:
         return len(self.support)
@@ -34,71 +53,34 @@ class FlatEpisodes:
         """The largest number of classes in any episode."""
         return int(self.support_labels.max()) + 1
 
-    def among(self, images: Int[np.ndarray, " image"]) -> "FlatEpisodes":
+    @functools.cached_property
+    def indices(self) -> Int[np.ndarray, "episode way image"]:
+        """The array that `of` takes. Only balanced episodes have one."""
+        if not self.balanced:
+            raise AttributeError("Uneven episodes have no `indices`. Use `support` and `query`.")
+        return np.concatenate([x.reshape(len(self), self.way, -1) for x in (self.support, self.query)], 2)
+
+    def used(self) -> Int[np.ndarray, " image"]:
+        """Returns the sorted indices of the images that occur in any episode."""
+        return np.union1d(self.support[self.support_labels >= 0], self.query[self.query_labels >= 0])
+
+    def among(self, images: Int[np.ndarray, " image"]) -> "Episodes":
         """Returns the episodes with each index replaced by its position in the sorted array `images`."""
         support, query = (images.searchsorted(x).astype(np.int32) for x in (self.support, self.query))
         return dataclasses.replace(self, support=support, query=query)
 
-    def joined(self, *others: "FlatEpisodes") -> "FlatEpisodes":
-        """Returns these episodes followed by the others, padded to a common size."""
+    def joined(self, *others: "Episodes") -> "Episodes":
+        """Returns these episodes followed by others of the same kind, padded to a common size."""
+        if not others:
+            return self
         parts = (self, *others)
-        return FlatEpisodes(
+        return dataclasses.replace(
+            self,
             support=stacked([part.support for part in parts], fill=0),
             support_labels=stacked([part.support_labels for part in parts], fill=-1),
             query=stacked([part.query for part in parts], fill=0),
             query_labels=stacked([part.query_labels for part in parts], fill=-1),
-            shot=self.shot,
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class Episodes:
-    """Balanced episodes, in which every class has the same numbers of support and query images.
-
-    `indices[e, c]` holds the images of class c in episode e: `shot` support images, then the queries. The
-    properties give the same arrays as the fields of `FlatEpisodes`.
-    """
-
-    indices: Int[np.ndarray, "episode way image"]
-    shot: int
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    @property
-    def way(self) -> int:
-        return self.indices.shape[1]
-
-    @functools.cached_property
-    def support(self) -> Int[np.ndarray, "episode support"]:
-        return self.indices[:, :, : self.shot].reshape(len(self), -1)
-
-    @functools.cached_property
-    def query(self) -> Int[np.ndarray, "episode query"]:
-        return self.indices[:, :, self.shot :].reshape(len(self), -1)
-
-    @property
-    def support_labels(self) -> Int[np.ndarray, "episode support"]:
-        return self._labels(self.support)
-
-    @property
-    def query_labels(self) -> Int[np.ndarray, "episode query"]:
-        return self._labels(self.query)
-
-    def among(self, images: Int[np.ndarray, " image"]) -> "Episodes":
-        """Returns the episodes with each index replaced by its position in the sorted array `images`."""
-        return Episodes(images.searchsorted(self.indices).astype(np.int32), self.shot)
-
-    def joined(self, *others: "Episodes") -> "Episodes":
-        """Returns these episodes followed by the others."""
-        return Episodes(np.concatenate([each.indices for each in (self, *others)]), self.shot)
-
-    def _labels(self, rows: Int[np.ndarray, "episode row"]) -> Int[np.ndarray, "episode row"]:
-        labels = np.arange(self.way, dtype=np.int32).repeat(rows.shape[1] // self.way)
-        return np.broadcast_to(labels, rows.shape)
-
-
-AnyEpisodes = Episodes | FlatEpisodes
 
 
 def stacked(parts: Sequence[Int[np.ndarray, "_ _"]], fill: int) -> Int[np.ndarray, "episode row"]:
@@ -140,10 +122,9 @@ class Sampler:
                 copies = f", not counting {total - distinct} copies" if distinct < total else ""
                 small.append(f"{name!r} ({distinct}{copies})")
         if small:
-            more = f" and {len(small) - 5} more" if len(small) > 5 else ""
             raise UserError(
                 f"An episode takes {images} images of a class (shots and queries), but in {what} these have "
-                f"fewer: {', '.join(small[:5])}{more}. Add images, or lower --shot or --queries (in a run, "
+                f"fewer: {abbreviate(small)}. Add images, or lower --shot or --queries (in a run, "
                 "--config.eval.shots, --config.eval.queries or a stage's validation.shot)."
             )
 
@@ -211,7 +192,7 @@ def sample_episodes(
     else:
         generators = (np.random.default_rng([seed, repeat, n, _STREAM]) for n in range(-(-count // _BLOCK)))
         indices = np.concatenate([sampler.draw(rng, _BLOCK) for rng in generators])[:count]
-    return Episodes(indices.astype(np.int32), shot)
+    return Episodes.of(indices.astype(np.int32), shot)
 
 
 def _deduplicated(labels: Int[np.ndarray, " image"], digests: np.ndarray) -> Int[np.ndarray, " kept"]:

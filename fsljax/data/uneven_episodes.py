@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from fsljax.core.errors import UserError
-from fsljax.data.episodes import FlatEpisodes, Sampler
+from fsljax.data.episodes import Episodes, Sampler
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def sample_imbalanced(
     repeat: int = 0,
     what: str = "the data",
     digests: np.ndarray | None = None,
-) -> FlatEpisodes:
+) -> Episodes:
     """Samples episodes with a balanced support set and imbalanced queries (Veilleux et al. 2021).
 
     The `way * queries` queries are divided among the classes in proportions drawn from a Dirichlet
@@ -76,7 +76,7 @@ def sample_variable(
     repeat: int = 0,
     what: str = "the data",
     digests: np.ndarray | None = None,
-) -> FlatEpisodes:
+) -> Episodes:
     """Samples episodes with Meta-Dataset's variable ways and shots (Triantafillou et al. 2020, section 3.2).
 
     Classes are drawn uniformly, as Meta-Dataset does for every source except ImageNet and Omniglot.
@@ -117,7 +117,7 @@ def variable_counts(sizes: Counts, beta: float, weights: Float[np.ndarray, " way
 
 def _sample(
     sampler: Sampler, plan: SizeSampler, count: int, seed: int, repeat: int, shot: int | None
-) -> FlatEpisodes:
+) -> Episodes:
     pool, support, query = sampler.distinct, [], []
     for n in range(count):
         rng = np.random.default_rng([seed, repeat, n, _STREAM])
@@ -130,7 +130,7 @@ def _sample(
         query.append(_rows([images[k:] for images, k in zip(drawn, shots, strict=True)]))
     support_indices, support_labels = _padded(support)
     query_indices, query_labels = _padded(query)
-    return FlatEpisodes(support_indices, support_labels, query_indices, query_labels, shot)
+    return Episodes(support_indices, support_labels, query_indices, query_labels, shot)
 
 
 def _rows(by_class: Sequence[Int[np.ndarray, " image"]]) -> Int[np.ndarray, "2 row"]:

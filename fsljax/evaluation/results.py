@@ -10,10 +10,10 @@ from etils import epath
 import fsljax
 from fsljax.config import EvalConfig
 from fsljax.core import sharding, storage
-from fsljax.data.episodes import AnyEpisodes, Episodes, FlatEpisodes
+from fsljax.data.episodes import Episodes
 from fsljax.evaluation.compare import Outcome
 from fsljax.evaluation.statistics import mean_and_interval
-from fsljax.features.extract import Source
+from fsljax.features.source import FeatureSource
 
 ResultRow = dict[str, Any]
 _FLAT = "support", "support_labels", "query", "query_labels"
@@ -53,9 +53,9 @@ def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> l
     return result
 
 
-def _shape(episodes: AnyEpisodes, protocol: EvalConfig) -> ResultRow:
+def _shape(episodes: Episodes, protocol: EvalConfig) -> ResultRow:
     """Returns the entries for the way, shot and queries, with their means if the episodes are uneven."""
-    if isinstance(episodes, Episodes):
+    if episodes.balanced:
         return {
             "way": episodes.way,
             "shot": episodes.shot,
@@ -87,11 +87,13 @@ def describe_episodes(row: ResultRow) -> str:
     return f"{row['way']}-way, {row['queries']} queries a class"
 
 
-def data_fingerprint(source: Source) -> str:
+def data_fingerprint(source: FeatureSource) -> str:
     return source.origin.get("data_fingerprint") or source.fingerprint
 
 
-def describe_protocol(source: Source, protocol: EvalConfig, base: Source | None = None) -> dict[str, Any]:
+def describe_protocol(
+    source: FeatureSource, protocol: EvalConfig, base: FeatureSource | None = None
+) -> dict[str, Any]:
     """Returns the fingerprints, resolutions, seed, versions and devices that the results depend on."""
     libraries = {name: importlib.metadata.version(name) for name in ("jax", "flax", "numpy", "pillow")}
     return {
@@ -106,7 +108,7 @@ def describe_protocol(source: Source, protocol: EvalConfig, base: Source | None 
     }
 
 
-def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Source) -> None:
+def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: FeatureSource) -> None:
     """Writes the episodes and each outcome's results to a file.
 
     The arrays `accuracies_r` and `predictions_r` belong to row r of the results. `stored_episodes` reads the
@@ -115,7 +117,7 @@ def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Sou
     arrays = {"labels": source.labels}
     for row, outcome in enumerate(outcomes):
         episodes, predictions = outcome.episodes, outcome.predictions.astype(np.int16)
-        if isinstance(episodes, Episodes):
+        if episodes.balanced:
             arrays[f"episodes_{episodes.shot}"] = episodes.indices
             predictions = predictions.reshape(len(episodes), episodes.way, -1)
         else:
@@ -130,11 +132,13 @@ def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Sou
     storage.write_arrays(path, "episodes", header, **arrays)
 
 
-def stored_episodes(arrays: Mapping[str, np.ndarray], shot: int | None) -> AnyEpisodes:
+def stored_episodes(arrays: Mapping[str, np.ndarray], shot: int | None) -> Episodes:
     """Returns the episodes of one shot, from the arrays of a file that `save_episodes` wrote."""
     if shot and f"episodes_{shot}" in arrays:
-        return Episodes(arrays[f"episodes_{shot}"], shot)
-    return FlatEpisodes(**{name: arrays[f"{name}_{shot or 'variable'}"] for name in _FLAT}, shot=shot)
+        return Episodes.of(arrays[f"episodes_{shot}"], shot)
+    return Episodes(
+        **{name: arrays[f"{name}_{shot or 'variable'}"] for name in _FLAT}, shot=shot, balanced=False
+    )
 
 
 def table(results: Sequence[ResultRow]) -> str:

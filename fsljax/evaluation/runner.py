@@ -13,10 +13,10 @@ from jaxtyping import Array, Float, Int
 
 from fsljax.core import resources, sharding
 from fsljax.core.progress import progress
-from fsljax.data.episodes import AnyEpisodes
+from fsljax.data.episodes import Episodes
 from fsljax.features.bank import given_for
-from fsljax.features.files import Features
 from fsljax.features.method import Method
+from fsljax.features.stored import Features
 from fsljax.learners import Learner, Needs, Resources, Rows, Task
 from fsljax.learners.driver import TaskShape, answer, nan_scores
 from fsljax.models import Backbone
@@ -29,7 +29,7 @@ _copies: weakref.WeakKeyDictionary[Features, dict[Any, Rows]] = weakref.WeakKeyD
 def evaluate(
     method: Method,
     features: Features,
-    episodes: AnyEpisodes,
+    episodes: Episodes,
     bank: Features | None = None,
     seed: int = 0,
     backbone: Backbone | None = None,
@@ -68,7 +68,7 @@ def evaluate(
     return predictions
 
 
-def program(needs: Needs, episodes: AnyEpisodes, rows: Rows, given: Resources) -> tuple[Any, int]:
+def program(needs: Needs, episodes: Episodes, rows: Rows, given: Resources) -> tuple[Any, int]:
     """Returns the jitted `predict(learner, seed, rows, table)`, and how many episodes its table holds."""
     chunk, block = _chunk_sizes(needs, episodes, rows, 0 if given.bank is None else len(given.bank))
     unpadded = bool((episodes.query_labels >= 0).all())
@@ -77,7 +77,7 @@ def program(needs: Needs, episodes: AnyEpisodes, rows: Rows, given: Resources) -
     return _compiled(shape, edges, unpadded, block, sharding.replicated()), chunk
 
 
-def episode_table(episodes: AnyEpisodes, n: Int[np.ndarray, " episode"]) -> Int[np.ndarray, "episode column"]:
+def episode_table(episodes: Episodes, n: Int[np.ndarray, " episode"]) -> Int[np.ndarray, "episode column"]:
     """Packs the episodes numbered `n` into one array, with a row for each.
 
     A row holds the support's indices and labels, the queries' indices and labels, and the episode's number.
@@ -86,17 +86,17 @@ def episode_table(episodes: AnyEpisodes, n: Int[np.ndarray, " episode"]) -> Int[
     return np.column_stack([*(column[n] for column in _columns(episodes)), n]).astype(np.int32, copy=False)
 
 
-def _columns(episodes: AnyEpisodes) -> tuple[np.ndarray, ...]:
+def _columns(episodes: Episodes) -> tuple[np.ndarray, ...]:
     return episodes.support, episodes.support_labels, episodes.query, episodes.query_labels
 
 
-def accuracies(predictions: Predictions, episodes: AnyEpisodes) -> Float[np.ndarray, " episode"]:
+def accuracies(predictions: Predictions, episodes: Episodes) -> Float[np.ndarray, " episode"]:
     """Returns the accuracy of each episode, in percent."""
     labels = episodes.query_labels
     return 100 * (predictions == labels).mean(1, where=labels >= 0)
 
 
-def _chunk_sizes(needs: Needs, episodes: AnyEpisodes, rows: Rows, bank: int) -> tuple[int, int]:
+def _chunk_sizes(needs: Needs, episodes: Episodes, rows: Rows, bank: int) -> tuple[int, int]:
     """Returns how many episodes one call takes (a chunk), and how many a device runs at once (a block)."""
     width = (rows.views if needs.views else rows.features)[0].size
     if needs.readouts:

@@ -3,18 +3,18 @@
 import dataclasses
 from typing import Any
 
-from fsljax.data.episodes import AnyEpisodes
+from fsljax.data.episodes import Episodes
 from fsljax.evaluation.runner import accuracies, evaluate
 from fsljax.features.bank import given_for
-from fsljax.features.files import Features
 from fsljax.features.method import Method
+from fsljax.features.stored import Features
 from fsljax.models import Backbone
 
 
-def tune(
+def best_candidate(
     method: Method,
     features: Features,
-    episodes: AnyEpisodes,
+    episodes: Episodes,
     bank: Features | None,
     seed: int,
     backbone: Backbone | None = None,

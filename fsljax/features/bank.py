@@ -2,14 +2,16 @@
 
 import dataclasses
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fsljax.core import sharding
 from fsljax.core.errors import UserError
-from fsljax.features.extract import Extractor, Source
-from fsljax.features.files import Features
+from fsljax.features.extract import Extractor
+from fsljax.features.source import FeatureSource
+from fsljax.features.stored import Features
 from fsljax.features.views import Center
 from fsljax.learners import Needs, Resources
 from fsljax.models import Backbone
@@ -17,11 +19,6 @@ from fsljax.weights import same_fingerprint
 
 _SAMPLE = 256  # How many images `holds_images_of` searches for when it has to compare features.
 _copies: weakref.WeakKeyDictionary[Features, dict[Any, Resources]] = weakref.WeakKeyDictionary()
-
-
-def bank_features(base: Source) -> Features:
-    """Returns `base` if it already holds features, and otherwise embeds the centre view of its images."""
-    return base if isinstance(base, Features) else base.extract(Center())
 
 
 def given_for(
@@ -33,9 +30,8 @@ def given_for(
     """
     given = Resources()
     if needs.bank and bank:
-        given = Resources(
-            bank.rows.features, bank.labels.astype(np.int32), bank_way=int(bank.labels.max()) + 1
-        )  # type: ignore[arg-type]
+        labels: Any = bank.labels.astype(np.int32)  # NumPy's array stands in for JAX's until it is traced.
+        given = Resources(bank=bank.rows.features, bank_labels=labels, bank_way=int(labels.max()) + 1)
         if shared:
             copies, devices = _copies.setdefault(bank, {}), sharding.replicated()
             given = copies[devices] = copies.get(devices) or sharding.replicate(given)
@@ -52,7 +48,9 @@ def no_bank(method: str) -> UserError:
     )
 
 
-def check_bank(name: str, dim: int, origin: Any, bank: Source, role: str = "bank") -> None:
+def check_bank(
+    name: str, dim: int, origin: Mapping[str, Any], bank: FeatureSource, role: str = "bank"
+) -> None:
     """Raises `UserError` unless `bank` has the width and the backbone of the features called `name`.
 
     The backbones are compared only if both origins record a fingerprint of the weights.
@@ -70,7 +68,7 @@ def check_bank(name: str, dim: int, origin: Any, bank: Source, role: str = "bank
         )
 
 
-def holds_images_of(other: Source, source: Source) -> bool:
+def holds_images_of(other: FeatureSource, source: FeatureSource) -> bool:
     """Returns whether `other` contains a noticeable share of the images of `source`.
 
     Images are compared by the digests of their content where both sources record them, and otherwise by name
@@ -90,8 +88,8 @@ def holds_images_of(other: Source, source: Source) -> bool:
         # In bfloat16, a feature would be too far from its stored float32 twin to be recognised.
         x = dataclasses.replace(sample, precision="float32").extract(Center(), rows).rows.features
     else:
-        x = sample.rows.features[rows]
-    return bool(_found(np.asarray(x), np.asarray(bank_features(stored).rows.features)).mean() > 0.02)
+        x = sample.as_bank().rows.features[rows]
+    return bool(_found(np.asarray(x), np.asarray(stored.as_bank().rows.features)).mean() > 0.02)
 
 
 def _found(x: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,20 @@ from etils import epath
 from jaxtyping import Int
 
 from fsljax import weights
-from fsljax.core import preemption, sharding, storage
+from fsljax.core import preemption
 from fsljax.core.errors import UserError
 from fsljax.core.progress import progress
 from fsljax.core.registry import code_fingerprint
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
+from fsljax.data.episodes import Episodes
 from fsljax.features.embed import Embedder
-from fsljax.features.files import Features
-from fsljax.features.views import FEATURES_ONLY, Views
-from fsljax.learners import Needs
+from fsljax.features.method import Method
+from fsljax.features.shards import ShardCache, hash_of
+from fsljax.features.source import UsedViews
+from fsljax.features.stored import Features
+from fsljax.features.views import FEATURES_ONLY, Center, Views
+from fsljax.learners import Needs, Rows
 from fsljax.models import Backbone
 from fsljax.models.precision import Precision
 
@@ -30,10 +33,7 @@ _SHARD = 32_768  # About this many views make a shard. Work is cached, and can s
 
 @dataclasses.dataclass(eq=False)
 class Extractor:
-    """A source of features that embeds its images on demand.
-
-    It describes its images with the same attributes as `Features`, the source that holds stored features.
-    """
+    """A source of features that embeds its images on demand. `FeatureSource` describes its methods."""
 
     backbone: Backbone
     images: ImageSet
@@ -57,8 +57,12 @@ class Extractor:
         return self.images.names
 
     @property
-    def digests(self) -> np.ndarray | None:
-        return self.images.digests
+    def digests(self) -> np.ndarray:
+        return np.asarray(self.images.digests)
+
+    @property
+    def copies(self) -> np.ndarray:
+        return self.digests
 
     @property
     def dim(self) -> int:
@@ -81,11 +85,39 @@ class Extractor:
             "data_fingerprint": self.fingerprint,
         }
 
-    def check_views(self, views: Views) -> None:
-        """Raises `UserError` if `views` needs true boxes that are missing, or an impossible input size."""
+    def check(self, method: Method) -> None:
+        """Raises `UserError` if the views need true boxes that are missing, or an impossible input size."""
+        views = method.views
         if views.true_boxes and self.images.boxes is None:
             raise UserError(f"The view `{views.name}` needs true boxes, but {self.name} has no boxes.csv.")
         self.backbone.check_size(views.size or self.backbone.config.image_size)
+
+    def for_episodes(
+        self, methods: Sequence[Method], drawn: Sequence[Episodes], seed: Sequence[int]
+    ) -> Iterator[tuple[Method, Features, Episodes]]:
+        """Embeds each kind of view once, and only for the images that the episodes use."""
+        rows = functools.reduce(np.union1d, (episodes.used() for episodes in drawn))
+        drawn = [episodes.among(rows) for episodes in drawn]
+        for views in dict.fromkeys(method.views for method in methods):
+            sharing = [method for method in methods if method.views == views]
+            needs = functools.reduce(operator.or_, (method.needs for method in sharing))
+            features = self.extract(views, rows, seed, needs)
+            yield from ((method, features, episodes) for method in sharing for episodes in drawn)
+
+    def views_used(self, method: Method) -> UsedViews:
+        views, precision = method.views.at(self.precision, self.backbone)
+        return UsedViews(
+            views.describe() | {"size": views.size or self.backbone.config.image_size}, precision
+        )
+
+    def as_bank(self) -> Features:
+        return self.extract(Center())
+
+    def take(self, rows: Int[np.ndarray, " row"], name: str) -> "Extractor":
+        return dataclasses.replace(self, images=self.images.take(rows), name=name)
+
+    def cached_in(self, folder: epath.Path) -> "Extractor":
+        return dataclasses.replace(self, cache=folder)
 
     def extract(
         self,
@@ -111,14 +143,13 @@ class Extractor:
                         arrays[name] = np.empty((len(rows), *part.shape[1:]), part.dtype)
                     arrays[name][start : start + step] = part
         return Features(
-            vectors=arrays.pop("vectors"),
+            rows=Rows.from_arrays(arrays),
             labels=self.labels[rows],
             classes=self.classes,
             names=[self.names[row] for row in rows.tolist()],
             name=self.name,
             origin=self.origin | {"views": views.describe(), "precision": dtype},
-            digests=np.asarray(self.digests)[rows],
-            more=arrays,
+            digests=self.digests[rows],
         )
 
     def _shard(
@@ -128,22 +159,16 @@ class Extractor:
         seeds = np.column_stack([np.broadcast_to(seed, (len(rows), len(seed))), rows])
         if self.cache is None:
             return views(embed, self.images.take(rows), seeds, needs).arrays()
-        # A cached shard is named by a hash of its inputs, so that only the same extraction reuses it.
         boxes = None if self.images.boxes is None else self.images.boxes[rows].tolist()
         asked = views.describe(), code_fingerprint(views), needs.readouts, needs.pixels
         inputs = [self.origin, self.backbone.trained_size, self.images.scale, asked, seeds.tolist(), boxes]
         if embed.backbone.dtype != "float32":
             inputs.append(embed.backbone.dtype)
-        made_from = json.dumps(inputs)
-        file = self.cache / f"{hashlib.sha256(made_from.encode()).hexdigest()[:24]}.npz"
-        if sharding.broadcast_from_leader(storage.exists(file)):
+        shards, name = ShardCache(self.cache, "feature shard"), hash_of(inputs)[:24]
+        if arrays := shards.read(name):
             embed.advance(len(rows))
-            return storage.read_arrays(file, "feature shard")[1]
+            return arrays
         preemption.stop_if_requested()
         arrays = views(embed, self.images.take(rows), seeds, needs).arrays()
-        if sharding.is_leader():
-            storage.write_arrays(file, "feature shard", {}, **arrays)
+        shards.write(name, arrays)
         return arrays
-
-
-Source = Features | Extractor

@@ -1,18 +1,15 @@
 """Reads and writes feature files: fsljax's own npz, and the pickles and HDF5 files that other code writes."""
 
-import dataclasses
-import functools
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from etils import epath
-from jaxtyping import Float, Int
 
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.data.pickles import load_pickle
+from fsljax.features.stored import Features
 from fsljax.learners import Rows
 
 _HDF5, _PICKLE = (".h5", ".hdf5"), (".plk", ".pkl", ".pickle")
@@ -22,103 +19,9 @@ _KEYS = {
 }
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Features:
-    """Raw features of labelled images. They can be evaluated with no images and no backbone."""
-
-    vectors: Float[np.ndarray, "image view dim"]
-    labels: Int[np.ndarray, " image"]
-    classes: Sequence[str]
-    names: Sequence[str] = ()  # The images' names, where known.
-    name: str = "the features"  # What messages call these features.
-    # What made the features, where known: `backbone`, `weights` (its fingerprint), `views`, `split`...
-    origin: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    digests: np.ndarray | None = None  # A hash of each image's content, where known.
-    # Any boxes, readouts and pixels, under the names that `Rows.arrays` gives them.
-    more: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if self.vectors.ndim != 3 or 0 in self.vectors.shape or self.labels.shape != self.vectors.shape[:1]:
-            raise UserError(
-                f"{self.name}: expected features [image, view, dim] and one label for each image, "
-                f"but the shapes are {self.vectors.shape} and {self.labels.shape}."
-            )
-        bad = np.flatnonzero(~np.isfinite(self.vectors.sum((1, 2), np.float32)))
-        if len(bad):
-            first = self.names[bad[0]] if len(self.names) else f"row {bad[0]}"
-            raise UserError(
-                f"{self.name}: NaN or infinite features in {len(bad)} of the images, first in {first}. "
-                "Check the backbone's weights, and extract them again."
-            )
-
-    @property
-    def dim(self) -> int:
-        return self.vectors.shape[-1]
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(np.ascontiguousarray(self.vectors).data)
-        digest.update(self.labels.astype("<i4").tobytes())
-        return digest.hexdigest()[:16]
-
-    @functools.cached_property
-    def rows(self) -> Rows:
-        return Rows.from_arrays({**self.more, "vectors": np.asarray(self.vectors, np.float32)})
-
-    @functools.cached_property
-    def copies(self) -> np.ndarray:
-        """A value for each image, which is equal for copies of one image.
-
-        It is the image's digest if that is recorded, and otherwise a hash of the feature of its first view.
-        """
-        if self.digests is not None:
-            return self.digests
-        bits = np.ascontiguousarray(self.vectors[:, 0], np.float32).view(np.uint32)
-        return np.einsum(
-            "id,d->i", bits, np.random.default_rng(0).integers(2**63, size=self.dim, dtype=np.uint64)
-        )
-
-    @property
-    def views(self) -> dict[str, Any]:
-        return dict(self.origin.get("views", {"name": "stored", "count": self.vectors.shape[1]}))
-
-    def narrowed(self, asked: Mapping[str, Any]) -> "Features":
-        """Returns only the views that a method asks for. Raises `UserError` if they are not stored.
-
-        A request for fewer crops gets the first ones, which are those that drawing fewer would have given.
-        """
-        count = self.vectors.shape[1]
-        stored = {**self.origin.get("views", {"name": "crops" if count > 1 else "center", "count": count})}
-        # The readouts are means over all of the views, so they cannot be narrowed.
-        fewer = asked.get("count", count) < count and not self.rows.readouts
-        if fewer:
-            stored["count"] = asked["count"]
-        if stored.get("size") == 0:  # A size of 0 means the backbone's own.
-            stored["size"] = self.origin["image_size"]
-        if any(stored.get(k, v) != v for k, v in asked.items() if (k, v) != ("size", 0)):
-            held, wanted = (
-                ":".join([views["name"], *(f"{k}={views[k]}" for k in asked if k != "name" and k in views)])
-                for views in (stored, asked)
-            )
-            raise UserError(
-                f"{self.name} holds the views `{held}`, {count} an image, not `{wanted}`. "
-                f"Extract those with `fsljax features --views {wanted}`."
-            )
-        if not fewer:
-            return self
-        origin = {**self.origin, "views": self.views | {"count": asked["count"]}}
-        more = {name: x[:, : asked["count"]] if name == "boxes" else x for name, x in self.more.items()}
-        return dataclasses.replace(self, vectors=self.vectors[:, : asked["count"]], origin=origin, more=more)
-
-
 def save_features(features: Features, path: epath.PathLike) -> None:
     header = {"classes": list(features.classes), "names": list(features.names), "origin": features.origin}
-    arrays = {
-        "vectors": features.vectors,
-        "labels": features.labels,
-        "digests": features.digests,
-        **features.more,
-    }
+    arrays = {"labels": features.labels, "digests": features.digests, **features.rows.arrays()}
     storage.write_arrays(path, "features", header, **{k: v for k, v in arrays.items() if v is not None})
 
 
@@ -141,18 +44,16 @@ def load_features(path: epath.PathLike) -> Features:
         names, first, labels = np.unique(labels, return_index=True, return_inverse=True)
         order = np.argsort(first)
         vectors = vectors[:, None] if vectors.ndim == 2 else vectors
-        return Features(vectors, np.argsort(order)[labels], [str(n) for n in names[order]], name=str(path))
+        return Features.of(vectors, np.argsort(order)[labels], [str(n) for n in names[order]], name=str(path))
     header, arrays = storage.read_arrays(file, "features")
-    more = {name: array for name, array in arrays.items() if name not in ("vectors", "labels", "digests")}
     return Features(
+        rows=Rows.from_arrays(arrays),
         classes=header["classes"],
         names=header["names"],
         name=str(path),
         origin=header["origin"],
-        vectors=arrays["vectors"],
         labels=arrays["labels"],
         digests=arrays.get("digests"),
-        more=more,
     )
 
 

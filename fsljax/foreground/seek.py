@@ -16,8 +16,6 @@ holds the features of its class and clusters them, and only the distances return
 """
 
 import functools
-import hashlib
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,11 +27,12 @@ from jaxtyping import Array, Float, Int
 
 from fsljax import weights
 from fsljax.config import CosConfig
-from fsljax.core import preemption, settings, sharding, storage
+from fsljax.core import preemption, settings, sharding
 from fsljax.core.progress import progress
 from fsljax.data import crops, survey
 from fsljax.data.dataset import ImageSet
 from fsljax.features.embed import Embedder
+from fsljax.features.shards import ShardCache, hash_of
 from fsljax.features.views import random_boxes
 from fsljax.foreground.boxes import ForegroundBoxes
 from fsljax.methods.cos import foreground_distances
@@ -69,17 +68,14 @@ def seek_foreground(
     members = np.split(np.arange(len(images)), np.bincount(images.labels).cumsum()[:-1])
     recorded = made_from | {"precision": backbone.dtype}
 
-    # A cached class is named by a hash of the inputs, so that only the same search reuses it. Classes of
-    # two precisions must not be mixed. Float32 is left unnamed, as it is in the caches of stored runs.
-    cache_key = made_from if backbone.dtype == "float32" else recorded
-    tag = hashlib.sha256(json.dumps(cache_key).encode()).hexdigest()[:16]
-    files = [cache / f"{tag}-{label}.npz" for label in range(len(members))] if cache else []
-    done = [label for label, file in enumerate(files) if sharding.broadcast_from_leader(storage.exists(file))]
-    found = {label: storage.read_arrays(files[label], "COS class")[1] for label in done}
+    # Classes of two precisions must not be mixed. Float32 is left unnamed, as in the caches of stored runs.
+    tag = hash_of(made_from if backbone.dtype == "float32" else recorded)[:16]
+    shards = ShardCache(cache, "COS class")
+    found = {label: arrays for label in range(len(members)) if (arrays := shards.read(f"{tag}-{label}"))}
 
     # The classes of a group are padded to the largest of them, so classes of similar size go together.
-    waiting = sorted(set(range(len(members))) - set(done), key=lambda label: (len(members[label]), label))
-    with progress("cos", len(images), "images", sum(len(members[label]) for label in done)) as advance:
+    waiting = sorted(set(range(len(members))) - set(found), key=lambda label: (len(members[label]), label))
+    with progress("cos", len(images), "images", sum(len(members[label]) for label in found)) as advance:
         embed = Embedder(backbone, advance).for_crops(images, crops.MIN_AREA)
         devices = len(sharding.devices())
         for start in range(0, len(waiting), devices):
@@ -88,8 +84,7 @@ def seek_foreground(
             results = _seek(embed, images, group, [members[label] for label in group], config, seed)
             for label, result in zip(group, results, strict=True):
                 found[label] = result
-                if cache and sharding.is_leader():
-                    storage.write_arrays(files[label], "COS class", {}, **result)
+                shards.write(f"{tag}-{label}", result)
 
     classes = [found[label] for label in range(len(members))]
     boxes = np.concatenate([each["boxes"] for each in classes])

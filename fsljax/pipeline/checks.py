@@ -8,10 +8,11 @@ from fsljax.config import Config, EvalConfig, ObjectiveConfig, TrainConfig
 from fsljax.core import settings, sharding
 from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark
+from fsljax.data.dataset import ImageSet
 from fsljax.data.episodes import Sampler
 from fsljax.data.survey import warn_if_shrunk
-from fsljax.evaluation.compare import check_protocol
-from fsljax.evaluation.datasets import Opener
+from fsljax.evaluation.compare import Comparison
+from fsljax.evaluation.sets import set_of_images
 from fsljax.features.method import parse_method
 from fsljax.models import Backbone
 from fsljax.presets import PUBLISHED
@@ -50,8 +51,7 @@ def check_config(config: Config) -> Config:
             )
         if config.cos.top_k > config.cos.crops:
             raise UserError(f"cos.top_k ({config.cos.top_k}) cannot exceed cos.crops ({config.cos.crops}).")
-    for text in config.eval.methods:
-        parse_method(text)
+    Comparison.of(config.eval)
     return config
 
 
@@ -62,7 +62,6 @@ def check_data(config: Config, data: Benchmark, backbone: Backbone, record: dict
     """
     if config.eval.image_size:
         backbone.check_size(config.eval.image_size)
-    _warn_of_departures(config, data, backbone)
     if config.cos.backbone and config.train.enabled and config.train.foreground == "cos":
         load_backbone(config.cos.backbone, backbone.config.image_size)  # Raises if it cannot be loaded.
     protocols = [config.eval]
@@ -79,14 +78,19 @@ def check_data(config: Config, data: Benchmark, backbone: Backbone, record: dict
         elif stage.validation.every:
             logger.warning("%s has no val split, so %s keeps its last checkpoint.", data.name, name)
     for protocol in protocols:
+        comparison, final = Comparison.of(protocol), protocol is config.eval
         # Only the final evaluation warns of classes that the backbone was trained on.
-        trained_on = lineage(record) if protocol is config.eval else {}
-        target = Opener(backbone, backbone_name=None, trained_on=trained_on).target(data, protocol)
-        target.warn_if_seen()
-        check_protocol(target.source, protocol, target.base, target.validation)
+        trained_on = lineage(record) if final else {}
+        evaluated = set_of_images(data, protocol.split, backbone, comparison.methods, trained_on=trained_on)
+        evaluated.warn_if_seen()
+        comparison.check(evaluated)
+        if final:
+            _warn_of_departures(config, data, backbone, comparison, evaluated.source.images)
 
 
-def _warn_of_departures(config: Config, data: Benchmark, backbone: Backbone) -> None:
+def _warn_of_departures(
+    config: Config, data: Benchmark, backbone: Backbone, comparison: Comparison, images: ImageSet
+) -> None:
     """Warns of departures from the published protocols, so that a run is not mistaken for one of them.
 
     These are a preset that was made for another benchmark, and images too small to take small crops from.
@@ -104,8 +108,9 @@ def _warn_of_departures(config: Config, data: Benchmark, backbone: Backbone) -> 
             data_preset,
         )
     cropping = any(s.augment.crop == "resized" or s.foreground != "none" for s in config.stages().values())
+    cropping |= any(method.needs.views for method in comparison.methods)
     if cropping and not data.dataset.synthetic and data_preset != "cifar":  # CIFAR has no larger originals.
-        warn_if_shrunk(data["train"], backbone.config.image_size)
+        warn_if_shrunk(images, backbone.config.image_size)
 
 
 def validation_protocol(test: EvalConfig, stage: TrainConfig, data: Benchmark) -> EvalConfig | None:

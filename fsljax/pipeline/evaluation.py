@@ -16,12 +16,12 @@ from fsljax import weights
 from fsljax.config import Config, EvalConfig, Precision
 from fsljax.core import settings, sharding, storage
 from fsljax.data.benchmark import Benchmark
-from fsljax.data.episodes import Episodes
-from fsljax.evaluation import parse_method, results
-from fsljax.evaluation.compare import Outcome, compare
-from fsljax.evaluation.datasets import Opener, evaluate_targets
-from fsljax.features import Features, save_features
-from fsljax.features.bank import bank_features
+from fsljax.data.survey import warn_if_shrunk
+from fsljax.evaluation import results
+from fsljax.evaluation.compare import Comparison, Outcome
+from fsljax.evaluation.sets import set_of_images
+from fsljax.evaluation.tabulate import evaluate_sets
+from fsljax.features import save_features
 from fsljax.features.extract import Extractor
 from fsljax.learners.driver import Fitted
 from fsljax.models import Backbone
@@ -46,7 +46,8 @@ def evaluation_stage(
     # The trip through JSON turns tuples into lists, so that the settings compare equal to stored ones.
     asked = json.loads(json.dumps(settings.to_dict(config.eval)))
     made_from = {"weights": weights.fingerprint(backbone), "eval": asked}
-    code = "".join(parse_method(text).code for text in config.eval.methods)
+    comparison = Comparison.of(config.eval)
+    code = "".join(method.code for method in comparison.methods)
     if code:  # Only a user's own parts have a fingerprint of their code.
         made_from["code"] = code
     dtype = extraction_dtype(config.precision)
@@ -61,43 +62,43 @@ def evaluation_stage(
         logger.info("eval: already done, in %s.", file)
         return storage.read_json(file)
 
-    def stored_bank(backbone: Backbone) -> Features | None:
-        return (
-            folder.bank(backbone)
-            if sharding.broadcast_from_leader(storage.exists(folder.bank_file))
-            else None
-        )
-
-    opener = Opener(
+    stored_bank = comparison.uses_bank and sharding.broadcast_from_leader(storage.exists(folder.bank_file))
+    evaluated = set_of_images(
+        data,
+        config.eval.split,
         backbone,
+        comparison.methods,
         backbone_name=str(folder.folder),
         trained_on=training_splits(folder.folder),
+        run_bank=folder.bank(backbone) if stored_bank else None,
         cache=folder.cache if resuming else None,
-        stored_bank=stored_bank,
         precision=config.precision,
     )
-    target = opener.target(data, config.eval)
-    if target.base:
-        bank = bank_features(target.base)
-        target = dataclasses.replace(target, base=bank)
+    if not resuming:  # A run's evaluation was checked before its training.
+        comparison.check(evaluated)
+        if any(method.needs.views for method in comparison.methods):
+            warn_if_shrunk(evaluated.source.images, backbone.config.image_size)
+    evaluated.warn_if_seen()
+    if evaluated.base:
+        bank = evaluated.base.as_bank()
+        evaluated = dataclasses.replace(evaluated, base=bank)
         # A finished run stores the features of its base classes, for later evaluation on other data.
         unchanged = (
             config.eval.image_size == original.eval.image_size and config.precision == original.precision
         )
         if finished and unchanged and sharding.is_leader() and not storage.exists(folder.bank_file):
             save_features(bank, folder.bank_file)
-    content, (outcomes,) = evaluate_targets([target], config.eval)
+    content, (outcomes,) = evaluate_sets([evaluated], comparison)
     add_published(content["results"], config, data.dataset.benchmark)
     content["made_from"] = made_from
     content["protocol"]["training_seed"] = config.seed
     content["protocol"]["training_precision"] = folder.training_precision()
-    assert isinstance(target.source, Extractor)
     # Only the leader writes the picture, but every host must take part in embedding its images.
-    sheet = _picture_of_matches(target.source, outcomes, config.eval.seed)
+    sheet = _picture_of_matches(evaluated.source, outcomes, config.eval.seed)
     if sharding.is_leader() and not stored:
         if sheet:
             storage.write_bytes(file.with_name(f"{file.stem}-soc.png"), sheet)
-        results.save_episodes(file.with_name(f"{file.stem}-episodes.npz"), outcomes, target.source)
+        results.save_episodes(file.with_name(f"{file.stem}-episodes.npz"), outcomes, evaluated.source)
         storage.write_json(file, content)
         logger.info("eval: wrote %s.", file)
     return {"format": storage.FORMAT, **content}
@@ -117,11 +118,11 @@ def _picture_of_matches(source: Extractor, outcomes: Sequence[Outcome], seed: in
     can say which view counted most.
     """
     matching = [o for o in outcomes if o.method.needs.views and not o.method.needs.pixels]
-    balanced = [(o.method, o.episodes) for o in matching if isinstance(o.episodes, Episodes)]
+    balanced = [(o.method, o.episodes) for o in matching if o.episodes.balanced]
     if not balanced:
         return None
-    method, episodes = max(balanced, key=lambda pair: pair[1].shot)
-    shot = episodes.shot
+    method, episodes = max(balanced, key=lambda pair: pair[1].support.shape[1])
+    shot = episodes.support.shape[1] // episodes.way
     indices = episodes.indices[0, :8, : shot + 3]  # Up to eight classes, with three queries each.
     rows = source.extract(method.views, indices.ravel(), (seed, 0), method.needs).rows
     labels, position_in_class = np.divmod(np.arange(len(rows)), indices.shape[1])
@@ -136,10 +137,10 @@ def _picture_of_matches(source: Extractor, outcomes: Sequence[Outcome], seed: in
 
 def validator(protocol: EvalConfig, data: Benchmark, precision: Precision) -> Callable[[Backbone], float]:
     """Returns a function that gives a backbone's mean accuracy on the episodes of `protocol`."""
+    comparison = Comparison.of(protocol)
 
     def validate(backbone: Backbone) -> float:
-        opener = Opener(backbone, backbone_name=None, trained_on={}, precision=precision)
-        target = opener.target(data, protocol)
-        return float(compare(target.source, protocol, target.base, target.validation)[0].accuracies.mean())
+        evaluated = set_of_images(data, protocol.split, backbone, comparison.methods, precision=precision)
+        return float(comparison.run(evaluated)[0].accuracies.mean())
 
     return validate

@@ -17,7 +17,7 @@ from fsljax.methods import soc_scores
 def make_features(seed, dim=12):
     rng, labels = np.random.default_rng(seed), np.repeat(np.arange(6), 12)
     vectors = 1 + 0.5 * rng.normal(size=(6, 1, dim))[labels] + rng.normal(size=(72, 3, dim))
-    return Features(vectors.astype(np.float32), labels, list("abcdef"))
+    return Features.of(vectors.astype(np.float32), labels, list("abcdef"))
 
 
 NOVEL, BANK, VALIDATION = map(make_features, range(3))
@@ -187,7 +187,9 @@ def test_bad_features_and_banks_are_refused():
     with pytest.raises(UserError, match="validation classes"):
         compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("auto",)))
     with pytest.raises(UserError, match=r"NaN.*row 5"):
-        dataclasses.replace(NOVEL, vectors=np.where(np.arange(72)[:, None, None] == 5, np.nan, NOVEL.vectors))
+        Features.of(
+            np.where(np.arange(72)[:, None, None] == 5, np.nan, NOVEL.vectors), NOVEL.labels, NOVEL.classes
+        )
 
 
 def test_kernels_that_call_lapack_never_run_side_by_side(monkeypatch):
@@ -201,7 +203,7 @@ def test_kernels_that_call_lapack_never_run_side_by_side(monkeypatch):
 
 
 def test_a_file_of_more_crops_gives_as_many_as_are_asked_for():
-    fewer = dataclasses.replace(NOVEL, vectors=NOVEL.vectors[:, :2])
+    fewer = Features.of(NOVEL.vectors[:, :2], NOVEL.labels, NOVEL.classes)
     two, every = compare(NOVEL, dataclasses.replace(PROTOCOL, methods=("crops:2", "multicrop")))
     np.testing.assert_array_equal(
         two.predictions, compare(fewer, dataclasses.replace(PROTOCOL, methods=("proto",)))[0].predictions
@@ -213,7 +215,7 @@ def test_a_file_of_more_crops_gives_as_many_as_are_asked_for():
 
 
 def test_copies_in_a_feature_file_never_share_an_episode():
-    copied = dataclasses.replace(NOVEL, vectors=NOVEL.vectors[np.arange(72) // 2 * 2])
+    copied = Features.of(NOVEL.vectors[np.arange(72) // 2 * 2], NOVEL.labels, NOVEL.classes)
     (outcome,) = compare(copied, dataclasses.replace(PROTOCOL, methods=("proto",)))
     assert all(len(set(episode.ravel() // 2)) == episode.size for episode in outcome.episodes.indices)
 

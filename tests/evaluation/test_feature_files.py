@@ -27,7 +27,7 @@ def files(tmp_path):
         file["all_feats"], file["all_labels"] = np.pad(VECTORS, ((0, 4), (0, 0))), np.pad(LABELS, (0, 4))
         file["count"] = [18]
     save_features(
-        Features(VECTORS[:, None], np.repeat(range(3), 6), ["83", "80", "99"]), tmp_path / "ours.npz"
+        Features.of(VECTORS[:, None], np.repeat(range(3), 6), ["83", "80", "99"]), tmp_path / "ours.npz"
     )
     return sorted(map(str, tmp_path.iterdir()))
 

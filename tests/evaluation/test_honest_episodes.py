@@ -8,20 +8,20 @@ import pytest
 from PIL import Image
 
 from fsljax.cli import main
-from fsljax.config import EvalConfig
+from fsljax.config import DataConfig, EvalConfig
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.data import published
 from fsljax.evaluation import compare, results, runner
-from fsljax.evaluation.datasets import Opener
 from fsljax.features import Features, save_features
 from fsljax.features.extract import Extractor
+from fsljax.features.opening import open_benchmark
 from fsljax.report.confusions import by_class
 
 RNG = np.random.default_rng(0)
 LABELS = np.repeat(np.arange(7), [9, 12, 8, 20, 10, 8, 15])
 VECTORS = (RNG.normal(size=(7, 1, 6))[LABELS] + RNG.normal(size=(len(LABELS), 1, 6))).astype(np.float32)
-FEATURES = Features(VECTORS, LABELS, list("abcdefg"))
+FEATURES = Features.of(VECTORS, LABELS, list("abcdefg"))
 
 
 def unit(x):
@@ -72,17 +72,17 @@ def test_the_files_and_the_report_agree_with_a_loop(flags, shot, caption, tmp_pa
 
 def test_only_the_images_that_uneven_episodes_use_are_embedded():
     class Recorded(Extractor):
-        labels, classes, digests, dim = LABELS, FEATURES.classes, None, 6
+        labels, classes, copies, dim = LABELS, FEATURES.classes, FEATURES.copies, 6
 
         def __post_init__(self):
             self.asked = []
 
-        def check_views(self, views):
+        def check(self, method):
             pass
 
         def extract(self, views, rows, *_):
             self.asked.append(rows)
-            return dataclasses.replace(FEATURES, vectors=VECTORS[rows], labels=LABELS[rows])
+            return FEATURES.take(rows, "some")
 
     protocol = EvalConfig(("center:size=8",), way=3, shots=(2,), queries=2, episodes=4, imbalance=2)
     (embedded,) = compare(source := Recorded(None, None), protocol)
@@ -111,8 +111,8 @@ def test_an_unsplit_benchmark_is_split_as_published_only_if_a_split_is_named(tmp
     for number, name in enumerate(name for names in splits.values() for name in names):
         (tmp_path / name).mkdir()
         Image.new("RGB", (8, 8), (number, 0, 0)).save(tmp_path / name / "0.png")
-    assert Opener("a backbone", None, {}).benchmark(str(tmp_path)).unsplit
-    data = Opener("a backbone", None, {}, published_split=True).benchmark(str(tmp_path))
+    assert open_benchmark(DataConfig(str(tmp_path))).unsplit
+    data = open_benchmark(DataConfig(str(tmp_path)), published_split=True)
     assert list(data.dataset.splits["test"].classes) == splits["test"]
 
 
@@ -122,6 +122,6 @@ def test_nan_scores_are_refused_and_not_taken_for_the_first_class():
 
 
 def test_validation_features_of_another_width_are_refused():
-    narrow = dataclasses.replace(FEATURES, vectors=VECTORS[..., :3])
+    narrow = Features.of(VECTORS[..., :3], FEATURES.labels, FEATURES.classes)
     with pytest.raises(UserError, match="validation set"):
         compare(FEATURES, EvalConfig(("auto",), way=3, shots=(2,), queries=2), validation=narrow)

@@ -59,7 +59,7 @@ def skewed(tmp_path_factory):
     base = rng.normal(0, 0.1, (120, 8)) + np.eye(8)[np.where(labels < 2, 0, 7)]
     base[:, 0] += 0.5  # The unrelated half is near enough to count, once k reaches it.
     for name, vectors in ("novel", novel), ("base", base):
-        features = Features(vectors[:, None].astype(np.float32), labels, list("abcd"))
+        features = Features.of(vectors[:, None].astype(np.float32), labels, list("abcd"))
         save_features(features, root / f"{name}.npz")
     return "--data", str(root / "novel.npz"), "--base", str(root / "base.npz")
 

@@ -131,7 +131,7 @@ def test_classwise(study, plain):
 
 
 def test_class_accuracies_follow_each_episodes_classes():
-    episodes = Episodes(np.array([[[0], [2]], [[2], [3]]]).repeat(3, axis=2), 1)
+    episodes = Episodes.of(np.array([[[0], [2]], [[2], [3]]]).repeat(3, axis=2), 1)
     predictions = np.array([[0, 0, 1, 0], [1, 1, 1, 0]])
     found = class_accuracies(Outcome(None, episodes, predictions), np.arange(4))
     np.testing.assert_array_equal(found, [100, np.nan, 25, 50])

@@ -69,7 +69,7 @@ def test_seeds_pairs_rows_across_commands(tmp_path, capsys):
 def test_skew_of_features_whose_geometry_is_known():
     # Each class lies at 45° from a shared axis, and varies only across it.
     vectors = np.float32([[5, 3, 0, 4], [5, 3, 0, -4], [5, -3, 4, 0], [5, -3, -4, 0]])[:, None]
-    features = Features(vectors, np.array([0, 0, 1, 1]), ["a", "b"])
+    features = Features.of(vectors, np.array([0, 0, 1, 1]), ["a", "b"])
     assert list(skew(features, features).values()) == pytest.approx(
         [0.5**0.5, 0.5**0.5, 16 / 34, 0], abs=1e-6
     )

@@ -1,4 +1,3 @@
-import dataclasses
 import os
 
 import numpy as np
@@ -10,13 +9,13 @@ from fsljax.features import Features, save_features
 
 RNG, LABELS = np.random.default_rng(0), np.arange(400) // 80
 VECTORS = (RNG.normal(size=(5, 1, 8))[LABELS] + RNG.normal(size=(400, 2, 8))).astype(np.float32)
-CENTRES = Features(VECTORS[:, :1], LABELS, list("abcde"))
+CENTRES = Features.of(VECTORS[:, :1], LABELS, list("abcde"))
 
 
 def test_each_method_finds_its_views_or_is_named_as_left_out(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     save_features(CENTRES, "test.npz")
-    save_features(dataclasses.replace(CENTRES, vectors=VECTORS), "crops.npz")
+    save_features(Features.of(VECTORS, LABELS, CENTRES.classes), "crops.npz")
     flags = "--methods proto multicrop calibration --shots 1 --episodes 12 --easyfsl-episodes 0"
     rivals.main(f"test.npz --views crops.npz {flags}".split())
     out = capsys.readouterr().out

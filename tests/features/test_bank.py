@@ -7,7 +7,7 @@ from fsljax import weights
 from fsljax.core import storage
 from fsljax.data.sources import open_dataset
 from fsljax.features import Features, save_features
-from fsljax.features.bank import bank_features, holds_images_of
+from fsljax.features.bank import holds_images_of
 from fsljax.features.extract import Extractor
 from fsljax.features.views import Center, Crops
 from fsljax.models import BackboneConfig, build_backbone
@@ -25,10 +25,10 @@ def splits(tiny_data):
 @pytest.mark.parametrize("known", [("digests", "names"), ("names",), ()])
 def test_a_bank_that_holds_the_test_images_is_noticed_whatever_it_records(splits, known):
     def stored(*names):
-        parts = [bank_features(splits[name]) for name in names]
+        parts = [splits[name].as_bank() for name in names]
         classes = [part.classes[label] for part in parts for label in part.labels]
         about = {key: np.concatenate([getattr(part, key) for part in parts]) for key in known}
-        return Features(
+        return Features.of(
             np.concatenate([part.vectors for part in parts]), np.arange(len(classes)), classes, **about
         )
 
@@ -49,7 +49,7 @@ def test_the_cache_knows_how_an_image_was_cut(splits, tmp_path, change):
 
 def test_a_run_keeps_its_format_1_bank_of_a_users_backbone(splits, tmp_path, monkeypatch):
     run, backbone = Run(tmp_path), splits["train"].backbone
-    save_features(bank := bank_features(splits["train"]), run.bank_file)
+    save_features(bank := splits["train"].as_bank(), run.bank_file)
     monkeypatch.setattr(weights, "fingerprint", lambda _: bank.origin["weights"] + "+code")
     assert run.bank(backbone)
     monkeypatch.setattr(weights, "fingerprint", lambda _: "other+code")

@@ -93,6 +93,6 @@ def test_views_that_round_only_linear_layers_report_float32_for_a_convolutional_
 
 def test_a_bank_of_the_test_images_is_noticed_on_an_accelerator_too(backbone, images, monkeypatch):
     known = Extractor(backbone, images).extract(parse_method("center").views)
-    anonymous = Features(known.vectors, known.labels, known.classes)
+    anonymous = Features.of(known.vectors, known.labels, known.classes)
     monkeypatch.setattr(sharding, "on_accelerator", lambda: True)
     assert holds_images_of(anonymous, Extractor(backbone, images))

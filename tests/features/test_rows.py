@@ -39,7 +39,7 @@ def test_fewer_crops_of_a_file_are_those_that_would_be_drawn_with_their_boxes(so
 def test_half_precision_features_are_computed_with_in_float32():
     # Their squared lengths are past float16's largest number.
     vectors, labels = np.float16(300 * np.eye(4)[:, None]), np.arange(4)
-    rows = Features(vectors, labels, list("abcd")).rows
+    rows = Features.of(vectors, labels, list("abcd")).rows
     np.testing.assert_allclose(
         Fitted(parse_method("proto").learner, rows, labels)(rows).scores, np.eye(4), atol=1e-6
     )

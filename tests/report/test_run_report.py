@@ -57,12 +57,14 @@ def run(tmp_path):
 
 def add_results(run, stem):
     """Two 2-way episodes. `proto` takes half of the third class for the first; `soc` is always right."""
-    episodes = Episodes(np.array([[[0, 1, 2], [6, 7, 8]], [[3, 4, 5], [0, 1, 2]]]), 1)
+    episodes = Episodes.of(np.array([[[0, 1, 2], [6, 7, 8]], [[3, 4, 5], [0, 1, 2]]]), 1)
     answers = {"proto": [[[0, 0], [0, 1]], [[0, 0], [1, 1]]], "soc": [[[0, 0], [1, 1]]] * 2}
     outcomes = [
         Outcome(parse_method(name), episodes, np.reshape(value, (2, 4))) for name, value in answers.items()
     ]
-    source = Features(np.ones((12, 1, 2)), np.arange(12) // 3, CLASSES, list("abcdefghijkl"), "scenes", {})
+    source = Features.of(
+        np.ones((12, 1, 2)), np.arange(12) // 3, CLASSES, names=list("abcdefghijkl"), name="scenes"
+    )
     rows = results.rows(outcomes, EvalConfig(), data="scenes", split="test", synthetic=True)
     storage.write_json(run / f"{stem}.json", {"protocol": {"seed": 0}, "results": rows})
     results.save_episodes(run / f"{stem}-episodes.npz", outcomes, source)

@@ -18,7 +18,7 @@ from fsljax.evaluation.compare import Outcome
 from fsljax.features import Features
 from tests.release.stored import ARCHIVE
 
-SOURCE = Features(np.ones((40, 1, 2)), np.arange(40) // 10, list("abcd"))
+SOURCE = Features.of(np.ones((40, 1, 2)), np.arange(40) // 10, list("abcd"))
 
 
 @pytest.fixture(autouse=True)

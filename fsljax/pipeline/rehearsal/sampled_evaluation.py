@@ -9,9 +9,9 @@ from etils import epath
 from fsljax.config import EvalConfig, Precision
 from fsljax.core import storage
 from fsljax.data.benchmark import Benchmark
-from fsljax.evaluation.compare import compare
-from fsljax.evaluation.datasets import Opener
-from fsljax.features.extract import Extractor
+from fsljax.evaluation.compare import Comparison, compare
+from fsljax.evaluation.sets import set_of_images
+from fsljax.features.source import FeatureSource
 from fsljax.models import Backbone
 from fsljax.pipeline.rehearsal.measure import Cost, grown, timed
 
@@ -24,28 +24,28 @@ def project_evaluation(
     Embedding and scoring are projected separately. To time embedding, the same comparison runs twice. The
     second run finds its features in `cache`, so the difference between the two is the time spent embedding.
     """
-    target = Opener(backbone, backbone_name=None, trained_on={}).target(data, protocol)
-    assert isinstance(target.source, Extractor)
+    target = set_of_images(
+        data, protocol.split, backbone, Comparison.of(protocol).methods, precision=precision
+    )
     images = target.source.images
     per_class = max(protocol.shots) + protocol.queries  # The images that an episode takes from a class.
     once = dataclasses.replace(protocol, repeats=1, disjoint=False)
     accuracies: list[float] = []
 
-    def part(whole: object, classes: int, rows: int, name: str) -> Extractor | None:
-        """Returns an extractor for the first `rows` images of each of the first `classes` classes.
+    def part(whole: FeatureSource | None, classes: int, rows: int, name: str) -> FeatureSource | None:
+        """Returns a source of the first `rows` images of each of the first `classes` classes.
 
         Duplicate images are left out, because they cannot share an episode.
         """
-        if not isinstance(whole, Extractor):
+        if whole is None:
             return None
-        distinct = np.sort(np.unique(np.asarray(whole.images.digests), return_index=True)[1])
-        labels = whole.images.labels[distinct]
+        distinct = np.sort(np.unique(whole.copies, return_index=True)[1])
+        labels = whole.labels[distinct]
         position_in_class = np.arange(len(labels)) - labels.searchsorted(labels)
         chosen = distinct[(labels < classes) & (position_in_class < rows)]
-        sampled = whole.images.take(chosen)
-        return Extractor(backbone, sampled, f"a sample of {whole.name}", cache / name, precision)
+        return whole.take(chosen, f"a sample of {whole.name}").cached_in(cache / name)
 
-    def sample(size: int) -> list[Extractor | None]:
+    def sample(size: int) -> list[FeatureSource | None]:
         """Returns samples of the evaluated, base and validation images, of about `size` episodes each.
 
         A larger sample takes more classes, and once it has all of them, more images of each.

@@ -149,3 +149,56 @@ def test_heic_without_the_extra_names_it(monkeypatch):
     images._heic_formats.cache_clear()
     with pytest.raises(UnreadableImage, match=r"fsljax\[heic\]"):
         decode(b"\0\0\0\x18ftypheic" + bytes(32), "photo")
+
+
+ANIMATED = {
+    "GIF": {},
+    "PNG": {},
+    "WEBP": {"lossless": True},
+    "AVIF": {"quality": 100, "subsampling": "4:4:4"},
+}
+BLACK, TITLE = np.zeros_like(BLOCKS), 255 - BLOCKS
+
+
+def animation(format, frames, durations, **options):
+    first, *rest = map(Image.fromarray, frames)
+    options |= ANIMATED[format]
+    return encode(first, format, save_all=True, append_images=rest, duration=durations, **options)
+
+
+@pytest.mark.parametrize("format", ANIMATED)
+@pytest.mark.parametrize(
+    ("frames", "durations"),
+    [
+        ([BLACK, BLOCKS, TITLE], [40, 2000, 500]),
+        ([BLACK, BLOCKS, BLACK + 255], [3000, 100, 3000]),
+        ([BLOCKS // 8, BLOCKS // 4, BLOCKS // 2, BLOCKS, BLOCKS // 2], [100, 100, 100, 900, 100]),
+        ([TITLE, BLOCKS, BLOCKS ^ 2, BLOCKS, BLOCKS ^ 2, TITLE], [300, 200, 200, 200, 200, 100]),
+        ([TITLE, BLOCKS, BLOCKS ^ 2], [0, 0, 0]),
+    ],
+    ids=["black first", "mostly blank", "fades", "titles held longer than any frame", "no durations"],
+)
+def test_an_animation_gives_the_picture_that_it_mostly_shows(format, frames, durations):
+    assert np.abs(pixels(animation(format, frames, durations)) - BLOCKS).mean() < 4
+
+
+def test_the_still_that_an_apng_never_plays_is_not_used():
+    content = animation("PNG", [TITLE, BLOCKS, BLOCKS ^ 2], [20, 20], default_image=True)
+    assert np.abs(pixels(content) - BLOCKS).max() <= 2
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG"])
+def test_an_animation_that_is_cut_short_gives_a_frame_that_is_whole(format):
+    noise = np.random.default_rng(0).integers(0, 256, BLOCKS.shape, np.uint8)
+    content = animation(format, [BLACK, BLOCKS, noise], [40, 100, 5000])
+    np.testing.assert_array_equal(pixels(content[:-1000]), BLOCKS)
+
+
+@pytest.mark.parametrize("orientation", STORED)
+def test_a_callers_pil_image_is_turned_as_its_file_is(orientation):
+    stored = np.ascontiguousarray(STORED[orientation](PIXELS))
+    for format in "PNG", "TIFF":
+        image = Image.open(io.BytesIO(encode(stored, format, exif=oriented(orientation))))
+        np.testing.assert_array_equal(images.from_pil(image, "photo"), PIXELS)
+    deep = encode(stored[..., 0].astype(np.uint16) * 257, "PNG", exif=oriented(orientation))
+    np.testing.assert_array_equal(pixels(deep)[..., 0], GREY)

@@ -8,14 +8,21 @@ _PALE = 216  # A pixel whose channels are all at least this bright hardly shows 
 _PALE_SHARE = 0.75  # The background is black if more than this share of the visible pixels is pale.
 
 
-def on_ground(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Converts an 8-bit image of any mode to RGB, with a background behind any transparency."""
+    if image.has_transparency_data:
+        return _on_background(image if image.mode == "RGBA" else image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _on_background(image: Image.Image) -> Image.Image:
     """Composites an RGBA image onto white, or onto black if it was drawn for a dark background.
 
     Simply dropping the alpha channel would expose the arbitrary colours stored under transparent pixels.
     """
-    ground = Image.new("RGB", image.size, "black" if _lost_on_white(image) else "white")
-    ground.paste(image, mask=image)
-    return ground
+    background = Image.new("RGB", image.size, "black" if _lost_on_white(image) else "white")
+    background.paste(image, mask=image)
+    return background
 
 
 def _lost_on_white(image: Image.Image) -> bool:

@@ -3,18 +3,21 @@
 import contextlib
 import functools
 import io
+import math
 import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-from etils import epath
 from jaxtyping import Num
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from fsljax.core.errors import UserError
-from fsljax.data.pixels import frames
-from fsljax.data.pixels.alpha import on_ground
-from fsljax.data.pixels.scale import Frame, Scale, to_bytes
+from fsljax.core import storage
+from fsljax.core.errors import StorageError
+from fsljax.data.pixels import animations, failures, high_bit_depth
+from fsljax.data.pixels.alpha import to_rgb
+from fsljax.data.pixels.failures import UnreadableImage
+from fsljax.data.pixels.orientation import orientation_of, swaps_axes, upright
+from fsljax.data.pixels.scale import RawImage, Scale, to_bytes
 
 # A record is an image as its source stores it: the path of a file, a file's bytes, or an array of pixels.
 Record = str | bytes | Num[np.ndarray, "height width *channel"]
@@ -30,37 +33,34 @@ _HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypms
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_METADATA = (b"iCCP", b"zTXt", b"iTXt")  # The chunks that hold a colour profile or compressed text.
 _BLANK_RANGE = 2  # In a blank image, the values of each channel differ by at most this much.
-_UPRIGHT = {  # The transposition that undoes each EXIF orientation. Orientations 5 to 8 swap the axes.
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
-
-class UnreadableImage(UserError):
-    pass
 
 
 def read(record: Record, name: str) -> bytes | np.ndarray:
-    """Returns a record's content: the file's bytes if the record is a path, and otherwise the record."""
+    """Returns a record's content: the file's bytes if the record is a path, and otherwise the record.
+
+    A fault of this one file raises `UnreadableImage`, and a failing disk or connection `StorageError`.
+    """
     if not isinstance(record, str):
         return record
     try:
-        # For a small local file, building an epath.Path costs more than the read.
-        with epath.Path(record).open("rb") if "://" in record else open(record, "rb") as file:
+        if storage.in_bucket(record):
+            return storage.read_bytes(record)
+        with open(
+            record, "rb"
+        ) as file:  # For a small local file, `read_bytes` would cost more than the read.
             return file.read()
-    except OSError as error:
-        raise _unreadable(name, error.strerror or error) from error
+    except StorageError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            raise failures.unreadable(name, "there is no such file") from error
+        raise
+    except (OSError, MemoryError) as error:
+        raise failures.of_reading(error, name) from error
 
 
 class DecodedImage(NamedTuple):
     """A decoded, upright image that has not yet been scaled to 8 bits."""
 
-    pixels: Image.Image | Frame  # An RGB image, or an array of raw values if the file is not 8-bit.
+    pixels: Image.Image | RawImage  # An RGB image, or an array of raw values if the file is not 8-bit.
     size: tuple[int, int]  # The full width and height, even if the pixels were decoded at a reduced size.
     partial: bool = False  # The file has further pages, frames or bands.
 
@@ -74,20 +74,33 @@ def decode(record: Record, name: str, reduce: int = 1, scale: Scale | None = Non
 
 
 def load(content: bytes | np.ndarray, name: str, reduce: int = 1) -> DecodedImage:
-    """Decodes a file's bytes or an array, without scaling to 8 bits. Any failure is an `UnreadableImage`."""
+    """Decodes a file's bytes or an array, without scaling to 8 bits.
+
+    Bad content raises `UnreadableImage`, and a lack of memory raises `OutOfMemory`.
+    """
+    if isinstance(content, bytes) and not content:
+        raise failures.unreadable(name, "the file is empty")
+    # A failure is tried once more, because another thread may have held the memory for just that moment.
+    with contextlib.suppress(UnreadableImage):
+        return _load(content, name, reduce)
+    return _load(content, name, reduce)
+
+
+def from_pil(image: Image.Image, name: str) -> np.ndarray:
+    """Returns the upright pixels of a caller's PIL image as a `Record`. An animation gives its current frame."""
+    if not image.width * image.height:
+        raise failures.unreadable(name, "it has no pixels")
     try:
-        return _from_array(content) if isinstance(content, np.ndarray) else _from_file(content, reduce)
-    except Image.DecompressionBombError as error:
-        reason = f"it has more than {MAX_PIXELS // 10**6} million pixels; save a smaller copy"
-        raise _unreadable(name, reason) from error
-    except UnidentifiedImageError as error:
-        reason = "it is damaged, or not in a supported format" if len(content) else "the file is empty"
-        raise _unreadable(name, reason) from error
+        image.load()  # Pillow reads a file only now.
+        is_raw = image.mode.startswith(("I", "F"))  # Integer and float modes are scaled later, on decoding.
+        return np.asarray(upright(image if is_raw else to_rgb(image), orientation_of(image)))
     except Exception as error:  # Pillow's decoders raise many types.
-        raise _unreadable(name, error) from error
+        if isinstance(error, OSError) and error.errno:
+            raise failures.of_reading(error, name) from error
+        raise failures.of_decoding(error, name, image.width * image.height) from error
 
 
-def shown(pixels: Image.Image | Frame, scale: Scale | None) -> Image.Image:
+def shown(pixels: Image.Image | RawImage, scale: Scale | None) -> Image.Image:
     """Returns `DecodedImage.pixels` as an 8-bit RGB image, applying `scale` to raw values."""
     return pixels if isinstance(pixels, Image.Image) else _picture(to_bytes(pixels, scale))
 
@@ -102,12 +115,29 @@ def is_blank(image: Image.Image) -> bool:
     return found is not None and all(max(levels) - min(levels) <= _BLANK_RANGE for levels in channels)
 
 
+def _load(content: bytes | np.ndarray, name: str, reduce: int) -> DecodedImage:
+    try:
+        return _from_array(content) if isinstance(content, np.ndarray) else _from_file(content, reduce)
+    except Image.DecompressionBombError as error:
+        reason = f"it has more than {MAX_PIXELS // 10**6} million pixels; save a smaller copy"
+        raise failures.unreadable(name, reason) from error
+    except Exception as error:  # Pillow's decoders raise many types.
+        raise failures.of_decoding(error, name, _pixel_count(content)) from error
+
+
+def _pixel_count(content: bytes | np.ndarray) -> int:
+    """Returns the number of pixels that a file's header declares, or 0 if that cannot be read."""
+    if isinstance(content, np.ndarray):
+        return 0
+    try:
+        return math.prod(_open(content).size)
+    except Exception:
+        count = failures.webp_pixel_count(content)
+        return count if count <= MAX_PIXELS else 0
+
+
 def _from_array(pixels: np.ndarray, orientation: int = 1, partial: bool = False) -> DecodedImage:
-    if orientation in _UPRIGHT:
-        pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
-        row_step = -1 if orientation in (3, 4, 7, 8) else 1
-        column_step = -1 if orientation in (2, 3, 6, 7) else 1
-        pixels = pixels[::row_step, ::column_step]
+    pixels = upright(pixels, orientation)
     size = pixels.shape[1], pixels.shape[0]
     return DecodedImage(
         _picture(pixels) if pixels.dtype == np.uint8 else np.atleast_3d(pixels), size, partial
@@ -117,11 +147,13 @@ def _from_array(pixels: np.ndarray, orientation: int = 1, partial: bool = False)
 def _from_file(content: bytes, reduce: int) -> DecodedImage:
     try:
         image = _open(content)
-        return _from_frame(image, content) if frames.is_deep(image) else _from_picture(image, reduce)
+        if high_bit_depth.is_deep(image):
+            return _from_raw(image, content)
+        return _from_picture(image, content, reduce)
     except UnidentifiedImageError:
-        if content[:4] not in frames.TIFF_MARKS:
+        if content[:4] not in high_bit_depth.TIFF_MARKS:
             raise
-        return _from_array(*frames.read_tiff(content, MAX_PIXELS))
+        return _from_array(*high_bit_depth.read_tiff(content, MAX_PIXELS))
     except ValueError:  # Pillow refuses a PNG whose colour profile or text unpacks to over 1 MB.
         if not content.startswith(_PNG_SIGNATURE):
             raise
@@ -131,28 +163,31 @@ def _from_file(content: bytes, reduce: int) -> DecodedImage:
         return _from_file(stripped, reduce)
 
 
-def _from_frame(image: Image.Image, content: bytes) -> DecodedImage:
+def _from_raw(image: Image.Image, content: bytes) -> DecodedImage:
     """Loads an image that is not 8-bit."""
     if image.format == "TIFF":
         # If tifffile fails, Pillow is tried next, because it has more codecs.
         with contextlib.suppress(ValueError, ImportError, NotImplementedError):
-            return _from_array(*frames.read_tiff(content, MAX_PIXELS))
-    frame = frames.read_with_pillow(image, content)
-    return _from_array(frame, _orientation(image), _has_more_frames(image))
+            return _from_array(*high_bit_depth.read_tiff(content, MAX_PIXELS))
+    raw = high_bit_depth.read_with_pillow(image, content)
+    return _from_array(raw, orientation_of(image), _has_more_frames(image))
 
 
-def _from_picture(image: Image.Image, reduce: int) -> DecodedImage:
-    """Loads an ordinary 8-bit image."""
+def _from_picture(image: Image.Image, content: bytes, reduce: int) -> DecodedImage:
+    """Loads an ordinary 8-bit image, or the typical frame of an animation."""
     width, height = image.size
+    partial = _has_more_frames(image)
+    if partial:
+        # The file is opened anew each time, because a damaged later frame leaves Pillow unable to seek back.
+        image = _open(content)
+        if image.format in animations.FORMATS:
+            image.seek(animations.typical_frame(_open(content)))
     if reduce > 1:
         image.draft("RGB", (max(width // reduce, 1), max(height // reduce, 1)))
-    image.load()  # Loading turns a TIFF upright, so the orientation must be read afterwards.
-    orientation, rgb = _orientation(image), _to_rgb(image)
-    if orientation in _UPRIGHT:
-        rgb = rgb.transpose(_UPRIGHT[orientation])
-    return DecodedImage(
-        rgb, (height, width) if 4 < orientation <= 8 else (width, height), _has_more_frames(image)
-    )
+    image.load()
+    orientation = orientation_of(image)
+    size = (height, width) if swaps_axes(orientation) else (width, height)
+    return DecodedImage(upright(to_rgb(image), orientation), size, partial)
 
 
 def _has_more_frames(image: Image.Image) -> bool:
@@ -206,24 +241,5 @@ def _heic_formats() -> tuple[str, ...]:
     return ("HEIF", "AVIF")  # The two formats use the same container.
 
 
-def _orientation(image: Image.Image) -> int:
-    if image.format == "JPEG" and "exif" not in image.info:
-        return 1
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Damaged metadata leaves the pixels usable, and viewers show them unrotated.
-        return 1
-
-
 def _picture(pixels: np.ndarray) -> Image.Image:
-    return _to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        return on_ground(image if image.mode == "RGBA" else image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _unreadable(name: str, reason: object) -> UnreadableImage:
-    return UnreadableImage(f"Cannot read the image {name}: {str(reason).strip().rstrip('.')}.")
+    return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))

@@ -1,7 +1,7 @@
-"""Converts frames, which are images with signed, floating-point or more than 8-bit values, to 8 bits.
+"""Scales raw images, whose values are signed, floating-point or wider than 8 bits, to 8 bits.
 
 A file rarely says which value is white: a 12-bit camera writes 16-bit PNGs. The range is therefore inferred
-from the values. That is done once for a whole data set, so that a dim frame stays dimmer than a bright one.
+from the values. That is done once for a whole data set, so that a dim image stays dimmer than a bright one.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from jaxtyping import Num, UInt8
 
-Frame = Num[np.ndarray, "height width channel"]  # Grey or RGB channels, optionally followed by alpha.
-# A scale maps each kind of frame to the values that become black and white. It can be stored as JSON.
+RawImage = Num[np.ndarray, "height width channel"]  # Grey or RGB channels, optionally followed by alpha.
+# A scale maps each kind of raw image to the values that become black and white. It can be stored as JSON.
 Scale = Mapping[str, Sequence[float]]
-Extent = tuple[str, float, float]  # A frame's kind, and its least and greatest value.
+Extent = tuple[str, float, float]  # A raw image's kind, and its least and greatest value.
 
 _TYPES = {"u": "unsigned", "i": "signed", "f": "float"}
 # Files of stored format 1 record no scale. They were all made with this one.
@@ -23,21 +23,21 @@ FULL_RANGE: Scale = {
 }
 
 
-def kind(frame: Frame) -> str:
-    """Returns a frame's kind, such as "unsigned grey".
+def kind(raw: RawImage) -> str:
+    """Returns an image's kind, such as "unsigned grey".
 
-    Each kind has its own scale, because frames of different kinds come from different instruments.
+    Each kind has its own scale, because images of different kinds come from different instruments.
     """
-    return f"{_TYPES[frame.dtype.kind]} {'grey' if frame.shape[2] < 3 else 'colour'}"
+    return f"{_TYPES[raw.dtype.kind]} {'grey' if raw.shape[2] < 3 else 'colour'}"
 
 
-def extent(frame: Frame) -> Extent:
-    """Returns a frame's kind, minimum and maximum.
+def extent(raw: RawImage) -> Extent:
+    """Returns an image's kind, minimum and maximum.
 
     NaN, infinities, and isolated hot or dead pixels far outside the range of the rest are ignored.
     """
-    values = _colours(frame)
-    if frame.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+    values = _colours(raw)
+    if raw.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
         values = np.where(finite, values, values[finite].min() if finite.any() else 0)
     least, most = float(values.min()), float(values.max())
     if min(values.shape[:2]) > 1:
@@ -54,11 +54,11 @@ def extent(frame: Frame) -> Extent:
             least = low
         if most > high + far:
             most = high
-    return kind(frame), least, most
+    return kind(raw), least, most
 
 
 def scale_of(extents: Iterable[Extent]) -> Scale:
-    """Chooses the scale of a set of frames from their extents."""
+    """Chooses the scale of a set of images from their extents."""
     joined: dict[str, tuple[float, float]] = {}
     for name, low, high in extents:
         least, most = joined.get(name, (low, high))
@@ -66,22 +66,22 @@ def scale_of(extents: Iterable[Extent]) -> Scale:
     return {name: _window(name, *joined[name]) for name in sorted(joined)}
 
 
-def to_bytes(frame: Frame, scale: Scale | None) -> UInt8[np.ndarray, "height width channel"]:
-    """Maps a frame linearly to 8 bits, with NaN as black.
+def to_bytes(raw: RawImage, scale: Scale | None) -> UInt8[np.ndarray, "height width channel"]:
+    """Maps an image linearly to 8 bits, with NaN as black.
 
-    If `scale` has no entry for the frame's kind, the range is chosen from this frame alone.
+    If `scale` has no entry for the image's kind, the range is chosen from this image alone.
     """
-    name = kind(frame)
-    black, white = scale[name] if scale and name in scale else _window(*extent(frame))
-    pixels = _quantise(_colours(frame), black, white)
-    if frame.shape[2] % 2:  # One or three channels have no alpha.
+    name = kind(raw)
+    black, white = scale[name] if scale and name in scale else _window(*extent(raw))
+    pixels = _quantise(_colours(raw), black, white)
+    if raw.shape[2] % 2:  # One or three channels have no alpha.
         return pixels
-    alpha = frame[..., -1:]
+    alpha = raw[..., -1:]
     return np.concatenate([pixels, _quantise(alpha, *_window(name, 0, float(alpha.max())))], -1)
 
 
 def suits(scale: Scale, name: str, low: float, high: float) -> bool:
-    """Returns whether `scale` leaves a frame of this extent neither heavily clipped nor nearly black."""
+    """Returns whether `scale` leaves an image of this extent neither heavily clipped nor nearly black."""
     if name not in scale:
         return True
     black, white = scale[name]
@@ -90,9 +90,9 @@ def suits(scale: Scale, name: str, low: float, high: float) -> bool:
 
 
 def _window(name: str, low: float, high: float) -> list[float]:
-    """Returns the black and white values for frames of kind `name` whose values span `low` to `high`.
+    """Returns the black and white values for images of kind `name` whose values span `low` to `high`.
 
-    A customary range is preferred if the values fit one, because other frames from the same source will fit
+    A customary range is preferred if the values fit one, because other images from the same source will fit
     it too.
     """
     integer = not name.startswith("float")
@@ -108,7 +108,7 @@ def _window(name: str, low: float, high: float) -> list[float]:
     return [0, 4 ** ((int(high).bit_length() + 1) // 2) - 1 if integer else high]
 
 
-def _quantise(values: Frame, black: float, white: float) -> UInt8[np.ndarray, "height width channel"]:
+def _quantise(values: RawImage, black: float, white: float) -> UInt8[np.ndarray, "height width channel"]:
     with np.errstate(over="ignore"):
         above = values.astype(np.promote_types(values.dtype, np.float32)) - black
         if values.dtype.kind == "f":
@@ -118,5 +118,5 @@ def _quantise(values: Frame, black: float, white: float) -> UInt8[np.ndarray, "h
     return levels.clip(0, 255).astype(np.uint8)
 
 
-def _colours(frame: Frame) -> Frame:
-    return frame[..., : 1 if frame.shape[2] < 3 else 3]
+def _colours(raw: RawImage) -> RawImage:
+    return raw[..., : 1 if raw.shape[2] < 3 else 3]

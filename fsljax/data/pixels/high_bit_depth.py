@@ -1,7 +1,6 @@
 """Reads the raw values of 16-bit, 32-bit, signed and floating-point image files.
 
-Pillow alone would truncate, misread or refuse such files. An array of raw values is called a frame, and
-`scale.py` converts frames to 8 bits.
+Pillow alone would truncate, misread or refuse such files. `scale.py` converts the raw values to 8 bits.
 """
 
 import io
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from fsljax.data.pixels.scale import Frame
+from fsljax.data.pixels.scale import RawImage
 
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # The magic numbers of TIFF and BigTIFF.
 _Tag = ExifTags.Base
@@ -24,7 +23,7 @@ _ALPHA = (1, 2)  # The values of the ExtraSamples tag that denote an alpha chann
 class Page(NamedTuple):
     """The first page of a TIFF file, with its EXIF orientation not yet applied."""
 
-    frame: Frame
+    raw: RawImage
     orientation: int
     partial: bool  # The file has further pages or bands.
 
@@ -43,7 +42,7 @@ def is_deep(image: Any) -> bool:
     return image.format == "PPM" and (image.mode in ("I", "F") or image.tile[0].args == ("RGB", 65535))
 
 
-def read_with_pillow(image: Any, content: bytes) -> Frame:
+def read_with_pillow(image: Any, content: bytes) -> RawImage:
     """Returns the raw values of an image for which `is_deep` is true. `content` is the file's bytes."""
     if image.format == "PPM" and image.mode == "RGB":
         values = np.frombuffer(content, ">u2", 3 * image.width * image.height, image.tile[0].offset)
@@ -80,11 +79,11 @@ def read_tiff(content: bytes, max_pixels: int) -> Page:
         alpha = int(bands.shape[2] in (2, 4) and any(extra in _ALPHA for extra in page.extrasamples))
         used = (3 if bands.shape[2] >= 3 else 1) + alpha
         partial = used < bands.shape[2] or planes.shape[1] > 1 or file.pages.is_multipage
-        frame = _apply_tags(bands[..., :used], page.photometric, page.tags.valueof(_NO_DATA))
-        return Page(frame, int(page.tags.valueof(_Tag.Orientation.value, 1)), partial)
+        raw = _apply_tags(bands[..., :used], page.photometric, page.tags.valueof(_NO_DATA))
+        return Page(raw, int(page.tags.valueof(_Tag.Orientation.value, 1)), partial)
 
 
-def _read_16_bit_colour(image: Any, content: bytes) -> Frame:
+def _read_16_bit_colour(image: Any, content: bytes) -> RawImage:
     """Reads 16-bit colour by decoding the file twice.
 
     Pillow keeps only the high byte of each sample. When told the opposite byte order, it keeps the low byte.
@@ -103,14 +102,14 @@ def _read_16_bit_colour(image: Any, content: bytes) -> Frame:
     return np.asarray(image).astype(np.uint16) << 8 | np.asarray(again)
 
 
-def _apply_tags(frame: Frame, photometric: int | None, no_data: str | None) -> Frame:
+def _apply_tags(raw: RawImage, photometric: int | None, no_data: str | None) -> RawImage:
     """Applies a TIFF's no-data and white-is-zero tags.
 
     The no-data value, such as -9999 in a map, is replaced by the smallest real value, so that it does not set
     the scale. A white-is-zero image is inverted, so that greater values are brighter.
     """
-    if no_data and (missing := frame == float(no_data)).any():
-        frame = np.where(missing, 0 if missing.all() else np.nanmin(frame[~missing]), frame)
-    if photometric != _WHITE_IS_ZERO or frame.shape[2] > 1:
-        return frame
-    return 1 - frame if frame.dtype.kind == "f" else ~frame
+    if no_data and (missing := raw == float(no_data)).any():
+        raw = np.where(missing, 0 if missing.all() else np.nanmin(raw[~missing]), raw)
+    if photometric != _WHITE_IS_ZERO or raw.shape[2] > 1:
+        return raw
+    return 1 - raw if raw.dtype.kind == "f" else ~raw

@@ -150,18 +150,18 @@ class Classifier:
         fit, threshold = self._fitted, self.threshold
         checks.can_answer(fit, threshold)
         for sources in _chunks(fit, images):
-            readable, faults = _read(fit, sources)
+            read = _read(fit, sources)
+            readable, faults = read.images, read.faults
             names = [sources.name(i) for i in range(len(sources))]
             for fault in faults:
                 logger.warning("%s", fault)
             answers = [Prediction(name, None, 0.0, "unreadable") for name in names]
-            # Each query's class name is its index in the chunk: see `inputs.unlabelled`. Blank images
-            # keep the answer "unknown", and the others get their real answer below.
-            for index in map(int, readable.classes):
+            # Blank images keep the answer "unknown", and the others get their real answer below.
+            for index in read.kept:
                 answers[index] = Prediction(names[index], None, 0.0, "unknown")
             if len(readable) and len(seen := readable.take(np.flatnonzero(~np.asarray(readable.blank)))):
                 found = fit.answers(seen.names, embed_rows(self._embed, self._method, seen), threshold)
-                for index, answer in zip(map(int, seen.classes), found, strict=True):
+                for index, answer in zip(read.kept[~np.asarray(readable.blank)], found, strict=True):
                     answers[index] = answer
             yield from answers
 
@@ -321,7 +321,7 @@ def _chunks(fit: Fit, images: Any) -> Iterator[inputs.Sources]:
         start += len(chunk)
 
 
-def _read(fit: Fit, sources: inputs.Sources) -> tuple[ImageSet, list[str]]:
+def _read(fit: Fit, sources: inputs.Sources) -> survey.ReadResult:
     """Returns the readable queries, and an error message for each of the others."""
     return survey.read_all(
         inputs.unlabelled(sources), memory=_CHUNK_BYTES, scale=fit.photos.pixel_scale, apart=True

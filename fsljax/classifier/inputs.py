@@ -114,13 +114,9 @@ def spelt_as(images: ImageSet, known: Iterable[str]) -> ImageSet:
 
 
 def unlabelled(sources: Sources) -> ImageSet:
-    """Wraps queries as an `ImageSet` in which each image is a class of its own, named by its index.
-
-    After unreadable images have been dropped, the remaining class names tell which images were kept.
-    """
-    indices = range(len(sources))
-    names = [sources.name(index) for index in indices]
-    return ImageSet(names, np.array(indices), list(map(str, indices)), sources)
+    """Returns queries as an `ImageSet`, in the order given and under no class name."""
+    names = [sources.name(index) for index in range(len(sources))]
+    return ImageSet(names=names, labels=np.zeros(len(names), np.int32), classes=[""], records=sources)
 
 
 def _data_set(folder: str, layout: Layout) -> ImageSet:

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -15,11 +16,15 @@ console = rich.console.Console(stderr=True)
 _LINE_SECONDS = 20
 
 
+def unwatched(count: int) -> None:
+    """Ignores a report of progress. It is the default wherever a function takes `advance`."""
+
+
 @contextlib.contextmanager
 def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields a function `advance(count, note="")` that reports `count` more units of finished work.
 
-    Nothing is shown unless fsljax logs at the INFO level.
+    Several threads may call it. Nothing is shown unless fsljax logs at the INFO level.
     """
     columns = "{task.description}", rich.progress.BarColumn(), "{task.fields[status]}"
     drawn = console.is_terminal and logger.isEnabledFor(logging.INFO)
@@ -28,8 +33,13 @@ def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Calla
     # The time and count at the first call. The rate is measured from there, to leave out compilation.
     first: tuple[float, int] | None = None
     written = time.monotonic()
+    lock = threading.Lock()
 
     def advance(count: int, note: str = "") -> None:
+        with lock:
+            show(count, note)
+
+    def show(count: int, note: str) -> None:
         nonlocal done, first, written
         now = time.monotonic()
         done = done + count

@@ -7,12 +7,14 @@ import hashlib
 import json
 import logging
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from fsljax.core import threads
+from fsljax.core.progress import unwatched
 from fsljax.core.text import path_key
 from fsljax.data.dataset import ImageSet, Records
 from fsljax.data.pixels.images import UnreadableImage, is_blank, load, read, shown
@@ -25,6 +27,18 @@ _SHOWN = 10  # A message names at most this many files.
 _PROBES = 32  # This many images are decoded to see whether a set with an index needs a scale.
 
 
+@dataclasses.dataclass(frozen=True)
+class ReadResult:
+    """What `read_all` found in a set of images."""
+
+    images: ImageSet  # The readable images, surveyed.
+    kept: Int[np.ndarray, " image"]  # The index that each of them had in the set that was read.
+    faults: list[str]  # An error message for each of the others.
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.images, self.faults))
+
+
 def survey(
     images: ImageSet,
     *,
@@ -32,19 +46,21 @@ def survey(
     keep: bool = True,
     scale: Scale | None = None,
     among: Iterable[ImageSet] = (),
+    advance: Callable[[int], None] = unwatched,
 ) -> ImageSet:
     """Reads every image once, and returns the set with `sizes`, `digests`, `scale` and `blank` filled.
 
     A set that already has sizes and digests is not read again, unless that is needed to find its scale.
     Unreadable images raise an error, or are left out with `skip_unreadable`. With `keep`, a set that fits in
-    `MEMORY` is cached: decoded if possible, and otherwise as its files' bytes. `read_all` explains `scale`
-    and `among`.
+    `MEMORY` is cached: decoded if possible, and otherwise as its files' bytes. `read_all` explains `scale`,
+    `among` and `advance`.
     """
     if images.sizes is not None and images.digests is not None:
         if images.scale is None:
             images = dataclasses.replace(images, scale=_missing_scale(images, among))
         return dataclasses.replace(images, scale={**(images.scale or {}), **scale}) if scale else images
-    readable, faults = read_all(images, memory=MEMORY if keep else 0, scale=scale, among=among)
+    result = read_all(images, memory=MEMORY if keep else 0, scale=scale, among=among, advance=advance)
+    readable, faults = result.images, result.faults
     if not faults:
         return readable
     listing = "\n".join(faults[:_SHOWN])
@@ -67,11 +83,12 @@ def read_all(
     scale: Scale | None = None,
     among: Iterable[ImageSet] = (),
     apart: bool = False,
-) -> tuple[ImageSet, list[str]]:
-    """Reads every image. Returns the readable ones as a surveyed set, and a message for each bad one.
+    advance: Callable[[int], None] = unwatched,
+) -> ReadResult:
+    """Reads every image, and separates the readable ones from the others.
 
     It warns of images that are blank, only partly used, or badly suited to `scale`. The images are cached if
-    they fit in `memory` bytes.
+    they fit in `memory` bytes. The reading threads call `advance(1)` after each image.
 
     A frame (an image that is not 8-bit) uses `scale` if that has an entry for its kind. Any other kind gets a
     range chosen from all these images and from the other splits, `among`, which are read only in that case.
@@ -103,6 +120,7 @@ def read_all(
             encoded.add(index, content)
             if reduce == 1:
                 decoded.add(index, np.asarray(pixels))
+        advance(1)
 
     threads.visit_all(visit, range(len(images)))
     given = scale or {}
@@ -119,13 +137,14 @@ def read_all(
     _warn(images, np.flatnonzero(blank), "Blank, one colour all over")
     _warn(images, np.flatnonzero(partial), "Only the first of several pages, frames or bands is used")
     _warn(images, unsuited, f"Nearly black or much clipped on the scale already set, {json.dumps(given)}")
+    kept = np.delete(np.arange(len(images)), list(faults))
     if faults:
-        readable = readable.take(np.setdiff1d(np.arange(len(images)), list(faults)))
+        readable = readable.take(kept)
     for cache in (decoded, encoded):
         if cache.items:
             readable = dataclasses.replace(readable, records=cache.records())
             break
-    return readable, [faults[index] for index in sorted(faults)]
+    return ReadResult(images=readable, kept=kept, faults=[faults[index] for index in sorted(faults)])
 
 
 def digest(content: bytes | np.ndarray) -> int:

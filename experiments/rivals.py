@@ -18,11 +18,11 @@ import numpy as np
 from experiments.speed.timing import installed, seconds
 from fsljax.config import EvalConfig
 from fsljax.core import sharding
+from fsljax.core.columns import markdown_table
 from fsljax.core.errors import UserError
 from fsljax.data.episodes import Episodes
 from fsljax.evaluation import evaluate, mean_and_interval
 from fsljax.evaluation.compare import Comparison, draw_episodes
-from fsljax.evaluation.results import markdown
 from fsljax.evaluation.runner import accuracies
 from fsljax.evaluation.sets import EvalSet
 from fsljax.features import Features, load_features
@@ -120,7 +120,7 @@ def every_method(
     ]
     header += [f"ms, {shot}-shot" for shot in protocol.shots]
     lines.sort(key=lambda line: "(transductive)" in line[0])
-    return "\n\n".join([markdown(header, lines), *notes])
+    return "\n\n".join([markdown_table(header, lines), *notes])
 
 
 def run_easyfsl(name: str, features: Features, episodes: Episodes) -> Trial:
@@ -163,7 +163,9 @@ def against_easyfsl(features: Features, protocol: EvalConfig, count: int) -> str
             rates = (f"{1 / trial.seconds:,.0f}" for trial in (ours, theirs))
             scores = (f"{trial.accuracies[:count].mean():.2f}" for trial in (ours, theirs))
             lines.append([text, str(shot), *rates, f"{theirs.seconds / ours.seconds:.1f}", *scores])
-    return markdown(["method", "shot", "episodes/s", "easyfsl's", "ratio", "accuracy", "easyfsl's"], lines)
+    return markdown_table(
+        ["method", "shot", "episodes/s", "easyfsl's", "ratio", "accuracy", "easyfsl's"], lines
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -16,9 +16,9 @@ import numpy as np
 from PIL import Image
 
 from experiments.kill_and_resume import position
+from fsljax.core.columns import markdown_table
 from fsljax.data.sources import open_dataset
 from fsljax.data.sources.packed import pack
-from fsljax.evaluation.results import markdown
 
 FSLJAX = [sys.executable, "-m", "fsljax.main"]
 EACH, BATCH = 128, 64  # Images in a class, and in a batch of the demo.
@@ -64,7 +64,7 @@ def main() -> None:
     lines = [
         [name, *("{:.0f} s, {:.0f} MB".format(*each[name]) for each in (small, large))] for name in small
     ]
-    print(markdown(["stage", *(f"{classes * EACH:,} images" for classes in sizes)], lines))
+    print(markdown_table(["stage", *(f"{classes * EACH:,} images" for classes in sizes)], lines))
 
 
 if __name__ == "__main__":

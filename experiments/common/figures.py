@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from experiments.common.study import Scores
 from fsljax.core import storage
+from fsljax.core.columns import markdown_table
 from fsljax.evaluation import mean_and_interval
-from fsljax.evaluation.results import markdown
 from fsljax.training.logs import read_metrics
 
 Pairs = Iterable[tuple[str, str]]
@@ -25,7 +25,7 @@ def interval(values: Float[np.ndarray, " sample"], form: str = ".2f") -> str:
 
 def table(title: str, header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     head, *body = [[cell.replace("|", r"\|") for cell in line] for line in (header, *lines)]
-    return f"## {title}\n\n{markdown(head, body)}"
+    return f"## {title}\n\n{markdown_table(head, body)}"
 
 
 def compared(scores: Scores, pairs: Pairs, title: str = "Accuracy in %") -> list[str]:

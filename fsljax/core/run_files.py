@@ -1,0 +1,42 @@
+"""Reads what a run's folder says about itself. Unlike `fsljax.runs`, this does not import JAX."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from fsljax.core import storage
+
+# These settings and groups may change when a run is resumed. Data is recognised by its fingerprint, not by
+# its path.
+MAY_CHANGE = ("eval", "runtime", "data.path")
+
+
+class RunFiles:
+    """The JSON files in the folder of one training run, which need not exist yet."""
+
+    def __init__(self, folder: epath.PathLike):
+        self.folder = storage.locate(folder)
+
+    def exists(self) -> bool:
+        """Returns whether the folder holds a run.
+
+        A Hugging Face model has a config.json, but no data.json.
+        """
+        return storage.exists(self.folder / "config.json") and storage.exists(self.folder / "data.json")
+
+    def stored_config(self) -> dict[str, Any]:
+        """Reads `config.json` as nested dictionaries, which lack any setting that a later release added."""
+        stored = storage.read_json(self.folder / "config.json")
+        del stored["format"]
+        return stored
+
+    def data(self) -> dict[str, Any]:
+        """Reads `data.json`, which records each split's classes and fingerprint."""
+        return storage.read_json(self.folder / "data.json")
+
+    def results_files(self) -> Iterator[epath.Path]:
+        """Yields, without end, the paths that results files can have, in the order in which they are used."""
+        yield self.folder / "results.json"
+        yield from (self.folder / f"results-{number}.json" for number in itertools.count(2))

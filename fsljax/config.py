@@ -49,6 +49,8 @@ class DataConfig:
     class_pattern: str = ""  # A regular expression, whose first group is the class in a file's name.
     class_level: str = ""  # The folder levels that name the class: "1", "2" or "1,2".
     pool_splits: bool = False  # Merges the data's own splits into one unsplit set.
+    skip_multi_label: bool = False  # Leaves out images that have several labels, instead of stopping.
+    keep_unlabelled: bool = False  # Takes a folder such as `no_label` for a class, instead of leaving it out.
 
 
 @dataclass

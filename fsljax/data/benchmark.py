@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,14 +20,19 @@ from fsljax.data.split import shared_classes, split_classes
 
 logger = logging.getLogger(__name__)
 
+_READING_RULES = 2  # The version of the rules by which files are read as classes. Each run stores its own.
 _DIGESTS_PER_CLASS = 3  # Stored in order to recognise a class in another folder or under another name.
 
 
 class Benchmark:
     """The data set of a run. `benchmark[split]` returns a split, whose images are read on first access."""
 
-    def __init__(self, config: DataConfig, resuming: bool = False):
-        layout = dataclasses.replace(Layout.of(config), assume_defaults=resuming)
+    def __init__(self, config: DataConfig, stored: Mapping[str, Any] | None = None):
+        """Opens the data. A run that resumes passes its `data.json` as `stored`, to read it as before."""
+        self._rules = _READING_RULES if stored is None else stored.get("reading_rules", 1)
+        layout = dataclasses.replace(
+            Layout.of(config), assume_defaults=stored is not None, original_rules=self._rules == 1
+        )
         self.config, self.dataset = config, open_dataset(config.path, layout)
         self._read: dict[str, ImageSet] = {}
         for fault in shared_classes(self.dataset):
@@ -116,7 +122,12 @@ class Benchmark:
             return content | {"classes": list(images.classes), "marks": sample_digests(images)}
 
         described = {name: describe_split(self[name]) for name in splits or self.dataset.splits}
-        return {"path": self.dataset.path, "synthetic": self.dataset.synthetic, "splits": described}
+        return {
+            "path": self.dataset.path,
+            "synthetic": self.dataset.synthetic,
+            "reading_rules": self._rules,
+            "splits": described,
+        }
 
 
 def sample_digests(images: ImageSet) -> list[str]:

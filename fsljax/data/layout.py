@@ -10,7 +10,7 @@ NONE = "none"  # As the value of `labels`, `label_column` or `split_column`, it 
 # Each is a flag of every command that takes data, and a field of `DataConfig`.
 SETTINGS = (
     *("labels", "image_column", "label_column", "split_column"),
-    *("class_pattern", "class_level", "pool_splits"),
+    *("class_pattern", "class_level", "pool_splits", "skip_multi_label", "keep_unlabelled"),
 )
 
 
@@ -26,15 +26,24 @@ class Layout:
     label_column: str = ""  # Several columns, separated by commas, are read as one-hot labels.
     split_column: str = ""
     class_pattern: str = ""  # A regular expression, whose first group is the class in a file's name.
-    class_level: str = ""  # The folder levels that name the class, below any split folder: "1", "2" or "1,2".
+    # The folder levels that name the class, below any split folder: "1", "2" or "1,2". With "0", all the
+    # images are one class, which is named after the folder around them.
+    class_level: str = ""
     pool_splits: bool = False  # Merges all splits into one unsplit set.
     top_folders: bool = False  # The outermost of nested folders is the class, unless `class_level` is given.
     # Ambiguities raise no error. A resumed run sets this, because its stored fingerprint will show whether
     # the files were read as before.
     assume_defaults: bool = False
+    skip_multi_label: bool = False  # Leaves out images that have several labels, instead of stopping.
+    keep_unlabelled: bool = False  # Takes a folder such as `no_label` for a class, instead of leaving it out.
+    # The classes of the classifier that the images are added to, or None if they make a new one.
+    known_classes: tuple[str, ...] | None = None
+    # Reads the files as a run did whose `data.json` names no version of the rules, so that it can resume.
+    # Exports of labelling tools are then plain tables, and a folder such as `no_label` is a class.
+    original_rules: bool = False
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"([1-9]([,/][1-9])*)?", str(self.class_level)):
+        if not re.fullmatch(r"(0|[1-9]([,/][1-9])*)?", str(self.class_level)):
             raise UserError(f"--class-level must be like 1, 2 or 1,2, not {self.class_level!r}.")
         try:
             groups = re.compile(self.class_pattern).groups
@@ -44,6 +53,8 @@ class Layout:
             raise UserError(r"--class-pattern needs parentheses around the class, as in '(.+)_\d+$'.")
         if self.class_pattern and (self.class_level or self.labels not in ("", NONE)):
             raise UserError("Give --class-pattern without --labels and --class-level.")
+        if self.levels == [0] and self.labels not in ("", NONE):
+            raise UserError("Give --class-level 0 without --labels.")
 
     @classmethod
     def of(cls, holder: Any) -> "Layout":

@@ -34,7 +34,7 @@ def split_named(name: str) -> str | None:
 def split_in(name: str) -> str | None:
     """Returns the split that a name such as `training_set` or `segTest` mentions, if it mentions just one."""
     found = {
-        _SPLIT_WORDS.get(re.sub(r"(set|data|list|labels|classes)$", "", word)) for word in _words(name)
+        _SPLIT_WORDS.get(re.sub(r"(set|data|list|labels|classes)$", "", word)) for word in words_in(name)
     } - {None}
     return found.pop() if len(found) == 1 else None
 
@@ -44,7 +44,7 @@ def are_containers(names: Collection[str]) -> bool:
     numbered = [split for name in set(names) if re.search(r"\d", name) and (split := split_in(name))]
     if len(set(numbered)) < len(numbered):  # `novel_1` and `novel_2` are classes, `train2017` is not.
         return False
-    words = [word for name in names for word in _words(name) or [name]]
+    words = [word for name in names for word in words_in(name) or [name]]
     return all(word in _CONTAINERS or split_in(word) for word in words)
 
 
@@ -77,5 +77,6 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
 
 
-def _words(name: str) -> list[str]:
+def words_in(name: str) -> list[str]:
+    """Returns the words of a name such as `noLabel_2` in lower case, without digits and punctuation."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())

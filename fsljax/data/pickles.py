@@ -10,6 +10,7 @@ from numpy._core import multiarray, numeric
 
 from fsljax.core.errors import UserError
 from fsljax.core.storage import locate
+from fsljax.data.downloads import check_download
 
 
 def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
@@ -43,7 +44,7 @@ _NUMPY = {
     ("multiarray", "scalar"): multiarray.scalar,  # type: ignore[attr-defined]
     ("numeric", "_frombuffer"): numeric._frombuffer,  # type: ignore[attr-defined]
 }
-_ALLOWED = {
+ALLOWED = {
     **{(module, kind.__name__): kind for module in ("builtins", "__builtin__") for kind in _CONTAINERS},
     **{(module, "bytes"): _latin1 for module in ("builtins", "__builtin__")},
     **{
@@ -65,13 +66,14 @@ class _Refused(pickle.UnpicklingError):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _ALLOWED:
+        if (module, name) not in ALLOWED:
             raise _Refused(f"{module}.{name}")
-        return _ALLOWED[module, name]
+        return ALLOWED[module, name]
 
 
 def load_pickle(path: epath.PathLike) -> Any:
     """Loads a Python 2 or 3 pickle of NumPy arrays and plain containers, and refuses anything else."""
+    check_download(path)
     try:
         with locate(path).open("rb") as file:
             return _Unpickler(file, encoding="latin1").load()
@@ -82,5 +84,9 @@ def load_pickle(path: epath.PathLike) -> Any:
         ) from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except MemoryError:
+        raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise UserError(f"{path} is damaged, or is not a pickle ({error}).") from error
+        raise UserError(
+            f"{path} is damaged, or is not a pickle ({error}). Download or save it again."
+        ) from error

@@ -21,6 +21,7 @@ class Tree(dict[Parts, list[str]]):
 
     def __init__(self, root: epath.Path) -> None:
         self.root = root
+        self.outer: Parts = ()  # The folders between the one that the user gave and `root`, with `root`.
         self.others: list[str] = []  # The paths from the root of the files that are not images.
         self.rejected: dict[str, str] = {}  # For each of `others` that was opened but not used, the reason.
 
@@ -52,9 +53,24 @@ class Tree(dict[Parts, list[str]]):
             return self
         top, tree = root.parts[len(self.root.parts) :], Tree(root)
         tree.update({parts[len(top) :]: files for parts, files in self.items() if parts[: len(top)] == top})
+        tree.outer = (*self.outer, *top)
         prefix = "/".join((*top, ""))
         tree.others = [file.removeprefix(prefix) for file in self.others if file.startswith(prefix)]
         return tree
+
+    def without(self, folders: Collection[Parts]) -> "Tree":
+        """Returns a tree of the images that do not lie under any of `folders`."""
+        tree = Tree(self.root)
+        tree.outer = self.outer
+        tree.update(
+            {p: files for p, files in self.items() if not any(p[: len(top)] == top for top in folders)}
+        )
+        return tree
+
+    @property
+    def given_name(self) -> str:
+        """The name of the folder that the user gave, which is `root` or a folder above it."""
+        return self.root.parts[-1 - len(self.outer)]
 
     def names_classes(self) -> bool:
         """Returns whether the images lie in several folders whose names could be classes.

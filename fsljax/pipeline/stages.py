@@ -42,7 +42,7 @@ def started(config: Config, folder: Run) -> Iterator[None]:
 
 def open_data(config: Config, folder: Run) -> Benchmark:
     """Opens the run's data, and splits it by class if it has no splits. A resumed run keeps its splits."""
-    data = Benchmark(config.data, resuming=folder.exists())
+    data = Benchmark(config.data, stored=folder.data() if folder.exists() else None)
     splits = folder.data()["splits"] if folder.exists() else {}
     if data.unsplit:
         stored = {name: split["classes"] for name, split in splits.items()}

@@ -51,8 +51,9 @@ def counts(data, layout=None):
 def advised(message):
     """The layout of each flag that a message offers."""
     add_layout_flags(parser := argparse.ArgumentParser())
-    flags = re.findall(r"--(?:class-\w+|\w+-column|labels) (?:'[^']*'|\S*[^\s.,])", message)
-    flags = [flag for flag in flags if not flag.endswith(("FILE", "NAME"))]
+    with_value = r"--(?:class-\w+|\w+-column|labels) (?:'[^']*'|\S*[^\s.,])(?: --skip-multi-label)?"
+    flags = re.findall(f"{with_value}|--skip-multi-label|--keep-unlabelled", message)
+    flags = [flag for flag in flags if not flag.endswith(("FILE", "NAME", "A,B,C"))]
     return [layout_of(parser.parse_args(shlex.split(flag))) for flag in flags]
 
 
@@ -64,7 +65,7 @@ def advised(message):
         (["train/cat.0.jpg", "train/cat.1.jpg", "train/dog.0.jpg", "train/dog.1.jpg", "test/1.jpg"], {}),
         (["01-cat.jpg", "02-dog.jpg", "03-cat.jpg", "04-dog.jpg"], {}),
         (["home/cat/a.jpg", "home/dog/b.jpg", "vet/cat/c.jpg", "vet/dog/d.jpg"], {}),
-        ([f"data/{name}" for name in FOLDERS] + ["unsorted/e.jpg"], {}),
+        ([f"data/{name}" for name in FOLDERS] + ["misc/e.jpg"], {}),
         (["cat/front/a.jpg", "cat/side/b.jpg", "dog/front/c.jpg", "dog/side/d.jpg"], {}),
         (FLAT, {"train.csv": table("file,owner,pet", "Al,cat", "Bo,cat", "Al,dog", "Bo,dog")}),
         (FLAT, {"train.csv": table("file,category,species", "pet,cat", "pet,cat", "pet,dog", "pet,dog")}),
@@ -170,7 +171,7 @@ def test_only_a_whole_number_loses_its_decimal_point(tmp_path):
     [
         ("more.tar.gz", "", "Unpack"),
         ("cat/more.zip", "", "Unpack"),
-        ("labels.xlsx", "", "Save the sheet"),
+        ("labels.xls", "", "Save the sheet"),
         ("train.pkl", "", "Arrays"),
         ("labels.csv", table("file,label", *"1122"), "The folders give the classes"),
         ("sizes.csv", table("file,width", *"1212"), "The folders give the classes"),
@@ -229,7 +230,7 @@ def test_a_stored_run_is_not_asked_again(tmp_path):
     config = DataConfig(make(tmp_path, [f"{f}/{s}/1.png" for f in ("fig", "plum") for s in ("ripe", "raw")]))
     with pytest.raises(UserError, match="--class-level"):
         Benchmark(config)
-    assert Benchmark(config, resuming=True).dataset.splits["all"].classes[0] == "fig/raw"
+    assert Benchmark(config, stored={}).dataset.splits["all"].classes[0] == "fig/raw"
 
 
 def test_a_reader_of_ones_own_is_appended_and_takes_only_the_root(tmp_path):
@@ -306,11 +307,11 @@ def test_parquet_that_is_unlabelled_damaged_or_without_its_extra(tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "given", [{"class_level": "top"}, {"class_pattern": "(a"}, {"class_pattern": "a"}, {"labels": "a.xlsx"}]
+    "given", [{"class_level": "top"}, {"class_pattern": "(a"}, {"class_pattern": "a"}, {"labels": "a.xls"}]
 )
 def test_a_mistyped_setting_is_refused(tmp_path, given):
     with pytest.raises(UserError, match=r"--class-|Save the sheet"):
-        open_dataset(make(tmp_path, [*FOLDERS, "a.xlsx"]), Layout(**given))
+        open_dataset(make(tmp_path, [*FOLDERS, "a.xls"]), Layout(**given))
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_anything_else_is_refused_and_not_run(tmp_path, wrap):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("content", [b"", b"<html>", pickle.dumps(np.zeros(100))[:300]])
+@pytest.mark.parametrize("content", [b"", b"not a pickle", pickle.dumps(np.zeros(100))[:300]])
 def test_damaged_files_are_named(tmp_path, content):
     (tmp_path / "a.pkl").write_bytes(content)
     with pytest.raises(UserError, match=r"a\.pkl is damaged"):

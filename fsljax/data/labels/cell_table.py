@@ -9,6 +9,7 @@ from etils import epath
 from fsljax.core.errors import UserError
 from fsljax.core.storage import read_bytes
 from fsljax.core.text import path_key
+from fsljax.data.labels.errors import MissingColumn
 
 NumberedRow = tuple[int, list[str]]  # The line's number, and its cells.
 
@@ -20,7 +21,7 @@ class CellTable:
     path: str
     titles: list[str]  # Empty strings where the file has no header.
     rows: list[NumberedRow]
-    unit: str = "line"  # What messages call a row: "line" or "entry".
+    unit: str = "line"  # What messages call a row: "line", "row" or "entry".
 
     @classmethod
     def of_values(cls, path: epath.Path, titles: list[str], rows: Sequence[Sequence[object]]) -> "CellTable":
@@ -52,7 +53,7 @@ class CellTable:
             return places[0]
         if name.isdecimal() and 1 <= int(name) <= len(self.titles):
             return int(name) - 1
-        raise UserError(f"{self.path} has no column {name!r}. {self.about_columns()}")
+        raise MissingColumn(f"{self.path} has no column {name!r}. {self.about_columns()}")
 
     def about_columns(self) -> str:
         """Returns a sentence that lists the columns, for use in messages."""
@@ -70,6 +71,11 @@ def read_text(path: epath.PathLike) -> str:
         return read_bytes(path).decode("utf-8-sig")
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def is_number(cell: str) -> bool:
+    """Returns whether a cell is a number, with a decimal point or a decimal comma."""
+    return bool(re.fullmatch(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?", cell))
 
 
 def title_key(title: str) -> str:

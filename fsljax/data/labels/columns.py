@@ -1,16 +1,17 @@
 """Works out which columns of a table hold the image, its class and its split."""
 
 import functools
-import re
 import shlex
 from collections.abc import Sequence
 
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
-from fsljax.data.labels.cell_table import CellTable, title_key
+from fsljax.data.labels.cell_table import CellTable, is_number, title_key
+from fsljax.data.labels.errors import EmptyLabelColumn
 from fsljax.data.labels.finder import Finder, is_image
+from fsljax.data.labels.label_checks import ONE_LABEL, multi_labels
 from fsljax.data.layout import NONE, Layout
-from fsljax.data.naming import are_containers, grouping, split_in
+from fsljax.data.naming import are_containers, grouping, split_in, words_in
 
 # The usual column titles, normalised by `title_key`, with the likeliest first.
 IMAGE = ("filename", "imagename", "path", "filepath", "imagepath", "file", "image", "imageid", "img", "id")
@@ -18,10 +19,6 @@ CLASS = ("classname", "label", "class", "wnid", "category", "synset", "species",
 LIKE_CLASS = ("labelname", "target", "breed", "diagnosis", "dx", "classid", "labelid", "categoryid")
 _FLAG_WORDS = {"true": 1, "yes": 1, "x": 1, "false": 0, "no": 0, "": 0}  # Words in one-hot columns.
 _SAMPLE = 200  # This many rows are examined to find the column of images.
-
-
-def is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?", cell))
 
 
 def image_place(table: CellTable, finder: Finder, layout: Layout) -> int | None:
@@ -83,6 +80,17 @@ def splits(table: CellTable, place: int) -> list[str]:
     return [meant[cell] for cell in cells]
 
 
+def titled_as_classes(table: CellTable, layout: Layout) -> list[int]:
+    """Returns the indices of the columns whose titles suggest classes, with the likeliest first.
+
+    If no title is a usual one, these are the titles that end in "label", such as `Finding Labels`.
+    """
+    usual = table.titled(CLASS + LIKE_CLASS)
+    if usual or layout.original_rules:
+        return usual
+    return [p for p, title in enumerate(table.titles) if words_in(title)[-1:] in (["label"], ["labels"])]
+
+
 def classes(
     table: CellTable, taken: Sequence[int | None], folders: list[str], layout: Layout, notes: list[str]
 ) -> list[str] | None:
@@ -98,17 +106,26 @@ def classes(
             [layout.label_column] if layout.label_column in table.titles else layout.label_column.split(",")
         )
         places = [table.place(name.strip()) for name in names]
-        return table.column(places[0]) if len(places) == 1 else _one_hot(table, places)
+        return (
+            table.column(places[0]) if len(places) == 1 else _one_hot(table, places, layout.skip_multi_label)
+        )
 
     others = [p for p in range(len(table.titles)) if p not in taken and any(table.column(p))]
     if not any(table.titles):  # The label is likelier after the image than before it.
         others.sort(key=lambda place: place < (taken[0] or 0))
-    known = [place for place in table.titled(CLASS + LIKE_CLASS) if place in others]
-    choices = _choices(table, others, known)
+    titled = [place for place in titled_as_classes(table, layout) if place not in taken]
+    known = [place for place in titled if place in others]
+    choices = _choices(table, others, known, layout.skip_multi_label)
+    folders_name_classes = all(folders) and not are_containers(set(folders))
+    if titled and titled[0] not in others and table.rows and not layout.original_rules:
+        empty = f"{table.path} has no labels, since its column {table.name(titled[0])} is empty."
+        if known or not folders_name_classes:
+            alternatives = f", or take the classes from another column:{_offers(choices)}" if choices else "."
+            raise EmptyLabelColumn(f"{empty} Fill it in{alternatives}")
+        notes.append(empty)
     if not choices:
         return None
     name, labels = next(iter(choices.items()))
-    folders_name_classes = all(folders) and not are_containers(set(folders))
     if folders_name_classes and any(table.titles) and not set(table.titled(CLASS)) & set(others):
         if grouping(folders) in map(grouping, choices.values()):
             return None
@@ -126,7 +143,9 @@ def classes(
     return labels
 
 
-def _choices(table: CellTable, others: list[int], known: list[int]) -> dict[str, list[str]]:
+def _choices(
+    table: CellTable, others: list[int], known: list[int], allow_several: bool
+) -> dict[str, list[str]]:
     """Returns the distinct labellings that the columns could give, by column name, with the likeliest first.
 
     `others` are the candidate columns, and `known` are those among them that have a usual title for classes.
@@ -136,7 +155,7 @@ def _choices(table: CellTable, others: list[int], known: list[int]) -> dict[str,
     binary = [place for place in others if set(map(_flag_value, set(columns[place]))) <= {0, 1}]
     if not known and len(binary) > 1:
         try:
-            choices[",".join(map(table.name, binary))] = _one_hot(table, binary)
+            choices[",".join(map(table.name, binary))] = _one_hot(table, binary, allow_several)
             others = [place for place in others if place not in binary]
         except UserError:
             if binary == others and any(table.titles):
@@ -170,28 +189,36 @@ def _flag_value(cell: str) -> float | None:
     return float(cell.replace(",", ".")) if is_number(cell) else _FLAG_WORDS.get(cell.casefold())
 
 
-def _one_hot(table: CellTable, places: list[int]) -> list[str]:
-    """Returns each row's class, which is the name of the only column in `places` that holds a 1."""
+def _one_hot(table: CellTable, places: list[int], allow_several: bool) -> list[str]:
+    """Returns each row's class, which is the name of the only column in `places` that holds a 1.
+
+    With `allow_several`, the names of several such columns are joined by semicolons.
+    """
     labels, names = [], [table.name(place) for place in places]
     for index, cells in enumerate(zip(*map(table.column, places), strict=True)):
         marked = [name for name, cell in zip(names, cells, strict=True) if _flag_value(cell) != 0]
-        if len(marked) != 1 or 1 not in map(_flag_value, cells):
+        if (len(marked) > 1 and not allow_several) or 1 not in map(_flag_value, cells):
             found = f"several labels ({abbreviate(marked)})" if len(marked) > 1 else "no label"
             raise UserError(
                 f"{table.where(index)}: the image seems to have {found}. Each must have a 1 in one of the "
                 f"columns {abbreviate(names)}, and 0 in the others. "
-                "--label-column A,B,C takes only some columns."
+                "--label-column A,B,C takes only some columns." + (f" {ONE_LABEL}" if len(marked) > 1 else "")
             )
-        labels.append(marked[0])
+        labels.append(";".join(marked))
     return labels
 
 
 def _question(table: CellTable, choices: dict[str, list[str]]) -> str:
-    lines = [
-        f"\n  --label-column {shlex.quote(name)} gives {len(set(labels)):,}: "
-        f"{abbreviate(sorted(set(labels)), 3)}"
-        for name, labels in list(choices.items())[:20]
-    ]
-    return (
-        f"Cannot tell which column of {table.path} holds the classes. {table.about_columns()}{''.join(lines)}"
-    )
+    about = table.about_columns()
+    return f"Cannot tell which column of {table.path} holds the classes. {about}{_offers(choices)}"
+
+
+def _offers(choices: dict[str, list[str]]) -> str:
+    """Returns a line for each choice of column, with its flags and the classes that they give."""
+    lines = []
+    for name, labels in list(choices.items())[:20]:
+        lists = set(multi_labels(set(labels)))
+        flags = f"--label-column {shlex.quote(name)}" + (" --skip-multi-label" if lists else "")
+        classes = sorted(set(labels) - lists)
+        lines.append(f"\n  {flags} gives {len(classes):,}: {abbreviate(classes, 3)}")
+    return "".join(lines)

@@ -9,8 +9,8 @@ from collections import Counter
 from etils import epath
 
 from fsljax.core.errors import UserError
-from fsljax.data.labels.cell_table import CellTable, NumberedRow, read_text, title_key
-from fsljax.data.labels.columns import CLASS, IMAGE, LIKE_CLASS, is_number
+from fsljax.data.labels.cell_table import CellTable, NumberedRow, is_number, read_text, title_key
+from fsljax.data.labels.columns import CLASS, IMAGE, LIKE_CLASS
 from fsljax.data.labels.finder import Finder, is_image
 from fsljax.data.layout import Layout
 from fsljax.data.naming import grouping, split_named
@@ -39,14 +39,18 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable:
     text = read_text(path)
     top = "\n".join(text.lstrip()[:100_000].splitlines()[:_SAMPLE])
     separator = max(_SEPARATORS, key=score)
-    titles, rows = _header(split(text, separator), finder, layout)
+    titles, rows = split_header(split(text, separator), finder, layout)
     if separator == " " and len(titles) <= 2 and not any(is_image(c) for _, row in rows for c in row[1:]):
         rows = _join_label_words(rows)
-    widths = Counter(len(_trimmed(cells)) for _, cells in rows)
-    if titles and rows and set(widths) == {len(titles) + 1} and _has_row_names(titles, rows):
+    widths = {len(_trimmed(cells)) for _, cells in rows}
+    if titles and rows and widths == {len(titles) + 1} and _has_row_names(titles, rows):
         titles = ["", *titles]
-    width = widths.most_common(1)[0][0] if rows else 0
-    return CellTable(str(path), titles or [""] * width, rows)
+    return CellTable(str(path), titles or [""] * usual_width(rows), rows)
+
+
+def usual_width(rows: list[NumberedRow]) -> int:
+    """Returns the commonest number of cells in a row, not counting empty ones at its end."""
+    return Counter(len(_trimmed(cells)) for _, cells in rows).most_common(1)[0][0] if rows else 0
 
 
 def _split_rows(text: str, separator: str, path: epath.PathLike, quoted: bool = True) -> list[NumberedRow]:
@@ -61,7 +65,9 @@ def _split_rows(text: str, separator: str, path: epath.PathLike, quoted: bool = 
     return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith(("# ", "sep="))]
 
 
-def _header(rows: list[NumberedRow], finder: Finder, layout: Layout) -> tuple[list[str], list[NumberedRow]]:
+def split_header(
+    rows: list[NumberedRow], finder: Finder, layout: Layout
+) -> tuple[list[str], list[NumberedRow]]:
     """Returns the column titles, which are empty if there is no header, and the rows of data.
 
     Any rows above the header are a caption, and are dropped.

@@ -11,22 +11,25 @@ from etils import epath
 
 from fsljax.core.text import abbreviate
 from fsljax.data.boxes import BOXES_FILE
+from fsljax.data.labels import excel
+from fsljax.data.layout import Layout
 from fsljax.data.naming import split_in, split_named
 from fsljax.data.tree import NOTES, Tree
 
 logger = logging.getLogger(__name__)
 
-TABLES = (".csv", ".tsv", ".json", ".jsonl", ".txt", ".parquet")
+_PLAIN_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".txt", ".parquet")
+TABLES = (*_PLAIN_TABLES, *excel.SUFFIXES, ".xml")
 _AS_CSV = "as a CSV file of file names and labels, such as train.csv, or give one with --labels."
-_SHEET = f"Spreadsheets are not read. Save the sheet {_AS_CSV}"
-_ANNOTATIONS = f"Annotations in this form are not read. Write them {_AS_CSV}"
+_SHEET = f"Of spreadsheets, only .xlsx files are read. Save the sheet {_AS_CSV}"
+OTHER_ANNOTATIONS = f"Annotations in this form are not read. Write them {_AS_CSV}"
 _TABLE = "To take the labels from a table, name it with --labels."
 _ARCHIVE = "Archives are not read. Unpack each into a folder of its own name."
 _ARRAYS = "Arrays are read from train.npz, val.npz and test.npz, with the entries images and labels."
 _ADVICE = {
     **dict.fromkeys(TABLES, _TABLE),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods", ".numbers"), _SHEET),
-    **dict.fromkeys((".xml", ".mat", ".yaml", ".yml", ".lst", ".db", ".sqlite"), _ANNOTATIONS),
+    **dict.fromkeys((".xls", ".ods", ".numbers"), _SHEET),
+    **dict.fromkeys((".xml", ".mat", ".yaml", ".yml", ".lst", ".db", ".sqlite"), OTHER_ANNOTATIONS),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"), _ARCHIVE),
     **dict.fromkeys((".npz", ".npy", ".pkl", ".pickle", ".h5", ".hdf5", ".pt", ".pth"), _ARRAYS),
     **dict.fromkeys((".arrow", ".tfrecord", ".tfrecords", ".mdb"), "Save the images in class folders."),
@@ -47,10 +50,12 @@ def notes(tree: Tree, used: Collection[str] = ()) -> list[str]:
     by_reason: dict[str, list[str]] = defaultdict(list)
     sidecar_files = sidecars(tree)
     unknown = []
-    for file in tree.others:
-        if file in used or file == BOXES_FILE:
+    sheets = [name for name in (*used, *tree.rejected) if excel.file_and_sheet(name)[1]]
+    workbooks = {excel.file_and_sheet(name)[0] for name in sheets}
+    for file in (*tree.others, *dict.fromkeys(sheets)):
+        if file in used or file in workbooks or file == BOXES_FILE:
             continue
-        if why := tree.rejected.get(file) or (_ANNOTATIONS if file in sidecar_files else _advice(file)):
+        if why := tree.rejected.get(file) or (OTHER_ANNOTATIONS if file in sidecar_files else _advice(file)):
             by_reason[why].append(file)
         elif "/" in file and not file.lower().endswith(NOTES):
             unknown.append(file)
@@ -77,13 +82,22 @@ def about_archives(tree: Tree) -> str:
 
 def may_hold_labels(tree: Tree) -> bool:
     """Returns whether the tree has a table, a spreadsheet or annotations that might label the images."""
-    return bool(sidecars(tree)) or any(_advice(f) in (_SHEET, _ANNOTATIONS, _TABLE) for f in _others(tree))
+    return bool(sidecars(tree)) or any(
+        _advice(f) in (_SHEET, OTHER_ANNOTATIONS, _TABLE) for f in _others(tree)
+    )
 
 
-def tables(tree: Tree) -> list[str]:
+def tables(tree: Tree, layout: Layout) -> list[str]:
     """Returns the files that may be lists of images, with those nearest the root first."""
     sidecar_files = sidecars(tree)
-    found = [file for file in _others(tree) if file.lower().endswith(TABLES) and file not in sidecar_files]
+    suffixes = _PLAIN_TABLES if layout.original_rules else TABLES
+    found = [file for file in _others(tree) if file.lower().endswith(suffixes) and file not in sidecar_files]
+    # An XML file with another name than CVAT gives it is seldom a list, and there may be thousands.
+    found = [
+        file
+        for file in found
+        if not file.lower().endswith(".xml") or "/" not in file or sounds_like_labels(file)
+    ]
     return sorted(found, key=lambda file: file.count("/"))
 
 
@@ -101,8 +115,8 @@ def sounds_like_labels(file: str) -> bool:
 
 
 def _others(tree: Tree) -> list[str]:
-    """Returns the files that are not images, apart from boxes, READMEs, licences and sample submissions."""
-    prose = re.compile("readme|licen[cs]e|sample.?submission", re.IGNORECASE)
+    """Returns the files that are not images, except boxes, prose, sample submissions and Excel's locks."""
+    prose = re.compile("readme|licen[cs]e|sample.?submission|~[$]", re.IGNORECASE)
     return [file for file in tree.others if file != BOXES_FILE and not prose.match(_stem(file))]
 
 

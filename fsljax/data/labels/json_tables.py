@@ -10,16 +10,14 @@ from etils import epath
 from fsljax.core.errors import UserError
 from fsljax.data.labels.cell_table import CellTable, cell_text, read_text
 from fsljax.data.labels.finder import Finder, is_image
-from fsljax.data.layout import Layout
 from fsljax.data.naming import kept_apart
 
 CLASS_ROOTS = ["class_roots", "class_names"]  # EasyFSL's list of class folders.
 _PAIRS = ["filename", "label"]
 
 
-def read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable:
-    """Reads a JSON or JSON Lines file as a table, which has no columns if the form is not recognised."""
-    content = _load(path)
+def as_table(content: Any, path: epath.Path, finder: Finder) -> CellTable:
+    """Converts a file's parsed content to a table, which has no columns if the form is not recognised."""
     if isinstance(content, dict):
         if "class_roots" in content:
             roots, names = _columns(content, *CLASS_ROOTS, path=path)
@@ -57,7 +55,8 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable:
     return CellTable.of_values(path, [], [])
 
 
-def _load(path: epath.Path) -> Any:
+def load(path: epath.Path) -> Any:
+    """Parses a JSON file. A JSON Lines file gives the list of its lines' values."""
     text = read_text(path)
     parts = re.split(r"\r\n?|\n", text) if path.suffix.lower() == ".jsonl" else [text]
     values = []

@@ -6,15 +6,16 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from fsljax.core.text import abbreviate, path_key
 from fsljax.data.dataset import Dataset, ImageSet
-from fsljax.data.labels.columns import is_number
+from fsljax.data.labels.cell_table import is_number
 from fsljax.data.layout import Layout
 
 logger = logging.getLogger(__name__)
 
+ONE_LABEL = "An image cannot have several labels. Give --skip-multi-label to leave such images out."
 _PLACEHOLDER = r"nan|#?n/?a|null|inf(inity)?|\?|-1?|#[a-z/0]+[!?]"
 _SAMPLE = 20_000  # This many file names of each split are searched for masks and thumbnails.
 _DERIVED = re.compile(
@@ -28,7 +29,10 @@ def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
     It looks for placeholders such as `NaN`, a mistyped number, several labels in one cell, and two spellings
     of one label. `labels` maps each label to the location of its first occurrence, for the message.
     """
+    several = multi_labels(labels)
     if layout.label_column:
+        if several:
+            logger.warning("%s: taking %r for one class. %s", labels[several[0]], several[0], ONE_LABEL)
         return
     keep = "If these are the classes that you mean, name their column with --label-column."
     if missing := [label for label in labels if re.fullmatch(_PLACEHOLDER, label.casefold())]:
@@ -41,10 +45,10 @@ def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
         layout.raise_if_ambiguous(
             f"{labels[worded[0]]}: {worded[0]!r} is not a number, as the other labels are. {keep}"
         )
-    if several := _multi_labels(labels):
+    if several:
         layout.raise_if_ambiguous(
             f"{labels[several[0]]}: some images seem to have several labels, such as {several[0]!r}. "
-            f"Each image must have one. {keep}"
+            f"Give --skip-multi-label to leave them out. {keep}"
         )
     if alike := _similar_labels(labels):
         first, second = alike[0][:2]
@@ -52,6 +56,13 @@ def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
             f"{labels[second]}: the labels {first!r} and {second!r} differ only in letter case, spacing, "
             f"a full stop or zeros. Spell each class in one way. {keep}"
         )
+
+
+def warn_of_skipped(images: Sequence[str]) -> None:
+    """Says which images `--skip-multi-label` has left out."""
+    logger.warning(
+        "Leaving out %s images with several labels: %s.", f"{len(images):,}", abbreviate(images, 3)
+    )
 
 
 def in_one_spelling(dataset: Dataset) -> Dataset:
@@ -96,7 +107,7 @@ def _similar_labels(labels: Collection[str]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _multi_labels(labels: Collection[str]) -> list[str]:
+def multi_labels(labels: Collection[str]) -> list[str]:
     """Returns the labels that look like lists of several labels.
 
     A space, comma or slash makes a list only if every part is a label too, so `blue jay` is normally one

@@ -1,27 +1,26 @@
-"""Chooses which list files beside the images hold the labels, and builds a data set from them."""
+"""Builds a data set from the label files beside the images."""
 
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from etils import epath
 
 from fsljax.core import storage
-from fsljax.core.errors import StorageError, UserError
+from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate, path_key
+from fsljax.data import unlabelled
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
-from fsljax.data.labels import ignored_files, label_checks
+from fsljax.data.labels import excel, ignored_files, label_checks, table_choice
+from fsljax.data.labels.errors import ImagesWithoutLabels, MissingColumn, NoLabels
 from fsljax.data.labels.finder import Finder, ListedFile
-from fsljax.data.labels.label_table import ImagesWithoutLabels, LabelTable, NoLabels, parse
-from fsljax.data.layout import NONE, Layout
-from fsljax.data.naming import by_split, grouping, split_in, split_named
+from fsljax.data.labels.label_table import LabelTable, parse
+from fsljax.data.layout import Layout
+from fsljax.data.naming import by_split, split_named
 from fsljax.data.tree import Parts, Tree
 
 logger = logging.getLogger(__name__)
-
-_MAX_TABLES = 20  # At most this many tables are opened to see whether they hold labels.
-_MAX_TABLE_BYTES = 64 * 2**20  # Beside class folders, a table of more bytes is reported but not opened.
 
 
 def read_splits(tree: Tree, layout: Layout) -> Dataset | None:
@@ -31,12 +30,17 @@ def read_splits(tree: Tree, layout: Layout) -> Dataset | None:
     """
     if not (paths := _split_files(tree)):
         return None
-    finder, tables, faults = Finder(tree), [], {}
+    finder, tables = Finder(tree), []
+    faults: dict[str, UserError] = {}
     for split, path in paths.items():
         try:
             tables.append(parse(path, split, finder, layout))
         except NoLabels as error:
             faults[_name(path, tree)] = error
+        except MissingColumn as error:
+            if split != "test" or not tables:
+                raise
+            faults[_name(path, tree)] = ImagesWithoutLabels(str(error))  # A competition withholds them.
     unusable = [error for error in faults.values() if not isinstance(error, ImagesWithoutLabels)]
     if unusable and (tables or (len(paths) > 1 and not any(map(split_named, tree.subfolders())))):
         remedy = "Put or link the images there, or correct or remove the list."
@@ -63,112 +67,56 @@ def read_named(tree: Tree, layout: Layout) -> Dataset:
     """Reads the lists that the user named with `--labels`."""
 
     def found(name: str) -> epath.Path | None:
-        return next((path for path in (tree.root / name, storage.locate(name)) if storage.exists(path)), None)
+        places = (tree.root / name, storage.locate(name))
+        return next((path for path in places if storage.exists(excel.file_and_sheet(str(path))[0])), None)
 
     finder, tables = Finder(tree), []
-    for name in [layout.labels] if found(layout.labels) else layout.labels.split(","):
+    is_one_file = found(layout.labels) and "#" not in excel.file_and_sheet(layout.labels)[1]
+    for name in [layout.labels] if is_one_file else layout.labels.split(","):
         if not (path := found(name.strip())):
             raise UserError(f"--labels: there is no file {name}, here or in {tree.root}.")
-        if path.suffix.lower() not in (*ignored_files.TABLES, ".lst") and (
-            advice := ignored_files.advice(path)
-        ):
-            raise UserError(f"Cannot take labels from {path}. {advice}")
-        tables.append(parse(path, _split_of(_name(path, tree)), finder, layout))
+        file = epath.Path(excel.file_and_sheet(str(path))[0])
+        if file.suffix.lower() not in (*ignored_files.TABLES, ".lst") and ignored_files.advice(file):
+            raise UserError(f"Cannot take labels from {path}. {ignored_files.advice(file)}")
+        tables += _parse_sheets(_name(path, tree), finder, layout)
     return _dataset(_unsplit_if_one(tables), finder, layout)
 
 
 def read_any(tree: Tree, layout: Layout) -> Dataset | None:
-    """Reads lists of any name. Returns None if class folders give the labels, or if no list does.
+    """Reads lists of any name. Returns None if class folders give the labels, or if no list does."""
+    finder = Finder(tree)
+    tables = table_choice.choose(finder, layout)
+    return _dataset(_unsplit_if_one(tables), finder, layout) if tables else None
 
-    For a table that is opened but not used, the reason is recorded in `tree.rejected`.
-    """
-    finder, tables = Finder(tree), {}
-    column_named = layout.image_column or layout.split_column or layout.label_column
-    has_classes = tree.names_classes() and not column_named
-    for name in ignored_files.tables(tree)[:_MAX_TABLES]:
-        if has_classes and (storage.files.look_up(tree.root / name) or (0, 0))[1] > _MAX_TABLE_BYTES:
-            continue
+
+def _parse_sheets(name: str, finder: Finder, layout: Layout) -> list[LabelTable]:
+    """Parses a file, or each sheet of a workbook that holds labels. At least one sheet must."""
+    tables, errors = [], []
+    for sheet in table_choice.sheets_of(name, finder.tree):
         try:
-            table = parse(tree.root / name, _split_of(name), finder, layout)
-        except StorageError:
-            raise
-        except UserError as error:
-            if not (has_classes or isinstance(error, NoLabels)) and ignored_files.sounds_like_labels(name):
-                raise
-            is_prose = has_classes and type(error) is NoLabels and name.lower().endswith(".txt")
-            if not is_prose or ignored_files.sounds_like_labels(name):
-                tree.rejected[name] = (
-                    str(error).replace(str(tree.root / name), "It", 1).replace("It, ", "In ", 1)
-                )
-            continue
-        known = sum(finder.has_image(entry.target) for entry in table.entries)
-        if table.of == "images" and 2 * known > len(table.entries):
-            tables[name] = table
-    if has_classes or layout.class_level:
-        for name, table in tables.items():
-            tree.rejected[name] = _against_folders(name, table, finder, layout)
-        return None
+            tables.append(parse(finder.root / sheet, table_choice.split_of(sheet), finder, layout))
+        except (NoLabels, MissingColumn) as error:
+            errors.append(error)
     if not tables:
-        return None
-    splits = {_split_of(name) for name in tables} - {None}
-    one_a_folder = len({os.path.basename(name) for name in tables}) == 1
-    if len(splits) < len(tables) and not (one_a_folder and len(ignored_files.tables(tree)) <= _MAX_TABLES):
-        choices = abbreviate([f"--labels {name}" for name in tables], 10)
-        raise UserError(
-            f"Several tables in {tree.root} label its images. Say which to use: {choices}. "
-            "Give one for each split with commas between."
-        )
-    return _dataset(_unsplit_if_one(list(tables.values())), finder, layout)
-
-
-def _against_folders(name: str, table: LabelTable, finder: Finder, layout: Layout) -> str:
-    """Returns the reason why the class folders are used instead of this list.
-
-    If the list seems to hold labels and they disagree with the folders, the user is asked to choose.
-    """
-    try:
-        found = zip(table.entries, finder.images([e._replace(label="") for e in table.entries]), strict=True)
-        pairs = [(entry.label, path_key(file).split("/")[:-1]) for entry, file in found if file]
-    except UserError:  # Each class folder has its own 1.jpg.
-        pairs = []
-    labels = [label for label, _ in pairs]
-    levels = [slice(None), *(slice(at, at + 1) for at in range(4))]
-    agree = grouping(labels) in (grouping(tuple(folders[level]) for _, folders in pairs) for level in levels)
-    if not agree and not layout.class_level and (table.titled or ignored_files.sounds_like_labels(name)):
-        layout.raise_if_ambiguous(
-            f"{table.path} and the folders give different classes. Follow the table with --labels {name}, "
-            f"or the folders with --labels {NONE}."
-        )
-    return "The folders give the classes. To take classes and splits from a table, name it with --labels."
+        raise errors[0]
+    return [table for table in tables if table.of == "images"] or tables
 
 
 def _dataset(tables: Sequence[LabelTable], finder: Finder, layout: Layout) -> Dataset:
     """Finds the listed images and builds the splits, warning of files that no list names."""
     tree = finder.tree
-    found: dict[str, dict[str, str]] = defaultdict(dict)  # Each split's images, with their classes.
-    places: dict[str, str] = {}  # The file and line where each label first occurs.
-    for table in tables:
-        for entry, file in _find(table, finder):
-            label, classes = path_key(entry.label).strip("/"), found[entry.split or WHOLE]
-            if classes.setdefault(file, label) != label:
-                raise UserError(
-                    f"{entry.where}: {file} is listed as both {classes[file]} and {label}. "
-                    "An image cannot have several labels."
-                )
-            if table.of == "images":
-                places.setdefault(label, entry.where)
-    label_checks.check_labels(places, layout)
-
+    listed = [(table, entry, file) for table in tables for entry, file in _find(table, finder)]
+    found = _classes_by_split(listed, tree, layout)
     for note in (note for table in tables for note in table.notes):
         logger.warning("%s", note)
     used = [_name(table.path, tree) for table in tables]
     ignored_files.warn(tree, used)
-    listed = {file for files in found.values() for file in files}
-    if left := [file for file in tree.images() if file not in listed]:
+    named = {file for _, _, file in listed}
+    if left := [file for file in tree.images() if file not in named]:
         logger.warning("Ignoring images in %s that no list names: %s.", tree.root, abbreviate(left, 3))
 
     # Images outside the root are named from their own common folder, so that they can be moved.
-    outside = [os.path.dirname(file) for file in listed if os.path.isabs(file)]
+    outside = [os.path.dirname(file) for file in named if os.path.isabs(file)]
     base = os.path.join(os.path.commonpath(outside), "") if outside else ""
     root = str(tree.root)
     splits = {
@@ -178,17 +126,57 @@ def _dataset(tables: Sequence[LabelTable], finder: Finder, layout: Layout) -> Da
             [os.path.join(root, file) for file in files],
         )
         for split in (*SPLITS, WHOLE)
-        if (files := sorted(found[split]))
+        if (files := sorted(found.get(split, ())))
     }
     kinds = " and ".join(sorted({table.of for table in tables}))
     return Dataset(root, f"{kinds} listed in {abbreviate(used)}", splits)
 
 
+def _classes_by_split(
+    listed: Sequence[tuple[LabelTable, ListedFile, str]], tree: Tree, layout: Layout
+) -> dict[str, dict[str, str]]:
+    """Returns each split's images with their classes, from each entry with its table and its image's path."""
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    places: dict[str, str] = {}  # The file and line where each label first occurs.
+    several: set[str] = set()  # The images that have several labels.
+    for table, entry, file in listed:
+        label, classes = path_key(entry.label).strip("/"), found[entry.split or WHOLE]
+        if classes.setdefault(file, label) != label:
+            if not layout.skip_multi_label:
+                raise UserError(
+                    f"{entry.where}: {file} is listed as both {classes[file]} and {label}. "
+                    f"{label_checks.ONE_LABEL}"
+                )
+            several.add(file)
+        if table.of == "images":
+            places.setdefault(label, entry.where)
+
+    def files_with(labels: Collection[str]) -> set[str]:
+        return {file for classes in found.values() for file, label in classes.items() if label in labels}
+
+    lists = set(label_checks.multi_labels(places) if layout.skip_multi_label else ())
+    if several := several | files_with(lists):
+        label_checks.warn_of_skipped(sorted(several))
+    if placeholders := unlabelled.among(places, layout):
+        unlabelled.warn(len(files_with(placeholders)), placeholders, tree.root)
+    label_checks.check_labels(
+        {k: v for k, v in places.items() if k not in lists and k not in placeholders}, layout
+    )
+    left_out = several | files_with(placeholders)
+    kept = {
+        split: {file: label for file, label in classes.items() if file not in left_out}
+        for split, classes in found.items()
+    }
+    if not any(kept.values()):
+        raise UserError(f"No image in {tree.root} has exactly one label.")
+    return kept
+
+
 def _find(table: LabelTable, finder: Finder) -> Iterator[tuple[ListedFile, str]]:
     """Pairs each entry with the path of each image that it names. An entry that names none is an error."""
     listed = table.entries
-    if unlabelled := [entry for entry in listed if not (entry.label and entry.target)]:
-        raise UserError(f"{unlabelled[0].where}: a path or a class is missing. Fix or remove the entry.")
+    if incomplete := [entry for entry in listed if not (entry.label and entry.target)]:
+        raise UserError(f"{incomplete[0].where}: a path or a class is missing. Fix or remove the entry.")
     if table.of == "classes":
         found = [finder.class_images(entry) for entry in listed]
     else:
@@ -217,12 +205,6 @@ def _unsplit_if_one(tables: list[LabelTable]) -> list[LabelTable]:
 
 def _name(path: epath.Path, tree: Tree) -> str:
     return str(path).removeprefix(os.path.join(tree.root, ""))
-
-
-def _split_of(name: str) -> str | None:
-    """Returns the split implied by a file's name, or else by a folder between the file and the root."""
-    parts = [os.path.basename(name)] if os.path.isabs(name) else name.split("/")
-    return next(filter(None, map(split_in, reversed(parts))), None)
 
 
 def _split_files(tree: Tree) -> dict[str, epath.Path]:

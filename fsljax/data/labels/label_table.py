@@ -8,8 +8,10 @@ from etils import epath
 
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate, path_key
-from fsljax.data.labels import columns, delimited, json_tables, parquet_tables
-from fsljax.data.labels.cell_table import CellTable
+from fsljax.data.labels import addresses, columns, formats, json_tables
+from fsljax.data.labels.cell_table import CellTable, is_number
+from fsljax.data.labels.errors import EmptyLabelColumn, ImagesWithoutLabels, NoLabels
+from fsljax.data.labels.export import Export
 from fsljax.data.labels.finder import Finder, ListedFile, is_image
 from fsljax.data.layout import Layout
 from fsljax.data.naming import are_containers
@@ -23,27 +25,41 @@ class LabelTable(NamedTuple):
     entries: list[ListedFile]
     notes: list[str]  # Warnings to log if the list is used.
     titled: bool = False  # Whether a column's title says that it holds classes.
-
-
-class NoLabels(UserError):
-    """Raised when a file gives no labels. The caller may still find them in another file."""
-
-
-class ImagesWithoutLabels(NoLabels):
-    """Raised when a file names images but gives no labels, as a competition's test.csv does."""
+    tool: str = ""  # The labelling tool that wrote the file, if its labels are those of whole images.
 
 
 def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -> LabelTable:
-    """Parses a delimited, JSON or Parquet list.
+    """Reads and interprets a label file of any format.
 
     `split` is the split that the file's name or folder implies. A column of splits overrides it.
     """
-    suffix = path.suffix.lower()
-    if suffix in (".json", ".jsonl"):
-        table = json_tables.read(path, finder, layout)
+    return of(formats.read(path, finder, layout), path, split, finder, layout)
+
+
+def of(
+    content: CellTable | Export, path: epath.Path, split: str | None, finder: Finder, layout: Layout
+) -> LabelTable:
+    """Interprets the content of the file at `path`, as `parse` does."""
+    if isinstance(content, CellTable):
+        table = _of_cells(content, path, split, finder, layout)
     else:
-        table = parquet_tables.read(path) if suffix == ".parquet" else delimited.read(path, finder, layout)
-    if not table.rows and (table.titles or table.unit == "line"):
+        table = _of_export(content, path, split, layout)
+    folder = tuple(os.path.relpath(path, finder.root).split(os.sep)[:-1])
+    return table._replace(entries=[entry._replace(folder=folder) for entry in table.entries])
+
+
+def _of_export(export: Export, path: epath.Path, split: str | None, layout: Layout) -> LabelTable:
+    field = export.field(layout)
+    notes: list[str] = []
+    entries = [entry._replace(split=entry.split or split) for entry in export.entries(field, layout, notes)]
+    tool = "" if field in export.minor_fields else export.tool
+    return LabelTable(path, of="images", entries=entries, notes=notes, titled=True, tool=tool)
+
+
+def _of_cells(
+    table: CellTable, path: epath.Path, split: str | None, finder: Finder, layout: Layout
+) -> LabelTable:
+    if not table.rows and (table.titles or table.unit != "entry"):
         raise NoLabels(f"{path} has no rows.")
     image = columns.image_place(table, finder, layout)
     if (place := _class_place(table, image, finder)) is not None:
@@ -60,15 +76,18 @@ def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -
 
     notes = _extra_cells(table)
     targets, split_place = table.column(image), columns.split_place(table, image, layout)
+    if addresses.is_address(targets[0]) and not layout.original_rules:
+        targets = addresses.local_paths(targets, finder)
     folders = [_folder(target, layout) for target in targets]
     labels = columns.classes(table, (image, split_place), folders, layout, notes)
     splits = [split] * len(targets) if split_place is None else columns.splits(table, split_place)
-    list_folder = tuple(os.path.relpath(path, finder.root).split(os.sep)[:-1])
     entries = [
-        ListedFile(target, label, table.where(index), own, list_folder)
+        ListedFile(target, label, table.where(index), own)
         for index, (target, label, own) in enumerate(zip(targets, labels or folders, splits, strict=True))
     ]
-    titled = bool(table.titled(columns.CLASS + columns.LIKE_CLASS))
+    titled = any(any(table.column(place)) for place in columns.titled_as_classes(table, layout))
+    if labels and not any(labels) and not layout.original_rules:
+        raise EmptyLabelColumn(f"{path} has no labels, since its column {layout.label_column} is empty.")
     if not labels:
         entries = _by_folder(entries, table, finder, layout)
     return LabelTable(path, of="images", entries=entries, notes=notes, titled=titled)
@@ -99,7 +118,7 @@ def _extra_cells(table: CellTable) -> list[str]:
     if not any(extras):
         return []
     labelled_before = any(place < len(table.titles) - 1 for place in table.titled(columns.CLASS))
-    numbers = all(columns.is_number(cell) for cells in extras for cell in cells)
+    numbers = all(is_number(cell) for cells in extras for cell in cells)
     if len(set(map(len, extras))) > 1 or not (numbers or labelled_before):
         raise UserError(
             f"{table.where(next(index for index, cells in enumerate(extras) if cells))}: more cells than the "

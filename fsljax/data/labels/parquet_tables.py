@@ -9,6 +9,7 @@ from typing import Any
 from etils import epath
 
 from fsljax.core.errors import UserError
+from fsljax.data.downloads import check_download
 from fsljax.data.labels.cell_table import CellTable
 from fsljax.data.naming import kept_apart
 
@@ -38,6 +39,7 @@ def opened(path: epath.Path) -> Iterator[Any]:
         raise UserError(
             f"Parquet files such as {path} need an extra: pip install 'fsljax[parquet]'."
         ) from error
+    check_download(path)
     try:
         with path.open("rb") as stream:
             yield pyarrow.parquet.ParquetFile(stream)

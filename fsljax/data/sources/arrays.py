@@ -15,6 +15,7 @@ from etils import epath
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
 from fsljax.data.dataset import Dataset, ImageSet, Records
+from fsljax.data.downloads import check_download
 from fsljax.data.layout import Layout
 from fsljax.data.naming import by_split, kept_apart
 from fsljax.data.pickles import load_pickle
@@ -150,6 +151,7 @@ class _OpenCvPngs:
 
 def _load_npz(path: epath.Path, keys: Collection[str]) -> dict[str, Any]:
     """Loads the entries named in `keys`. The file's other entries are listed with the value None."""
+    check_download(path)
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
             return {key: stored[key] if key in keys else None for key in stored.files}

@@ -11,11 +11,13 @@ from etils import epath
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
+from fsljax.data import unlabelled
 from fsljax.data.boxes import BOXES_FILE
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.layout import Layout
 from fsljax.data.naming import are_containers, by_split, split_in, split_named
 from fsljax.data.pixels.images import SUFFIXES
+from fsljax.data.sources import nesting
 from fsljax.data.tree import NOTES, Parts, Tree, entries, scan
 
 logger = logging.getLogger(__name__)
@@ -84,8 +86,42 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
         logger.warning("Ignoring class folders in %s that hold no images: %s.", root, abbreviate(empty))
     if loose := ["/".join((*parts, f)) for parts in below if parts not in classes for f in below[parts]]:
         logger.warning("Ignoring images in %s that are in no class folder: %s.", root, abbreviate(loose))
+    if placeholders := unlabelled.among(set(classes.values()), layout):
+        count = sum(len(below[parts]) for parts, name in classes.items() if name in placeholders)
+        classes = {parts: name for parts, name in classes.items() if name not in placeholders}
+        if not classes:
+            raise UserError(
+                f"{root} holds only unlabelled images, in {abbreviate(sorted(placeholders))}. "
+                "Give each class a folder. If that folder is a class, give --keep-unlabelled."
+            )
+        unlabelled.warn(count, placeholders, root)
+    if layout.top_folders and not layout.levels:
+        nesting.check_outer_folder(tree, sorted(set(classes.values())), levels[0], layout)
     names = ["/".join((*parts, file)) for parts in classes for file in below[parts]]
     return of_files(root, names, [classes[parts] for parts in classes for _ in below[parts]])
+
+
+def read_as_one_class(tree: Tree) -> Dataset:
+    """Reads all the images as one class, which is named after the folder around them."""
+    if not (names := tree.images()):
+        raise UserError(f"Found no images in {tree.root}.")
+    if nesting.enclosing_names(tree) and tree[()]:
+        logger.warning(
+            "Ignoring images in %s that are in no class folder: %s.", tree.root, abbreviate(tree[()])
+        )
+        names = [name for name in names if "/" in name]
+    images = of_files(tree.root, names, [nesting.one_class_name(tree)] * len(names))
+    return Dataset(str(tree.root), "one class", {WHOLE: images})
+
+
+def without_unlabelled(tree: Tree, layout: Layout) -> Tree:
+    """Returns the tree without folders such as `no_label`, and says what was left out."""
+    if not (left_out := unlabelled.folders(tree, layout)):
+        return tree
+    rest = tree.without(left_out)
+    count = sum(map(len, tree.values())) - sum(map(len, rest.values()))
+    unlabelled.warn(count, ["/".join(parts) for parts in left_out], tree.root)
+    return rest
 
 
 def nested_roots(root: epath.Path) -> Iterator[epath.Path]:

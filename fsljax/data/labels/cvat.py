@@ -1,0 +1,76 @@
+"""Reads CVAT's exports: the XML of "CVAT for images", and the lists of its ImageNet format.
+
+With images, the ImageNet format is class folders, and needs no reader of its own.
+"""
+
+import re
+from collections import defaultdict
+from xml.etree import ElementTree
+
+from etils import epath
+
+from fsljax.core import storage
+from fsljax.core.errors import UserError
+from fsljax.data.labels.cell_table import cell_text, read_text
+from fsljax.data.labels.errors import NoLabels
+from fsljax.data.labels.export import Annotation, Export
+from fsljax.data.labels.finder import Finder, is_image
+from fsljax.data.labels.ignored_files import OTHER_ANNOTATIONS
+from fsljax.data.naming import split_in
+
+_TOOL = "CVAT"
+_CLASS_NAMES = "synsets.txt"
+
+
+def read_xml(path: epath.Path, finder: Finder) -> Export:
+    """Reads `annotations.xml`. Its fields are "label" for the tags, their attributes, and "shapes"."""
+    try:
+        root = ElementTree.fromstring(storage.read_bytes(path))
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise UserError(f"{path} is not valid XML ({error}). Export it again.") from error
+    images = [image for image in root.findall("image") if image.get("name")]
+    if root.tag != "annotations" or not images:
+        raise NoLabels(f'{path} is not in the format "CVAT for images". {OTHER_ANNOTATIONS}')
+    # The export of a project has a folder of images for each subset.
+    splits = {subset: split_in(subset) for subset in {image.get("subset", "") for image in images}}
+    has_splits = len(splits) > 1 and all(splits.values())
+    annotations = []
+    for number, image in enumerate(images, start=1):
+        labels: dict[str, list[str]] = defaultdict(list)
+        for element in image:
+            if label := cell_text(element.get("label")):
+                labels["label" if element.tag == "tag" else "shapes"].append(label)
+        for attribute in image.findall("tag/attribute"):
+            if value := cell_text(attribute.text):
+                labels[attribute.get("name", "")].append(value)
+        subset, name = image.get("subset", ""), cell_text(image.get("name"))
+        file = f"{subset}/{name}" if finder.has_class(subset) else name
+        split = splits[subset] if has_splits else None
+        annotations.append(Annotation(file, f"{path}, image {number}", labels, split))
+    return Export(str(path), _TOOL, annotations, frozenset({"shapes"}))
+
+
+def read_list(path: epath.Path, finder: Finder) -> Export | None:
+    """Reads a list of images with their class numbers, which count the lines of `synsets.txt` from 0.
+
+    Returns None if there is no such file beside the list, or if the list has another form.
+    """
+    names_file = path.with_name(_CLASS_NAMES)
+    if path == names_file or not storage.exists(names_file):
+        return None
+    classes = [line.strip() for line in read_text(names_file).strip().splitlines()]
+    annotations = []
+    for number, line in enumerate(read_text(path).splitlines(), start=1):
+        words = re.findall(r"\s*\S+", line)
+        numbers: list[int] = []
+        while len(words) > 1 and words[-1].strip().isdecimal():
+            numbers.append(int(words.pop()))
+        if not (image := "".join(words).replace('"', "").strip()):
+            continue
+        if not (is_image(image) or finder.has_image(image)) or max(numbers, default=0) >= len(classes):
+            return None
+        annotations.append(
+            Annotation(image, f"{path}, line {number}", {"label": [classes[n] for n in numbers]})
+        )
+    labelled = any(each.labels["label"] for each in annotations)
+    return Export(str(path), _TOOL, annotations) if labelled else None

@@ -11,15 +11,13 @@ import time
 from pathlib import Path
 
 import numpy as np
-from scipy import special
 
-from fsljax.classifier.fit import Fit
-from fsljax.classifier.photos import Photos
+from fsljax.classifier.calibration import calibrate
 from fsljax.cli.process import keep_freed_memory
 from fsljax.data.dataset import ImageSet
 from fsljax.data.episodes import sample_episodes
 from fsljax.data.sources import open_dataset
-from fsljax.data.survey import survey
+from fsljax.data.survey import fingerprint, survey
 from fsljax.evaluation import evaluate, mean_and_interval, parse_method
 from fsljax.evaluation.runner import accuracies
 from fsljax.features import Features, load_features, save_features
@@ -42,7 +40,7 @@ CANDIDATES = (
 def embedded(images: ImageSet, source: str, size: int, method: str, cache: Path) -> Features:
     """With `predict`'s fixed boxes. The CPU time leaves out compilation."""
     views = parse_method(method).views
-    file = cache / f"{len(images.classes)}x{len(images)}-{Path(source).name}-{size}-{views.name}.npz"
+    file = cache / f"{fingerprint(images)}-{Path(source).name}-{size}-{views.name}.npz"
     if not file.exists():
         embed = Embedder(load_backbone(source, size))
         views(embed, images.take(np.arange(1)), None)
@@ -56,12 +54,10 @@ def embedded(images: ImageSet, source: str, size: int, method: str, cache: Path)
 def confidence(features: Features, indices: np.ndarray, shot: int) -> tuple[float, float]:
     """The mean `score` that `predict` gives in one episode, and the share of its answers that are right."""
     support, query = indices[:, :shot].ravel(), indices[:, shot:].ravel()
-    names = [f"{label:04}" for label in range(len(indices)) for _ in range(shot)]
-    fit = Fit(parse_method("proto").learner, Photos(names, names, support, features.rows[support], []))
-    scores = special.softmax(fit.scale * fit.fitted(features.rows[query]).scores, axis=1)
-    return scores.max(1).mean(), (
-        scores.argmax(1) == np.arange(len(query)) // (indices.shape[1] - shot)
-    ).mean()
+    classes = np.arange(len(indices))
+    calibrated = calibrate(parse_method("proto").learner, features.rows[support], classes.repeat(shot))
+    scores = calibrated.probabilities(calibrated.fitted(features.rows[query]).scores)
+    return scores.max(1).mean(), (scores.argmax(1) == classes.repeat(indices.shape[1] - shot)).mean()
 
 
 def main() -> None:

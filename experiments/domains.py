@@ -20,8 +20,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from fsljax.classifier.fit import Fit
-from fsljax.classifier.photos import Photos
+from fsljax.classifier.calibration import CalibratedLearner, calibrate
 from fsljax.classifier.review import suspects
 from fsljax.cli.process import keep_freed_memory
 from fsljax.data.episodes import Episodes, sample_episodes
@@ -84,9 +83,9 @@ def accuracy(method: str, features: Features, backbone: Backbone, drawn: Sequenc
     return [*(each.mean() for each in found), found[-1].min(), found[-1].max(), seconds]
 
 
-def fit_of(learner: Learner, features: Features, rows: np.ndarray, labels: np.ndarray) -> Fit:
-    names, rows = [f"{label:04}" for label in np.sort(labels)], rows[np.argsort(labels, kind="stable")]
-    return Fit(learner, Photos(names, names, rows, features.rows[rows], []))
+def fit_of(learner: Learner, features: Features, rows: np.ndarray, labels: np.ndarray) -> CalibratedLearner:
+    """Fits and calibrates as `predict` does. The labels are in ascending order, but may skip a class."""
+    return calibrate(learner, features.rows[rows], np.unique(labels, return_inverse=True)[1])
 
 
 def answered(learner: Learner, features: Features, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
@@ -114,10 +113,10 @@ def trust(method: str, features: Features, backbone: Backbone, drawn: Sequence[E
             fit = fit_of(learner, features, support[labels != stranger], labels[labels != stranger])
             familiarity = fit.familiarity(rows := features.rows[query], fit.fitted(rows))
             areas.append(roc_auc_score(asked != stranger, familiarity))
-        accused = suspects(fit_of(learner, features, support, labels))
+        accused = suspects(fit_of(learner, features, support, labels).held_out)
         # A photo of the second class takes the place of the first class's first.
         planted = np.r_[query[asked == 1][0], support[1:]]
-        caught = any(row == 0 for row, *_ in suspects(fit_of(learner, features, planted, labels)))
+        caught = any(row == 0 for row, *_ in suspects(fit_of(learner, features, planted, labels).held_out))
         each.append((np.mean(areas), 100 * len(accused) / len(support), 100 * caught))
     return [*(calibration_error(*answered(learner, features, e)) for e in drawn), *np.mean(each, 0)]
 

@@ -1,151 +1,176 @@
-"""Cross-validates a classifier on its support, to calibrate its probabilities and its rejection threshold.
+"""Fits a learner to features, and calibrates its probabilities and its rejection threshold.
 
-A photo's familiarity is an in-distribution score: it is low for a photo that is far from every class.
+`calibrate` is the entry point. It needs no images, so experiments can call it on stored features.
+
+A photo's familiarity is an in-distribution score: it is low for a photo that is far from every class. The
+softmax cannot serve as one, because it only compares the classes with each other.
 """
 
-import math
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 from jaxtyping import Float, Int
 
-from fsljax.classifier.photos import Photos
-from fsljax.core.errors import UserError
-from fsljax.learners.driver import Fitted
+from fsljax.classifier import thresholds
+from fsljax.classifier.cross_validation import (
+    LabelledRows,
+    ScoredBlock,
+    cross_validate,
+    evenly_spaced,
+    folds_of,
+)
+from fsljax.learners import Learner, Rows
+from fsljax.learners.driver import Answers, FittedLearner
 from fsljax.methods.sphere import unit
 
-FOLDS = 5
-REFUSALS = 0.05  # The false rejection rate that a plain `auto` threshold aims at.
+# Calibration holds out at most this many photos. They are plenty for a temperature and a quantile, and
+# scoring every photo against every class would have quadratic cost.
+SAMPLE = 2048
+_TAIL = 20  # A quantile is taken from the sample only if this many of its photos lie below it.
 # The prior expects a support photo's own logit to exceed the mean of the others by this much.
 _PRIOR_MARGIN = 14.0
-_PRIOR_SPREAD = 0.5  # The prior's standard deviation, for the logarithm of the scale.
-SAMPLE = 2048  # This many photos are plenty for fitting the softmax scale, a single number.
+_PRIOR_SPREAD = 0.5  # The prior's standard deviation, for the logarithm of the inverse temperature.
 
 
 class HeldOut(NamedTuple):
-    """Cross-validated scores. Each comes from a classifier that saw neither the photo nor an exact copy."""
+    """What cross-validation found for each photo that it held out, in the order of the support."""
 
-    rows: Int[np.ndarray, " held"]  # The indices of the held-out photos.
-    scores: Float[np.ndarray, "held way"]
-    familiarity: Float[np.ndarray, " held"] | None  # None unless the learner has its own measure.
+    photos: Int[np.ndarray, " held"]  # The photos' indices in the support.
+    predicted: Int[np.ndarray, " held"]  # The class with the highest probability.
+    confidence: Float[np.ndarray, " held"]  # The probability of that class.
+    own_probability: Float[np.ndarray, " held"]  # The probability of the photo's label.
+    familiarity: Float[np.ndarray, " held"]
 
 
-def cross_validate(fitted: Fitted, photos: Photos, sampled: bool = False) -> HeldOut:
-    """Scores the support photos by stratified five-fold cross-validation.
+@dataclasses.dataclass(frozen=True, eq=False)
+class CalibratedLearner:
+    """A fitted learner, with what cross-validation has shown about its scores."""
 
-    Each fold takes every fifth distinct photo of each class, with its exact copies. The only distinct photo
-    of a class is never held out. If `sampled`, at most `SAMPLE` photos are scored, from as few folds as
-    possible.
+    support: LabelledRows
+    fitted: FittedLearner
+    inverse_temperature: float  # Multiplies the scores before the softmax.
+    sample: HeldOut | None  # The photos that calibration held out. None if a saved classifier has no record.
+
+    def probabilities(self, scores: Float[np.ndarray, "*query way"]) -> Float[np.ndarray, "*query way"]:
+        """Returns the calibrated softmax of the learner's scores."""
+        return _softmax(scores, self.inverse_temperature)
+
+    def familiarity(self, query: Rows, answers: Answers) -> Float[np.ndarray, " query"]:
+        """Returns the learner's own familiarity, or else the cosine with the nearest class mean."""
+        if answers.familiarity is not None:
+            return answers.familiarity
+        return (unit(np.asarray(query.features)) @ self.support.class_directions.T).max(1)
+
+    def rejection_threshold(self, false_reject_rate: float) -> float:
+        """Returns the familiarity below which this share of genuine photos is expected to lie."""
+        held = self.sample
+        if held is None or false_reject_rate * self.support.is_original[held.photos].sum() < _TAIL:
+            held = self.held_out
+        # Copies would make the quantile seem to rest on more evidence than it has.
+        familiarity = held.familiarity[self.support.is_original[held.photos]]
+        return thresholds.rejection_threshold(familiarity, false_reject_rate, self.support.way)
+
+    @functools.cached_property
+    def held_out(self) -> HeldOut:
+        """The cross-validation of all photos. If the sample is only a part, it is computed on first use."""
+        if self.sample is not None and len(self.sample.photos) == (folds_of(self.support) >= 0).sum():
+            return self.sample
+        learner = self.fitted.learner
+        blocks = cross_validate(learner.stand_in() or learner, self.support)
+        return _summarise(blocks, self.support, self.inverse_temperature)
+
+
+def calibrate(
+    learner: Learner,
+    rows: Rows,
+    labels: Int[np.ndarray, " photo"],
+    groups: Int[np.ndarray, " photo"] | None = None,
+) -> CalibratedLearner:
+    """Fits `learner` to the labelled features, and calibrates it by cross-validation.
+
+    `labels` must be in ascending order, and skip no class. Photos with the same number in `groups` are
+    copies, and are held out together. A learner that has a cheaper stand-in is calibrated on that.
     """
-    rank, distinct = _ranks(photos)
-    folds = np.where(distinct > 1, rank % FOLDS, -1)
-    rows = np.flatnonzero(folds >= 0)
-    if sampled:
-        rows = rows[folds[rows] <= np.searchsorted(np.bincount(folds[rows]).cumsum(), SAMPLE)]
-        rows = rows[_evenly_spaced(len(rows))]
-    scores = np.zeros((len(rows), len(photos.classes)), np.float32)
-    familiarity = np.full(len(rows), np.nan)
-    for fold in np.unique(folds[rows]):
-        held = folds[rows] == fold
-        answers = fitted.without(folds == fold)(photos.rows[rows[held]])
-        scores[held] = answers.scores
-        familiarity[held] = np.nan if answers.familiarity is None else answers.familiarity
-    return HeldOut(rows, scores, None if np.isnan(familiarity).all() else familiarity)
+    support = LabelledRows(rows, labels, np.arange(len(labels)) if groups is None else groups)
+    validated = learner.stand_in() or learner
+    # Cross-validation comes first, so that the folds' states and the final one are never in memory together.
+    blocks = list(cross_validate(validated, support, at_most=SAMPLE))
+    fitted = FittedLearner.fit(learner, rows, labels)
+    inverse_temperature = 1.0
+    if support.way > 1:
+        # Scores that are logits already need no scaling.
+        prior = 1.0 if learner.logits else _PRIOR_MARGIN / max(_mean_margin(fitted, support), 1e-6)
+        inverse_temperature = _fit_inverse_temperature(blocks, labels, prior)
+    return CalibratedLearner(
+        support=support,
+        fitted=fitted,
+        inverse_temperature=inverse_temperature,
+        sample=_summarise(blocks, support, inverse_temperature),
+    )
 
 
-def softmax_scale(fitted: Fitted, photos: Photos, held: HeldOut) -> float:
+def _fit_inverse_temperature(
+    blocks: Sequence[ScoredBlock], labels: Int[np.ndarray, " photo"], prior: float
+) -> float:
     """Returns the inverse temperature that turns scores into calibrated probabilities.
 
-    This is temperature scaling (Guo et al. 2017) on the held-out scores, with a Gaussian prior on the
-    logarithm of the scale. The prior decides alone when no photo can be held out, and keeps the scale finite
-    when every held-out photo is classified correctly.
+    This is temperature scaling (Guo et al. 2017) on the held-out scores, with a log-normal prior whose median
+    is `prior`. The prior decides alone when no photo can be held out, and keeps the result finite when every
+    held-out photo is classified correctly.
     """
-    if len(photos.classes) == 1:
-        return 1.0
-    prior = 0.0  # Scores that are logits already need no scaling, so the prior's mean log scale is 0.
-    if not fitted.learner.logits:
-        prior = np.log(_PRIOR_MARGIN / max(_mean_margin(fitted, photos), 1e-6))
-    relative = _relative_to_true_class(held.scores, photos.labels[held.rows])
+    centre = np.log(prior)
+    below_best = [block.scores - block.scores.max(1, keepdims=True) for block in blocks]
+    own_below_best = sum(
+        np.take_along_axis(scores, labels[block.photos, None], 1).sum(dtype=np.float64)
+        for scores, block in zip(below_best, blocks, strict=True)
+    )
 
     def loss(log_scale: float) -> float:
-        cross_entropy = scipy.special.logsumexp(np.exp(log_scale) * relative, axis=1).sum()
-        return cross_entropy + ((log_scale - prior) / _PRIOR_SPREAD) ** 2 / 2
+        scale = np.exp(log_scale)  # A float64, which makes its products with the scores float64 too.
+        normalisers = sum(np.log(np.exp(scale * scores).sum(1)).sum() for scores in below_best)
+        cross_entropy = normalisers - scale * own_below_best
+        return cross_entropy + ((log_scale - centre) / _PRIOR_SPREAD) ** 2 / 2
 
-    return float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(prior - 6, prior + 4)).x))
-
-
-def familiarities(photos: Photos, held: HeldOut) -> Float[np.ndarray, " photo"]:
-    """Returns the held-out familiarity of each distinct photo that can be held out, in ascending order.
-
-    If the learner has no measure of its own, this is the cosine with the nearest class mean, where the photo
-    and its copies are left out of their own class. The softmax would not do: it only compares the classes,
-    and can be confident about a photo that is far from all of them.
-    """
-    rank, distinct = _ranks(photos)
-    _, rows, copies = np.unique(photos.labels * len(photos) + rank, return_index=True, return_counts=True)
-    rows, copies = rows[distinct[rows] > 1], copies[distinct[rows] > 1]
-    if held.familiarity is not None:
-        return np.sort(held.familiarity[np.searchsorted(held.rows, rows)])
-    x, labels = photos.units[rows], photos.labels[rows]
-    cosines = x @ unit(photos.class_sums).T.astype(np.float32)
-    cosines[np.arange(len(x)), labels] = (x * unit(photos.class_sums[labels] - copies[:, None] * x)).sum(1)
-    return np.sort(cosines.max(1))
+    return float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(centre - 6, centre + 4)).x))
 
 
-def refusals(threshold: str) -> float:
-    """Returns the false rejection rate that the threshold `auto` or `auto:10%` aims at."""
-    return REFUSALS if threshold == "auto" else float(threshold.removeprefix("auto:").removesuffix("%")) / 100
-
-
-def least_photos(rate: float) -> int:
-    """Returns the number of held-out photos that a threshold with this false rejection rate needs."""
-    return math.ceil(round(1 / rate, 6)) - 1
-
-
-def least_familiarity(held_out: Float[np.ndarray, " photo"], rate: float, way: int) -> float:
-    """Returns the familiarity below which a query is rejected.
-
-    This is the conformal quantile of the sorted held-out familiarities: on average, at most `rate` of new
-    photos of the known classes fall below it.
-    """
-    rank = min(int(round(rate * (len(held_out) + 1), 6)), len(held_out))
-    if not rank:
-        other = "add another class" if way == 1 else "give a number between 0 and 1"
-        enough = math.ceil(100 / (len(held_out) + 1))
-        higher = f", allow more wrong refusals, as with auto:{enough}%," if len(held_out) else ""
-        raise UserError(
-            f"An automatic threshold at {100 * rate:g}% needs {least_photos(rate)} different photos in "
-            f"classes of two or more, and there are {len(held_out)}. Add photos{higher} or {other}."
-        )
-    return float(held_out[rank - 1])
-
-
-def _mean_margin(fitted: Fitted, photos: Photos) -> float:
+def _mean_margin(fitted: FittedLearner, support: LabelledRows) -> float:
     """Returns the mean margin of a support photo's own class over the average other class.
 
     The margin gives the prior a unit that suits scores of any scale.
     """
-    rows, way = _evenly_spaced(len(photos)), len(photos.classes)
-    relative = _relative_to_true_class(fitted(photos.rows[rows]).scores, photos.labels[rows])
-    return -relative.mean() * way / (way - 1)
+    photos = evenly_spaced(np.arange(len(support)), SAMPLE)
+    scores = fitted(support.rows[photos]).scores
+    own = np.take_along_axis(scores, support.labels[photos, None], 1)
+    return float(own.mean(dtype=np.float64) - scores.mean(dtype=np.float64)) * support.way / (support.way - 1)
 
 
-def _ranks(photos: Photos) -> tuple[Int[np.ndarray, " photo"], Int[np.ndarray, " photo"]]:
-    """Returns each photo's index among the distinct photos of its class, and the number of those.
+def _summarise(blocks: Iterable[ScoredBlock], support: LabelledRows, inverse_temperature: float) -> HeldOut:
+    """Reduces each held-out photo's scores to a few numbers."""
+    held = np.zeros(len(support), bool)
+    predicted = np.zeros(len(support), int)
+    confidence, own_probability, familiarity = np.zeros((3, len(support)))
+    for block in blocks:
+        photos, probabilities = block.photos, _softmax(block.scores, inverse_temperature)
+        held[photos] = True
+        predicted[photos] = block.scores.argmax(1)
+        confidence[photos] = probabilities.max(1)
+        own_probability[photos] = probabilities[np.arange(len(photos)), support.labels[photos]]
+        familiarity[photos] = block.familiarity
+    return HeldOut(
+        photos=np.flatnonzero(held),
+        predicted=predicted[held],
+        confidence=confidence[held],
+        own_probability=own_probability[held],
+        familiarity=familiarity[held],
+    )
 
-    Exact copies share an index. They are adjacent, because `Photos` is sorted by class and digest.
-    """
-    first = np.diff(photos.labels, prepend=-1) > 0
-    new = first | (photos.digests != np.roll(photos.digests, 1))
-    count = np.cumsum(new)
-    return count - count[first][photos.labels], np.bincount(photos.labels[new])[photos.labels]
 
-
-def _relative_to_true_class(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return scores.astype(np.float64) - np.take_along_axis(scores, labels[:, None], 1)
-
-
-def _evenly_spaced(count: int) -> Int[np.ndarray, " row"]:
-    """Returns at most `SAMPLE` evenly spaced indices below `count`."""
-    return np.linspace(0, count - 1, min(count, SAMPLE)).astype(int)
+def _softmax(scores: Float[np.ndarray, "*query way"], scale: float) -> Float[np.ndarray, "*query way"]:
+    # Importing SciPy's softmax would take longer than answering a photo.
+    odds = np.exp(scale * (scores.astype(np.float64) - scores.max(-1, keepdims=True)))
+    return odds / odds.sum(-1, keepdims=True)

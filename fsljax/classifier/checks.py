@@ -3,17 +3,13 @@
 import itertools
 import logging
 import os
-import re
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool
 
 from fsljax.classifier import inputs
-from fsljax.classifier.calibration import REFUSALS, least_photos
-from fsljax.classifier.fit import Fit
 from fsljax.classifier.photos import Photos
-from fsljax.core import settings, storage
+from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
 from fsljax.data.pixels.images import read
@@ -45,39 +41,9 @@ def usable(parsed: Method, has_bank: bool, transductive: bool) -> None:
         raise UserError(f"The method {text} uses no base classes. Leave out --base, or use tcpr.")
 
 
-def threshold(value: float | str | None) -> float | str | None:
-    """Parses a threshold into None for off, a probability, "auto", or a rate such as "auto:10%"."""
-    text = str(value).strip().lower()
-    if text in ("none", "off"):
-        return None
-    if text == "auto":
-        return "auto"
-    if rate := re.fullmatch(r"auto *: *(\d*\.?\d+) *(%?)", text):
-        percent = float(rate[1]) * (1 if rate[2] else 100)
-        if 0 < percent < 100:
-            return f"auto:{percent:.6g}%"
-    try:
-        return float(settings.convert("threshold", text, settings.Share))
-    except UserError:
-        raise UserError(
-            f"The threshold must be a number from 0 to 1, off, auto or a rate like auto:10%, not {value!r}."
-        ) from None
-
-
-def can_answer(fit: Fit, threshold: float | str | None) -> None:
-    """Raises UserError if the support has too few photos or classes to predict with this threshold."""
-    if isinstance(threshold, str):
-        fit.least_familiarity(threshold)  # With too few photos this raises, before any query is embedded.
-    elif len(fit.photos.classes) < 2:
-        raise UserError(
-            f"{fit.photos.classes[0]} is the only class. Add another. Or, to tell it from everything else, "
-            f"give {least_photos(REFUSALS)} photos of it or more (there are {len(fit.photos)}) and "
-            "--threshold auto."
-        )
-
-
-def warn_of_few_queries(fit: Fit, count: int) -> None:
-    if fit.learner.needs.queries and count < len(fit.photos.classes):
+def warn_of_few_queries(queries: int, way: int) -> None:
+    """Warns if a transductive method is given too few queries for its assumption to hold."""
+    if queries < way:
         logger.warning(
             "A transductive method expects queries of every class, but there are fewer queries than classes. "
             "Its answers may have little to do with the images."
@@ -105,15 +71,15 @@ def warn_of_doubtful_labels(photos: Photos) -> None:
         logger.warning("The same photo is in two classes, and both labels are learnt: %s.", abbreviate(pairs))
 
 
-def chosen(known: Photos, classes: Any, photos: Any) -> Bool[np.ndarray, " photo"]:
+def chosen(known: Photos, classes: inputs.Labels, photos: inputs.Images) -> Bool[np.ndarray, " photo"]:
     """Returns a mask of the support photos that belong to `classes` or are among `photos`.
 
     A photo is matched by its name or, failing that, by its content.
     """
-    classes = [str(name) for name in np.atleast_1d(list(classes) if isinstance(classes, set) else classes)]
-    if missing := [name for name in classes if name not in known.classes]:
+    unwanted = inputs.class_names(classes)
+    if missing := sorted(set(unwanted) - set(known.classes)):
         raise UserError(f"There is no class {missing[0]!r}. The classes are {abbreviate(known.classes)}.")
-    found = np.isin(known.class_names, classes)
+    found = np.isin(known.class_names, unwanted)
     names = np.array([os.path.normpath(name) for name in known.names])
     sources = inputs.Sources(list(inputs.each_image([photos] if inputs.is_path(photos) else photos)))
     for index, source in enumerate(sources.items):

@@ -1,23 +1,25 @@
 """The public `Classifier`, which fits, predicts, updates and saves."""
 
-import itertools
+import dataclasses
 import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self
 
 import numpy as np
 from etils import epath
 from jaxtyping import Float
 
 from fsljax import weights
-from fsljax.classifier import checks, inputs, scoring, stored
+from fsljax.classifier import checks, inputs, queries, scoring, stored
 from fsljax.classifier.embedding import DEFAULT_BACKBONE, open_backbone
 from fsljax.classifier.findings import Prediction, Review, Support
-from fsljax.classifier.fit import Fit
+from fsljax.classifier.fitted import FittedClassifier
+from fsljax.classifier.inputs import Images, Labels
 from fsljax.classifier.photos import Photos, embed_photos, embed_rows
 from fsljax.classifier.review import review
+from fsljax.classifier.thresholds import Threshold, parse_threshold
 from fsljax.config import DataConfig
 from fsljax.core import storage
 from fsljax.core.errors import UserError
@@ -35,9 +37,6 @@ from fsljax.models import Backbone
 logger = logging.getLogger(__name__)
 
 DEFAULT_METHOD = "adapt"
-_CHUNK = 256  # The number of queries that are held in memory at once.
-_CHUNK_BYTES = 64 * 2**20  # A chunk that exceeds this is decoded again when it is embedded.
-_UPDATE_LOCK = threading.Lock()  # Predicting needs no lock: it keeps using the `Fit` that it began with.
 
 
 class Classifier:
@@ -53,7 +52,8 @@ class Classifier:
     `transductive` allows a method whose answer for one image depends on the other queries.
     """
 
-    _fit: Fit | None = None
+    _fitted: FittedClassifier | None = None
+    _lock: threading.Lock  # Held while the support changes. Predicting needs no lock.
     _source: str | None  # The path or Hugging Face name of the weights. None for a backbone in memory.
 
     def __init__(
@@ -62,7 +62,7 @@ class Classifier:
         method: str = DEFAULT_METHOD,
         *,
         image_size: int | None = None,
-        threshold: float | str | None = None,
+        threshold: Threshold = None,
         base: epath.PathLike | None = None,
         transductive: bool = False,
     ):
@@ -76,129 +76,130 @@ class Classifier:
             check_bank("the support", self.backbone.dim, origin, bank)
         self._bind(parsed, bank.as_bank() if bank else None)
 
+    def __getstate__(self) -> dict[str, object]:
+        # A lock cannot be pickled, and a copy needs one of its own.
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
     @property
-    def threshold(self) -> float | str | None:
+    def threshold(self) -> Threshold:
         return self._threshold
 
     @threshold.setter
-    def threshold(self, value: float | str | None) -> None:
-        self._threshold = checks.threshold(value)
+    def threshold(self, value: Threshold) -> None:
+        self._threshold = parse_threshold(value)
 
     @property
     def classes(self) -> list[str]:
-        return list(self._fitted.photos.classes)
+        return list(self._require_fit().photos.classes)
 
     @property
     def photos(self) -> list[tuple[str, str]]:
         """The name and class of each support photo."""
-        photos = self._fitted.photos
+        photos = self._require_fit().photos
         return list(zip(photos.names, photos.class_names, strict=True))
 
     def fit(
-        self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
+        self,
+        images: Images | ImageSet,
+        labels: Labels | None = None,
+        *,
+        skip_unreadable: bool = False,
+        layout: Layout | None = None,
     ) -> Self:
-        """Replaces the support with class folders, or with images and their labels.
+        """Fits the classifier to class folders, or to images and their labels, and forgets earlier photos.
 
-        An image is a path, an array, a file's bytes or a PIL image. The photos are embedded now, and the
-        learner is fitted when it is first needed.
+        An image is a path, an array, a file's bytes or a PIL image. If this or any other change fails, the
+        classifier stays as it was.
         """
-        return self._learn(inputs.labelled(images, labels, layout), skip_unreadable, afresh=True)
-
-    def add(
-        self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
-    ) -> Self:
-        """Adds photos, given as for `fit`. Only photos that their class does not yet have are embedded."""
-        return self._learn(inputs.labelled(images, labels, layout), skip_unreadable)
-
-    def _learn(self, images: ImageSet, skip_unreadable: bool, afresh: bool = False) -> Self:
-        with _UPDATE_LOCK:
-            known = self._fit.photos if self._fit and not afresh else None
-            images = inputs.spelt_as(images, known.classes) if known else images
-            scale = known.pixel_scale if known else None
-            images = survey.survey(images, skip_unreadable=skip_unreadable, scale=scale)
-            if known:
-                known_keys = set(zip(known.class_names, known.digests, strict=True))
-                keys = zip(np.array(images.classes)[images.labels], np.asarray(images.digests), strict=True)
-                images = images.take(np.flatnonzero([key not in known_keys for key in keys]))
-                if not len(images):
-                    return self
-            with progress("Embedding the support", len(images), "photos") as advance:
-                photos = embed_photos(Embedder(self.backbone, advance), self._method, images)
-            fit = self._keep(known.joined(photos) if known else photos)
-            checks.warn_of_doubtful_labels(fit.photos)
+        support = inputs.labelled(images, labels, layout)
+        with self._lock:
+            self._learn(support, known=None, skip_unreadable=skip_unreadable)
         return self
 
-    def remove(self, classes: Any = (), *, photos: Any = ()) -> Self:
-        """Forgets classes, and photos given by their names in `self.photos` or as the images themselves."""
-        with _UPDATE_LOCK:
-            known = self._fitted.photos
+    def add(
+        self,
+        images: Images | ImageSet,
+        labels: Labels | None = None,
+        *,
+        skip_unreadable: bool = False,
+        layout: Layout | None = None,
+    ) -> Self:
+        """Adds photos, given as for `fit`, and fits again. Only new photos are embedded."""
+        with self._lock:
+            known = self._fitted.photos if self._fitted else None
+            support = inputs.labelled(images, labels, layout)
+            self._learn(support, known=known, skip_unreadable=skip_unreadable)
+        return self
+
+    def remove(self, classes: Labels = (), *, photos: Images = ()) -> Self:
+        """Forgets classes, and photos given by their names in `self.photos` or as images, and fits again."""
+        with self._lock:
+            known = self._require_fit().photos
             kept = np.flatnonzero(~checks.chosen(known, classes, photos))
             if not len(kept):
                 raise UserError("That would remove every photo. Use fit to start again.")
-            self._keep(known.take(kept))
+            self._fitted = FittedClassifier.fit(self._method.learner, known.take(kept))
         return self
 
-    def predict(self, images: Any) -> list[Prediction]:
+    def predict(self, images: Images) -> list[Prediction]:
         """Returns a prediction for each image of a folder, list or stack, in order.
 
         A single image gives a list of one.
         """
         return list(self.stream(images))
 
-    def stream(self, images: Any) -> Iterator[Prediction]:
-        """Yields what `predict` returns, in constant memory unless the method is transductive."""
-        fit, threshold = self._fitted, self.threshold
-        checks.can_answer(fit, threshold)
-        for sources in _chunks(fit, images):
-            read = _read(fit, sources)
-            readable, faults = read.images, read.faults
-            names = [sources.name(i) for i in range(len(sources))]
-            for fault in faults:
-                logger.warning("%s", fault)
-            answers = [Prediction(name, None, 0.0, "unreadable") for name in names]
-            # Blank images keep the answer "unknown", and the others get their real answer below.
-            for index in read.kept:
-                answers[index] = Prediction(names[index], None, 0.0, "unknown")
-            if len(readable) and len(seen := readable.take(np.flatnonzero(~np.asarray(readable.blank)))):
-                found = fit.answers(seen.names, embed_rows(self._embed, self._method, seen), threshold)
-                for index, answer in zip(read.kept[~np.asarray(readable.blank)], found, strict=True):
-                    answers[index] = answer
-            yield from answers
+    def stream(self, images: Images, *, advance: Callable[[int], None] | None = None) -> Iterator[Prediction]:
+        """Yields what `predict` returns, in constant memory unless the method is transductive.
 
-    def probabilities(self, images: Any) -> Float[np.ndarray, "image classes"]:
+        Predictions come a chunk at a time. To show progress sooner, give `advance`, which is called with the
+        number of images in each batch that has been processed.
+        """
+        return self._predictions(self._require_fit(), images, advance)
+
+    def probabilities(self, images: Images) -> Float[np.ndarray, "image classes"]:
         """Returns the probability of every class for each image, ignoring the threshold.
 
         A blank image gets equal probabilities, and an unreadable one raises UserError.
         """
-        fit = self._fitted
-        way = len(fit.photos.classes)
+        fitted = self._require_fit()
+        way = len(fitted.photos.classes)
         found = [np.zeros((0, way))]
-        for sources in _chunks(fit, images):
-            readable, faults = _read(fit, sources)
-            if faults:
-                raise UserError(faults[0])
-            scores = fit.fitted(embed_rows(self._embed, self._method, readable)).scores
-            found.append(np.where(np.asarray(readable.blank)[:, None], 1 / way, fit.probabilities(scores)))
+        for chunk in _read_queries(fitted, images):
+            readable = chunk.all_images()
+            probabilities = fitted.probabilities(embed_rows(self._embed, self._method, readable))
+            found.append(np.where(np.asarray(readable.blank)[:, None], 1 / way, probabilities))
         return np.concatenate(found)
 
     def score(
-        self, images: Any, labels: Any = None, *, skip_unreadable: bool = False, layout: Layout | None = None
+        self,
+        images: Images | ImageSet,
+        labels: Labels | None = None,
+        *,
+        skip_unreadable: bool = False,
+        layout: Layout | None = None,
     ) -> scoring.Score:
         """Measures the accuracy on labelled test photos, given as for `fit`."""
-        known = self._fitted.photos
+        fitted = self._require_fit()
+        known = fitted.photos
         test = inputs.spelt_as(inputs.labelled(images, labels, layout), known.classes)
-        test = survey.survey(test, skip_unreadable=skip_unreadable, keep=False, scale=known.pixel_scale)
+        with progress("Reading the test photos", len(test), "photos") as advance:
+            test = survey.survey(
+                test, skip_unreadable=skip_unreadable, keep=False, scale=known.pixel_scale, advance=advance
+            )
         scoring.check_classes(test, known)
         with progress("Scoring", len(test), "photos") as advance:
-            answers = self.stream(test.records[index] for index in range(len(test)))
-            return scoring.score(test, answers, known, advance)
+            records = (test.records[index] for index in range(len(test)))
+            return scoring.score(test, self._predictions(fitted, records, advance), known)
 
     def review(self) -> Review:
         """Returns the support's cross-validated accuracy, confusions, duplicates and likely label errors."""
-        return review(self._fitted)
+        return review(self._require_fit())
 
     def report(
-        self, path: epath.PathLike, images: Any = (), predictions: Iterable[Prediction] | None = None
+        self, path: epath.PathLike, images: Images = (), predictions: Iterable[Prediction] | None = None
     ) -> None:
         """Writes one HTML page with the findings of `review` and the predictions for `images`.
 
@@ -213,15 +214,15 @@ class Classifier:
             "Threshold": "off" if self.threshold is None else self.threshold,
         }
         sources = inputs.Sources(list(inputs.each_image(images)))
-        fit = self._fitted
-        photos = fit.photos
-        answers = self.stream(sources.items) if predictions is None else predictions
+        fitted = self._require_fit()
+        photos = fitted.photos
+        answers = self._predictions(fitted, sources.items) if predictions is None else predictions
         support = Support(photos.names, photos.class_names, photos.thumbnails)
         write_report(
             path,
             settings,
             photos=support,
-            review=review(fit),
+            review=review(fitted),
             queries=sources,
             pixel_scale=photos.pixel_scale,
             predictions=answers if len(sources) else (),
@@ -233,14 +234,12 @@ class Classifier:
         The file records where the backbone's weights are, and holds only those that the method has tuned.
         """
         storage.check_replaceable(path, "classifier")
-        fit = self._fitted
-        header, arrays = stored.pack(self._method, self._bank, fit.photos, fit.fitted.state())
+        header, arrays = stored.pack(self._method, self._bank, self._require_fit())
         header |= {
             "backbone": self._source,
             "weights": weights.fingerprint(self.backbone),
             "image_size": self.backbone.config.image_size,
             "threshold": self.threshold,
-            "scale": fit.scale,
         }
         storage.write_arrays(path, "classifier", header, **arrays)
 
@@ -248,7 +247,7 @@ class Classifier:
         """Writes a new ONNX file that computes `probabilities` and includes the backbone's weights."""
         from fsljax.onnx import write_onnx
 
-        write_onnx(path, self.backbone, self._method, self._fitted)
+        write_onnx(path, self.backbone, self._method, self._require_fit())
 
     @classmethod
     def load(
@@ -260,8 +259,8 @@ class Classifier:
     ) -> Self:
         """Reads a file that `save` wrote. `backbone` says where the same weights are, if they have moved."""
         header, arrays = storage.read_arrays(path, "classifier")
-        method, bank, photos, state = stored.unpack(header, arrays)
-        checks.usable(method, bank is not None, transductive)
+        contents = stored.unpack(header, arrays)
+        checks.usable(contents.method, contents.bank is not None, transductive)
         source = header["backbone"] if backbone is None else backbone
         if source is None:
             raise UserError(f"{path} was fitted with a backbone in memory. Pass that backbone again.")
@@ -278,21 +277,31 @@ class Classifier:
                 f"The weights of {self._source or 'this backbone'} are not those that {path} was fitted "
                 "with, or its code has changed. Give the original with --backbone, or fit again."
             )
-        self._bind(method, bank)
-        fit = self._keep(photos)
-        if header["code"] == method.code:
-            fit.scale = header["scale"]
-            fit.fitted.restore(state)
+        self._bind(contents.method, contents.bank)
+        learner = self._method.learner
+        if header["code"] == contents.method.code:
+            self._fitted = FittedClassifier.restore(
+                learner,
+                contents.photos,
+                state=contents.state,
+                inverse_temperature=header["scale"],
+                sample=contents.sample,
+            )
         else:
-            logger.warning("The code of %s has changed since %s was saved. Fitting again.", method.text, path)
+            logger.warning(
+                "The code of %s has changed since %s was saved. Fitting again.", self._method.text, path
+            )
+            self._fitted = FittedClassifier.fit(learner, contents.photos)
         return self
 
     def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> None:
+        """Loads the backbone. Both `__init__` and `load` begin a classifier with this."""
         self.backbone = open_backbone(backbone, image_size)
         self._source = None
         if not isinstance(backbone, Backbone):
             self._source = os.fspath(backbone if weights.hub.is_name(backbone) else storage.locate(backbone))
         self._embed = Embedder(self.backbone)
+        self._lock = threading.Lock()
 
     def _bind(self, method: Method, bank: Features | None) -> None:
         """Stores the method, after giving its learner what it needs of the bank and the backbone."""
@@ -300,29 +309,60 @@ class Classifier:
         self._method = method.bind(given_for(method.needs, bank, self.backbone))
         self._bank = bank
 
-    def _keep(self, photos: Photos) -> Fit:
-        """Makes `photos` the support, and returns the new `Fit`."""
-        self._fit = Fit(self._method.learner, photos)
-        return self._fit
-
-    @property
-    def _fitted(self) -> Fit:
-        if self._fit is None:
+    def _require_fit(self) -> FittedClassifier:
+        if self._fitted is None:
             raise UserError("This classifier has no photos yet. Call fit first.")
-        return self._fit
+        return self._fitted
+
+    def _learn(self, images: ImageSet, known: Photos | None, skip_unreadable: bool) -> None:
+        """Fits the classifier to `images` and the `known` photos together. The caller holds the lock."""
+        scale = None
+        if known:
+            images, scale = inputs.spelt_as(images, known.classes), known.pixel_scale
+        with progress("Reading the support", len(images), "photos") as advance:
+            images = survey.survey(images, skip_unreadable=skip_unreadable, scale=scale, advance=advance)
+        if known:
+            images = images.take(np.flatnonzero(~known.holds(images)))
+            if not len(images):
+                return
+        with progress("Embedding the support", len(images), "photos") as advance:
+            photos = embed_photos(Embedder(self.backbone, advance), self._method, images)
+        if known:
+            photos = known.joined(photos)
+        checks.warn_of_doubtful_labels(photos)
+        self._fitted = FittedClassifier.fit(self._method.learner, photos)
+
+    def _predictions(
+        self, fitted: FittedClassifier, images: Images, advance: Callable[[int], None] | None = None
+    ) -> Iterator[Prediction]:
+        """Reads, embeds and classifies the images a chunk at a time, and yields the predictions."""
+        threshold = self.threshold
+        fitted.check_threshold(threshold)
+        embed = dataclasses.replace(self._embed, advance=advance) if advance else self._embed
+        for chunk in _read_queries(fitted, images):
+            for fault in chunk.faults:
+                logger.warning("%s", fault)
+            answers = [Prediction(name, None, 0.0, "unreadable") for name in chunk.names]
+            blank = np.asarray(chunk.readable.blank)
+            for position in chunk.positions[blank]:
+                answers[position] = Prediction(chunk.names[position], None, 0.0, "unknown")
+            pictures = chunk.readable.take(np.flatnonzero(~blank))
+            if len(pictures):
+                found = fitted.predictions(
+                    pictures.names, embed_rows(embed, self._method, pictures), threshold
+                )
+                for position, answer in zip(chunk.positions[~blank], found, strict=True):
+                    answers[position] = answer
+            if len(pictures) < len(answers):
+                embed.advance(len(answers) - len(pictures))
+            yield from answers
 
 
-def _chunks(fit: Fit, images: Any) -> Iterator[inputs.Sources]:
-    """Splits the queries into chunks. A transductive method gets all of them in a single chunk."""
-    sources, start = inputs.each_image(images), 0
-    while chunk := list(itertools.islice(sources, None if fit.learner.needs.queries else _CHUNK)):
-        checks.warn_of_few_queries(fit, len(chunk))
-        yield inputs.Sources(chunk, start)
-        start += len(chunk)
-
-
-def _read(fit: Fit, sources: inputs.Sources) -> survey.ReadResult:
-    """Returns the readable queries, and an error message for each of the others."""
-    return survey.read_all(
-        inputs.unlabelled(sources), memory=_CHUNK_BYTES, scale=fit.photos.pixel_scale, apart=True
-    )
+def _read_queries(fitted: FittedClassifier, images: Images) -> Iterator[queries.Chunk]:
+    """Reads the queries as this classifier needs them. A transductive method gets all in a single chunk."""
+    transductive = fitted.needs.queries
+    size = None if transductive else queries.CHUNK
+    for chunk in queries.read_in_chunks(images, size, fitted.photos.pixel_scale):
+        if transductive:
+            checks.warn_of_few_queries(len(chunk.names), len(fitted.photos.classes))
+        yield chunk

@@ -1,15 +1,12 @@
 """Computes a backbone's features for a user's images."""
 
-from typing import Any
-
 import numpy as np
 from etils import epath
 from flax import nnx
 from jaxtyping import Float
 
-from fsljax.classifier import inputs
-from fsljax.core.errors import UserError
-from fsljax.data import survey
+from fsljax.classifier.inputs import Images
+from fsljax.classifier.queries import read_in_chunks
 from fsljax.features.embed import Embedder
 from fsljax.features.views import Whole
 from fsljax.models import Backbone
@@ -26,18 +23,16 @@ def open_backbone(backbone: Backbone | epath.PathLike, image_size: int | None) -
 
 
 def embed(
-    images: Any, backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE, *, image_size: int | None = None
+    images: Images, backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE, *, image_size: int | None = None
 ) -> Float[np.ndarray, "image dim"]:
     """Returns each image's unnormalised feature, in float32.
 
     An ordinary photo is cropped at its centre and an elongated one is averaged over square tiles, as
     `predict` does by default.
     """
-    sources = inputs.Sources(list(inputs.each_image(images)))
-    embedder = Embedder(open_backbone(backbone, image_size))
-    if not len(sources):
-        return np.zeros((0, embedder.backbone.dim), np.float32)
-    readable, faults = survey.read_all(inputs.unlabelled(sources), memory=survey.MEMORY)
-    if faults:
-        raise UserError(faults[0])
-    return np.asarray(Whole(precision="float32")(embedder, readable, None).features)
+    embedder, views = Embedder(open_backbone(backbone, image_size)), Whole(precision="float32")
+    features = [np.zeros((0, embedder.backbone.dim), np.float32)]
+    # One chunk holds all images, so that those of a high bit depth are scaled alike.
+    for chunk in read_in_chunks(images, size=None, scale=None):
+        features.append(np.asarray(views(embedder, chunk.all_images(), None).features))
+    return np.concatenate(features)

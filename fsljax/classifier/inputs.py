@@ -7,23 +7,28 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from jaxtyping import Bool
-from PIL import Image, ImageOps
+from numpy.typing import ArrayLike
+from PIL import Image
 
 from fsljax.core.errors import UserError
 from fsljax.core.storage import locate
 from fsljax.core.text import abbreviate, path_key
 from fsljax.data.dataset import ImageSet
 from fsljax.data.layout import Layout
-from fsljax.data.pixels.images import Record, UnreadableImage
+from fsljax.data.pixels.images import Record, from_pil
 from fsljax.data.sources import folders, open_dataset
 
 logger = logging.getLogger(__name__)
 
-ImageInput = Any  # A path, a file's bytes, a PIL image, or an array-like of shape [height, width, channel].
+# One image: a path, a file's bytes, a PIL image, or an array [height, width] or [height, width, channel].
+ImageInput = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | ArrayLike
+Images = ImageInput | Iterable[ImageInput]  # One image, a folder, a stack, or an iterable of those.
+Labels = ArrayLike | Iterable[str | int]  # One label for all images, or one for each.
+
 _BYTES = bytes | bytearray | memoryview
 _CHANNELS = (1, 3, 4)
 _FORMS = "a path, a file's bytes, a PIL image, or an array [height, width] or [height, width, channel]"
@@ -50,7 +55,7 @@ class Sources:
         if isinstance(item, _BYTES):
             return bytes(item)
         if isinstance(item, Image.Image):
-            return _from_pil(item, self.name(index))
+            return from_pil(item, self.name(index))
         return _from_array(item, self.name(index))
 
     def name(self, index: int) -> str:
@@ -59,11 +64,11 @@ class Sources:
         return os.fspath(item) if is_path(item) else f"#{self.start + index}"
 
 
-def is_path(item: object) -> bool:
+def is_path(item: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(item, str | os.PathLike)
 
 
-def each_image(images: Any) -> Iterator[ImageInput]:
+def each_image(images: Images) -> Iterator[ImageInput]:
     """Yields each image of a single image, a folder, a stack, or an iterable of images and folders."""
     if is_path(images) and not (os.fspath(images) and locate(images).exists()):
         raise UserError(f"There is no file or folder {os.fspath(images)!r}.")
@@ -77,14 +82,17 @@ def each_image(images: Any) -> Iterator[ImageInput]:
 
 
 def labelled(
-    images: Any, labels: Any, layout: Layout | None = None, queries: Iterable[str | os.PathLike] = ()
+    images: Images | ImageSet,
+    labels: Labels | None,
+    layout: Layout | None = None,
+    queries: Iterable[str | os.PathLike] = (),
 ) -> ImageSet:
     """Returns a labelled set from a data set's folder, or from images with a label each or one for all.
 
     A file is named by its path as given. `queries` are the files and folders that will be classified. Those
     that lie in the data set's folder are not taken for a class.
     """
-    if isinstance(images, ImageSet) and labels is None:
+    if isinstance(images, ImageSet):
         return images
     if labels is None:
         if not is_path(images):
@@ -104,6 +112,13 @@ def labelled(
     return ImageSet.build(names, list(map(_class_name, each, names)), sources)
 
 
+def class_names(labels: Labels) -> list[str]:
+    """Returns one label, or a collection of them, as a list of class names."""
+    given = _to_python(labels)
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    return [str(_to_python(label)) for label in (given if several else [given])]
+
+
 def spelt_as(images: ImageSet, known: Iterable[str]) -> ImageSet:
     """Renames each class to its `known` name if macOS or another locale encodes the same name differently."""
     ours = {name: name for name in known}
@@ -111,12 +126,6 @@ def spelt_as(images: ImageSet, known: Iterable[str]) -> ImageSet:
     classes = [ours.get(name) or alike.get(path_key(name), name) for name in images.classes]
     same = classes == list(images.classes)
     return images if same else ImageSet.joined([dataclasses.replace(images, classes=classes)])
-
-
-def unlabelled(sources: Sources) -> ImageSet:
-    """Returns queries as an `ImageSet`, in the order given and under no class name."""
-    names = [sources.name(index) for index in range(len(sources))]
-    return ImageSet(names=names, labels=np.zeros(len(names), np.int32), classes=[""], records=sources)
 
 
 def _data_set(folder: str, layout: Layout) -> ImageSet:
@@ -204,7 +213,7 @@ def _to_python(value: Any) -> Any:
     return os.fsdecode(value) if isinstance(value, bytes) else value
 
 
-def _class_name(label: Any, image: str) -> str:
+def _class_name(label: object, image: str) -> str:
     label = _to_python(label)
     if isinstance(label, list):
         raise UserError(f"The image {image} has a list as its label. Give each image one name or number.")
@@ -213,19 +222,7 @@ def _class_name(label: Any, image: str) -> str:
     return str(label)
 
 
-def _from_pil(image: Image.Image, name: str) -> np.ndarray:
-    try:
-        image = ImageOps.exif_transpose(image)
-        if not image.mode.startswith(("I", "F")):  # Integer and float modes are scaled later, on decoding.
-            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    except Exception as error:  # Pillow reads a file only now, and its decoders raise many types.
-        raise UnreadableImage(f"Cannot read the image {name}: {error}.") from error
-    if not image.width * image.height:
-        raise UnreadableImage(f"Cannot read the image {name}: it has no pixels.")
-    return np.asarray(image)
-
-
-def _from_array(item: Any, name: str) -> np.ndarray:
+def _from_array(item: ImageInput, name: str) -> np.ndarray:
     try:
         pixels = np.asarray(item)
         pixels = np.array(pixels.tolist()) if pixels.dtype == object else pixels

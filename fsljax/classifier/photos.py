@@ -4,18 +4,17 @@ import dataclasses
 import functools
 import io
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Int, UInt64
 from PIL import Image
 
 from fsljax.core.errors import UserError
 from fsljax.data.dataset import ImageSet
+from fsljax.data.pixels.scale import Scale
 from fsljax.features.embed import Embedder
 from fsljax.features.method import Method
 from fsljax.learners import Rows
-from fsljax.methods.sphere import unit
 
 THUMBNAIL = 128  # Pixels on the longer side.
 
@@ -30,11 +29,11 @@ class Photos:
 
     names: list[str]
     class_names: list[str]  # One for each photo.
-    digests: np.ndarray  # A hash of each photo's content.
+    digests: UInt64[np.ndarray, " photo"]  # A hash of each photo's content.
     rows: Rows  # The photos' features.
     thumbnails: list[bytes]  # JPEG files.
     # How images of more than 8 bits are mapped to 8 bits. Queries are read at the same scale.
-    pixel_scale: dict[str, Any] = dataclasses.field(default_factory=dict)
+    pixel_scale: Scale
 
     def __len__(self) -> int:
         return len(self.names)
@@ -48,15 +47,16 @@ class Photos:
         number = {name: label for label, name in enumerate(self.classes)}
         return np.array([number[name] for name in self.class_names], int)
 
-    @functools.cached_property
-    def units(self) -> Float[np.ndarray, "photo dim"]:
-        """Each photo's pooled feature, scaled to unit length."""
-        return unit(np.asarray(self.rows.features))
+    @property
+    def groups(self) -> Int[np.ndarray, " photo"]:
+        """A number for each photo, which its copies share."""
+        return np.unique(self.digests, return_inverse=True)[1]
 
-    @functools.cached_property
-    def class_sums(self) -> Float[np.ndarray, "way dim"]:
-        """The sum of `units` over the photos of each class."""
-        return np.add.reduceat(self.units, np.flatnonzero(np.diff(self.labels, prepend=-1)), dtype=np.float64)
+    def holds(self, images: ImageSet) -> Bool[np.ndarray, " image"]:
+        """Marks the surveyed images whose exact content is already here, in the same class."""
+        known = set(zip(self.class_names, self.digests.tolist(), strict=True))
+        keys = zip(images.labels, np.asarray(images.digests).tolist(), strict=True)
+        return np.array([(images.classes[label], digest) in known for label, digest in keys])
 
     def take(self, rows: Int[np.ndarray, " row"]) -> "Photos":
         """Returns the photos at these indices, sorted by class and content."""
@@ -73,12 +73,12 @@ class Photos:
     def joined(self, newer: "Photos") -> "Photos":
         """Returns the photos of both sets, sorted, with the pixel scale of `newer`."""
         return Photos(
-            self.names + newer.names,
-            self.class_names + newer.class_names,
-            np.concatenate([self.digests, newer.digests]),
-            self.rows.joined(newer.rows),
-            self.thumbnails + newer.thumbnails,
-            newer.pixel_scale,
+            names=self.names + newer.names,
+            class_names=self.class_names + newer.class_names,
+            digests=np.concatenate([self.digests, newer.digests]),
+            rows=self.rows.joined(newer.rows),
+            thumbnails=self.thumbnails + newer.thumbnails,
+            pixel_scale=newer.pixel_scale,
         ).take(np.arange(len(self) + len(newer)))
 
 
@@ -101,9 +101,13 @@ def embed_photos(embed: Embedder, method: Method, images: ImageSet) -> Photos:
         f"{class_name}#{digest >> 32:08x}" if name[0] == "#" and name[1:].isdigit() else name
         for name, class_name, digest in zip(images.names, class_names, digests.tolist(), strict=True)
     ]
-    small = list(thumbnails(images))
     photos = Photos(
-        names, class_names, digests, embed_rows(embed, method, images), small, dict(images.scale or {})
+        names=names,
+        class_names=class_names,
+        digests=digests,
+        rows=embed_rows(embed, method, images),
+        thumbnails=list(thumbnails(images)),
+        pixel_scale=dict(images.scale or {}),
     )
     return photos.take(np.arange(len(photos)))
 

@@ -4,10 +4,12 @@ import io
 from collections import Counter
 
 import numpy as np
+from jaxtyping import Int
 from PIL import Image
 
+from fsljax.classifier.calibration import HeldOut
 from fsljax.classifier.findings import Review
-from fsljax.classifier.fit import Fit
+from fsljax.classifier.fitted import FittedClassifier
 from fsljax.classifier.photos import Photos
 
 # A photo looks mislabelled if its held-out probabilities pass both of these limits.
@@ -19,58 +21,54 @@ _GOOD_ACCURACY = 0.8
 _COPY_TOLERANCE = 0.15  # How far the pixels of copies may differ, as a share of their contrast.
 
 
-def review(fit: Fit) -> Review:
+def review(classifier: FittedClassifier) -> Review:
     """Cross-validates the support, and returns the findings."""
-    photos, held = fit.photos, fit.held_out
-    classes = photos.classes
-    labels = photos.labels[held.rows]
-    answers = held.scores.argmax(1)
-    right = np.bincount(labels[labels == answers], minlength=len(classes)).tolist()
+    calibrated, classes = classifier.calibrated, classifier.photos.classes
+    held = calibrated.held_out
+    labels = calibrated.support.labels[held.photos]
+    wrong = labels != held.predicted
+    right = np.bincount(labels[~wrong], minlength=len(classes)).tolist()
     count = np.bincount(labels, minlength=len(classes)).tolist()
-    mistakes = Counter((classes[a], classes[b]) for a, b in zip(labels, answers, strict=True) if a != b)
-    cheaper = fit.learner.stand_in()
+    mistakes = Counter(
+        (classes[a], classes[b]) for a, b in zip(labels[wrong], held.predicted[wrong], strict=True)
+    )
+    cheaper = calibrated.fitted.learner.stand_in()
     return Review(
         tested={name: (right[label], count[label]) for label, name in enumerate(classes)},
         confused=[(*pair, times) for pair, times in mistakes.most_common()],
-        suspects=suspects(fit),
-        duplicates=_duplicates(photos),
-        mistaken=[(int(held.rows[i]), classes[answers[i]]) for i in np.flatnonzero(labels != answers)],
-        wanting=_needing_photos(photos, right, count),
+        suspects=[(photo, classes[label], probability) for photo, label, probability in suspects(held)],
+        duplicates=_duplicates(classifier.photos, calibrated.support.units),
+        mistaken=[(int(held.photos[i]), classes[held.predicted[i]]) for i in np.flatnonzero(wrong)],
+        wanting=[classes[label] for label in _needing_photos(calibrated.support.distinct, right, count)],
         stand_in=cheaper.name if cheaper else None,
     )
 
 
-def suspects(fit: Fit) -> list[tuple[int, str, float]]:
+def suspects(held: HeldOut) -> list[tuple[int, int, float]]:
     """Returns the index, predicted class and probability of each likely mislabelled photo, surest first.
 
     The prediction must be confident, because a hard task also misclassifies many correctly labelled photos.
     """
-    photos, held = fit.photos, fit.held_out
-    labels = photos.labels[held.rows]
-    found = []
-    for i in np.flatnonzero(labels != held.scores.argmax(1)):
-        scores = fit.probabilities(held.scores[i])
-        if scores[labels[i]] < _OWN_CLASS_BELOW and scores.max() > _OTHER_CLASS_ABOVE:
-            found.append((int(held.rows[i]), photos.classes[scores.argmax()], float(scores.max())))
-    return sorted(found, key=lambda suspect: -suspect[2])
+    doubtful = (held.own_probability < _OWN_CLASS_BELOW) & (held.confidence > _OTHER_CLASS_ABOVE)
+    surest_first = sorted(np.flatnonzero(doubtful), key=lambda i: -held.confidence[i])
+    return [(int(held.photos[i]), int(held.predicted[i]), float(held.confidence[i])) for i in surest_first]
 
 
-def _needing_photos(photos: Photos, right: list[int], count: list[int]) -> list[str]:
-    """Returns the classes with few distinct photos or a low held-out accuracy, the weakest first."""
-    different = Counter(label for label, _ in set(zip(photos.labels.tolist(), photos.digests, strict=True)))
+def _needing_photos(distinct: Int[np.ndarray, " way"], right: list[int], count: list[int]) -> list[int]:
+    """Returns the classes with few distinct pictures or a low held-out accuracy, the weakest first."""
     accuracy = np.divide(right, np.maximum(count, 1))
-    wanting = [c for c in range(len(count)) if different[c] < _ENOUGH_PHOTOS or accuracy[c] < _GOOD_ACCURACY]
-    return [photos.classes[c] for c in sorted(wanting, key=lambda c: (accuracy[c], different[c]))]
+    wanting = np.flatnonzero((distinct < _ENOUGH_PHOTOS) | (accuracy < _GOOD_ACCURACY)).tolist()
+    return sorted(wanting, key=lambda label: (accuracy[label], distinct[label]))
 
 
-def _duplicates(photos: Photos) -> list[tuple[int, int]]:
+def _duplicates(photos: Photos, units: np.ndarray) -> list[tuple[int, int]]:
     """Returns the pairs of photos that are copies, including resized and recompressed ones.
 
     Each photo's nearest neighbour in feature space is a candidate, and their thumbnails decide.
     """
     pairs = set()
     for start in range(0, len(photos), 256):
-        cosines = photos.units[start : start + 256] @ photos.units.T
+        cosines = units[start : start + 256] @ units.T
         np.fill_diagonal(cosines[:, start:], -np.inf)
         pairs |= {(min(a, b), max(a, b)) for a, b in enumerate(cosines.argmax(1).tolist(), start) if a != b}
     return sorted((a, b) for a, b in pairs if same_picture(photos.thumbnails[a], photos.thumbnails[b]))

@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import scipy
@@ -53,7 +52,7 @@ class Score:
         half = z * (right * (photos - right) / photos + z**2 / 4) ** 0.5
         return 100 * (centre - half) / (photos + z**2), 100 * (centre + half) / (photos + z**2)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """Returns the figures as `fsljax score --json` writes them."""
         low, high = self.interval
         right, photos = self.counts
@@ -72,7 +71,7 @@ class Score:
 
 def check_classes(test: ImageSet, known: Photos) -> None:
     """Warns of test classes that the classifier lacks, and raises UserError if it lacks all of them."""
-    if others := [name for name in test.classes if name not in known.classes]:
+    if others := sorted(set(test.classes) - set(known.classes)):
         if len(others) == len(test.classes):
             raise UserError(
                 f"No test class ({abbreviate(others)}) is one of the classifier's "
@@ -81,9 +80,7 @@ def check_classes(test: ImageSet, known: Photos) -> None:
         logger.warning("Not in the accuracy, since the classifier has no such class: %s.", abbreviate(others))
 
 
-def score(
-    test: ImageSet, answers: Iterable[Prediction], known: Photos, advance: Callable[[int], None]
-) -> Score:
+def score(test: ImageSet, answers: Iterable[Prediction], known: Photos) -> Score:
     """Tallies the answers, and looks for copies of support photos among the test photos.
 
     `survey` must have read `test`, and `answers` must hold one prediction for each of its images, in order.
@@ -94,7 +91,6 @@ def score(
     duplicates = []
     for index, (answer, small) in enumerate(zip(answers, thumbnails(test), strict=True)):
         tally[test.classes[test.labels[index]], answer.label] += 1
-        advance(1)
         if original := by_content.get(np.asarray(test.digests)[index]):
             duplicates.append((test.names[index], original))
         elif answer.nearest and same_picture(pictures[answer.nearest], small):

@@ -1,14 +1,15 @@
 """Converts a classifier to and from the header and arrays of its file.
 
-The file holds the method with all of its settings, the support's features, and the fitted state, whose arrays
-are named by their pytree paths.
+The file holds the method with all of its settings, the support's features, the calibration, and the fitted
+state, whose arrays are named by their pytree paths.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fsljax.classifier.calibration import HeldOut
+from fsljax.classifier.fitted import FittedClassifier
 from fsljax.classifier.photos import Photos
 from fsljax.core.errors import UserError
 from fsljax.core.registry import code_fingerprint
@@ -20,13 +21,28 @@ from fsljax.learners import Rows
 Header = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 _STATE = "state."
+_SAMPLE = "held_out."
 
 
-def pack(method: Method, bank: Features | None, photos: Photos, state: Arrays) -> tuple[Header, Arrays]:
+class Contents(NamedTuple):
+    """What a classifier's file holds, apart from the plain values in its header."""
+
+    method: Method
+    bank: Features | None
+    photos: Photos
+    state: Arrays  # The learner's fitted state.
+    sample: HeldOut | None  # The cross-validation that calibrated it. Older files lack it.
+
+
+def pack(method: Method, bank: Features | None, fitted: FittedClassifier) -> tuple[Header, Arrays]:
     """Returns the header and arrays that store a method, its bank, its support and its fitted state."""
+    photos, calibrated = fitted.photos, fitted.calibrated
     header: Header = {"method": method.text, "params": method.describe(), "code": method.code}
     header |= {"names": photos.names, "class_names": photos.class_names, "pixel_scale": photos.pixel_scale}
-    arrays = photos.rows.arrays() | {_STATE + path: array for path, array in state.items()}
+    header["scale"] = calibrated.inverse_temperature
+    arrays = photos.rows.arrays() | _prefixed(_STATE, calibrated.fitted.arrays())
+    if calibrated.sample is not None:
+        arrays |= _prefixed(_SAMPLE, calibrated.sample._asdict())
     if bank:
         arrays |= {"bank": bank.rows.features, "bank_labels": bank.labels}
     return header, arrays | {
@@ -36,9 +52,7 @@ def pack(method: Method, bank: Features | None, photos: Photos, state: Arrays) -
     }
 
 
-def unpack(
-    header: Header, arrays: Arrays
-) -> tuple[Method, Features | None, Photos, Mapping[str, np.ndarray]]:
+def unpack(header: Header, arrays: Arrays) -> Contents:
     """Inverts `pack`. Raises UserError if the method's code now needs other features than those stored."""
     if header["format"] == 1:
         _migrate(header, arrays)
@@ -47,8 +61,6 @@ def unpack(
     if method.needs.bank:
         bank = Features.of(arrays["bank"][:, None], arrays["bank_labels"], [])
     files = [part.tobytes() for part in np.split(arrays["thumbnails"], arrays["thumbnail_ends"][:-1])]
-    names, class_names, digests = header["names"], header["class_names"], arrays["digests"]
-    rows = Rows.from_arrays(arrays)
     # A changed learner can be refitted from the stored features, but other features would need the photos.
     same_views = header["format"] == 1 or header["code"].startswith(code_fingerprint(method.views))
     held = "readout0" in arrays, "pixels" in arrays
@@ -57,11 +69,31 @@ def unpack(
             f"The code of {method.text} has changed since this classifier was saved, and may see other "
             "features. Fit it again from the photos, with --support."
         )
-    state = {name.removeprefix(_STATE): array for name, array in arrays.items() if name.startswith(_STATE)}
     photos = Photos(
-        names, class_names, digests, rows, thumbnails=files, pixel_scale=dict(header["pixel_scale"])
+        names=header["names"],
+        class_names=header["class_names"],
+        digests=arrays["digests"],
+        rows=Rows.from_arrays(arrays),
+        thumbnails=files,
+        pixel_scale=dict(header["pixel_scale"]),
     )
-    return method, bank, photos, state
+    sample = _with_prefix(_SAMPLE, arrays)
+    return Contents(
+        method=method,
+        bank=bank,
+        photos=photos,
+        state=_with_prefix(_STATE, arrays),
+        sample=HeldOut(**sample) if sample else None,
+    )
+
+
+def _prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def _with_prefix(prefix: str, arrays: Arrays) -> Arrays:
+    """Returns the arrays whose names begin with `prefix`, under the rest of their names."""
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
 def _migrate(header: Header, arrays: Arrays) -> None:

@@ -7,21 +7,19 @@ hides this from learners. It rounds a task's sizes (`TaskShape`), zeroes the row
 There are two ways in:
 
 - `answer` fits and scores one episode. Evaluation and episodic training call it under `jit` and `vmap`.
-- `Fitted` pads one support set, fits it once, and scores queries as they arrive. `predict` uses it.
+- `FittedLearner` pads one support set, fits it once, and scores queries as they arrive. `predict` uses it.
 """
 
-import copy
 import dataclasses
-import functools
 import logging
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from fsljax.core.errors import UserError
 from fsljax.learners.contract import Learner, Scores
@@ -38,6 +36,9 @@ _SMALL_CLASS = 5
 # On a CPU, LAPACK's routines wait for XLA's threads. Two concurrent callers can occupy all of those threads
 # and deadlock, so only one fit or score runs at a time.
 _ONE_AT_A_TIME = threading.Lock()
+
+# What `Learner.fit` returned, and a mask of the classes that have a support row.
+_State = tuple[PyTree, Bool[Array, " way"]]
 
 
 class TaskShape(NamedTuple):
@@ -119,7 +120,7 @@ def answer(learner: Learner, task: Task) -> Scores:
     return scores
 
 
-def _fit(learner: Learner, task: Task, query: Rows) -> tuple[Any, Bool[Array, " way"]]:
+def _fit(learner: Learner, task: Task, query: Rows) -> _State:
     """Returns the learner's fitted state, and a mask of the classes that have a support row."""
     if task.even:
         # The labels of an even task follow from its shape. As constants, they let XLA drop all masks and
@@ -132,7 +133,9 @@ def _fit(learner: Learner, task: Task, query: Rows) -> tuple[Any, Bool[Array, " 
         return learner.fit(task), task.present
 
 
-def _score(learner: Learner, state: Any, present: Array, query: Rows) -> tuple[Any, ...]:
+def _score(
+    learner: Learner, state: PyTree, present: Bool[Array, " way"], query: Rows
+) -> tuple[Scores, Array | None, Array | None]:
     """Returns the fields of `Answers`. A class that is not `present` scores -inf."""
     with jax.default_matmul_precision("highest"):
         scores = jnp.where(present, learner.score(state, query), -jnp.inf)
@@ -143,45 +146,62 @@ _fit_once = jax.jit(_fit)
 _score_block = jax.jit(_score)
 
 
-class Fitted:
-    """A learner with one support set. Calling it scores queries.
+@dataclasses.dataclass(frozen=True, eq=False)
+class FittedLearner:
+    """A learner that has been fitted to one support set. Calling it scores queries.
 
-    An inductive learner is fitted once, when its state is first needed. A transductive learner is fitted
-    again in each call, because its fit depends on the queries. Support rows labelled -1 are left out.
+    A transductive learner's fit depends on the queries, so it keeps the support and is fitted in each call.
     """
 
-    def __init__(self, learner: Learner, support: Rows, labels: Int[np.ndarray, " row"]):
-        self.learner = jax.device_put(learner)
-        self.way = int(labels.max()) + 1
-        rows = padded(len(labels))
-        shape = TaskShape.of(labels[None], padded(self.way))
-        labels = np.pad(labels.astype(np.int32), (0, rows - len(labels)), constant_values=-1)
-        self._task = Task(
-            support=_padded_rows(support, rows),
-            labels=jax.device_put(labels),
-            key=jax.random.key(0),
-            query=UNDECLARED,
-            way=shape.way,
-            buckets=shape.buckets,
-            even=False,  # The rows may be padded, and `without` turns more of them into padding.
-        )
+    learner: Learner
+    way: int  # The number of classes, without those of padding.
+    state: _State | None  # None if the learner is transductive.
+    task: Task | None  # The padded support of a transductive learner.
 
-    @functools.cached_property
-    def _state(self) -> tuple[Any, Array]:
-        """The fitted state of an inductive learner, and the mask of the classes that have a support row."""
-        return self._fit(UNDECLARED)
+    @classmethod
+    def fit(
+        cls,
+        learner: Learner,
+        support: Rows,
+        labels: Int[np.ndarray, " row"],
+        left_out: Bool[np.ndarray, " row"] | None = None,
+    ) -> Self:
+        """Fits `learner` to the support, except for the rows that are labelled -1 or marked in `left_out`.
 
-    def _fit(self, query: Rows) -> tuple[Any, Array]:
-        if self.learner.needs.pixels:
-            logger.info(
-                "Fitting %s to the support's images. On a CPU that can take minutes.", self.learner.name
-            )
-        with _ONE_AT_A_TIME:
-            return jax.block_until_ready(_fit_once(self.learner, self._task, query))
+        The marked rows become padding and change no shape, so all folds of a cross-validation share their
+        compiled programs.
+        """
+        learner, way = jax.device_put(learner), int(labels.max()) + 1
+        task = _padded_task(support, labels, left_out)
+        if learner.needs.queries:
+            return cls(learner=learner, way=way, state=None, task=task)
+        return cls(learner=learner, way=way, state=_fit_now(learner, task, UNDECLARED), task=None)
+
+    @classmethod
+    def restore(
+        cls,
+        learner: Learner,
+        support: Rows,
+        labels: Int[np.ndarray, " row"],
+        stored: Mapping[str, np.ndarray],
+    ) -> Self:
+        """Returns what `fit` would, but takes the state from a result of `arrays`.
+
+        The learner is fitted again unless the arrays have the names, shapes and types that `fit` now gives.
+        """
+        if not stored or learner.needs.queries:
+            return cls.fit(learner, support, labels)
+        learner = jax.device_put(learner)
+        template = jax.eval_shape(_fit, learner, _padded_task(support, labels), None)
+        expected = {path: (x.shape, x.dtype) for path, x in _by_path(template).items()}
+        if expected != {path: (x.shape, x.dtype) for path, x in stored.items()}:
+            return cls.fit(learner, support, labels)
+        leaves = jax.device_put([stored[path] for path in expected])
+        state = jax.tree.unflatten(jax.tree.structure(template), leaves)
+        return cls(learner=learner, way=int(labels.max()) + 1, state=state, task=None)
 
     def __call__(self, query: Rows) -> Answers:
-        transductive = self.learner.needs.queries
-        if transductive or len(query) == 1:
+        if self.learner.needs.queries or len(query) == 1:
             # A transductive learner must see all queries at once, and a lone query needs no full block.
             size = padded(len(query))
         else:
@@ -189,7 +209,7 @@ class Fitted:
         results = []
         for start in range(0, len(query), size):
             block = _padded_rows(query[start : start + size], size)
-            state, present = self._fit(block) if transductive else self._state
+            state, present = self._state_for(block)
             with _ONE_AT_A_TIME:
                 result = jax.device_get(_score_block(self.learner, state, present, block))
             block_scores = result[0]
@@ -201,47 +221,71 @@ class Fitted:
         scores, views = jax.tree.map(lambda x: x[:, : self.way], (scores, views))
         return Answers(scores, views, familiarity)
 
-    def scorer(self) -> Callable[[Rows], Scores]:
-        """Returns a pure function from queries to scores. It does not pad the queries, and can be traced."""
-        state, present = self._state
-        return lambda query: _score(self.learner, state, present, query)[0][:, : self.way]
+    def traced_scores(self, query: Rows) -> Scores:
+        """Returns an inductive learner's scores. Unlike a call, it pads nothing and can be traced."""
+        state, present = self._state_for(query)
+        scores, _, _ = _score(self.learner, state, present, query)
+        return scores[:, : self.way]
 
-    def without(self, rows: Bool[np.ndarray, " row"]) -> "Fitted":
-        """Returns a copy that leaves out the marked support rows, and will be fitted afresh.
-
-        The rows become padding and no shape changes, so all folds of a cross-validation share their
-        compilations.
-        """
-        labels = np.array(self._task.labels)
-        labels[np.flatnonzero(rows)] = -1
-        other = copy.copy(self)
-        other._task = dataclasses.replace(self._task, labels=jnp.asarray(labels))
-        vars(other).pop("_state", None)  # The cached fit is that of the whole support.
-        return other
-
-    def state(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, np.ndarray]:
         """Returns the arrays of the fitted state, named by their paths in the pytree.
 
         The result is empty for a transductive learner, which has no state until it is given queries.
         """
-        return {} if self.learner.needs.queries else _by_path(jax.device_get(self._state))
+        return _by_path(jax.device_get(self.state))
+
+    def _state_for(self, query: Rows) -> _State:
+        if self.state is not None:
+            return self.state
+        assert self.task is not None
+        return _fit_now(self.learner, self.task, query)
+
+
+class Fitted:
+    """The earlier interface of `FittedLearner`."""
+
+    def __init__(self, *arguments: Any):
+        self._arguments, self._fitted = arguments, FittedLearner.fit(*arguments)
+
+    def __call__(self, query: Rows) -> Answers:
+        return self._fitted(query)
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self._fitted.arrays()
 
     def restore(self, stored: Mapping[str, np.ndarray]) -> None:
-        """Adopts a result of `state`, so that the learner need not be fitted again.
-
-        The stored arrays are ignored unless their names, shapes and types are those that `fit` now gives.
-        """
-        if not stored:
-            return
-        template = jax.eval_shape(_fit, self.learner, self._task, None)
-        expected = {path: (x.shape, x.dtype) for path, x in _by_path(template).items()}
-        found = {path: (x.shape, x.dtype) for path, x in stored.items()}
-        if found == expected:
-            leaves = jax.device_put([stored[path] for path in expected])
-            self._state = jax.tree.unflatten(jax.tree.structure(template), leaves)
+        self._fitted = FittedLearner.restore(*self._arguments, stored=stored)
 
 
-def _by_path(state: Any) -> dict[str, Any]:
+def _fit_now(learner: Learner, task: Task, query: Rows) -> _State:
+    """Runs the compiled `_fit`, and waits for its result."""
+    if learner.needs.pixels:
+        logger.info("Fitting %s to the support's images. On a CPU that can take minutes.", learner.name)
+    with _ONE_AT_A_TIME:
+        return jax.block_until_ready(_fit_once(learner, task, query))
+
+
+def _padded_task(
+    support: Rows, labels: Int[np.ndarray, " row"], left_out: Bool[np.ndarray, " row"] | None = None
+) -> Task:
+    """Returns the support as a task whose numbers of rows and of classes are rounded up by `padded`."""
+    rows = padded(len(labels))
+    shape = TaskShape.of(labels[None], padded(int(labels.max()) + 1))
+    if left_out is not None:
+        labels = np.where(left_out, -1, labels)
+    labels = np.pad(labels.astype(np.int32), (0, rows - len(labels)), constant_values=-1)
+    return Task(
+        support=_padded_rows(support, rows),
+        labels=jax.device_put(labels),
+        key=jax.random.key(0),
+        query=UNDECLARED,
+        way=shape.way,
+        buckets=shape.buckets,
+        even=False,
+    )
+
+
+def _by_path(state: PyTree) -> dict[str, Any]:
     paths = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in paths}
 

@@ -4,11 +4,10 @@ import importlib
 import json
 from typing import Any, cast
 
-import jax
 from etils import epath
 from jaxtyping import Array, Float, UInt8
 
-from fsljax.classifier.fit import Fit
+from fsljax.classifier.fitted import FittedClassifier
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.features.method import Method
@@ -31,7 +30,7 @@ def check_export(path: epath.PathLike) -> None:
     storage.check_replaceable(path)
 
 
-def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fit) -> None:
+def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: FittedClassifier) -> None:
     """Writes the backbone and the fitted learner as one graph from uint8 images to class probabilities."""
     check_export(path)
     from fsljax.onnx.convert import convert
@@ -42,14 +41,13 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
         raise _refusal(method, reason)
     views = cast(Center, method.views)
     size, needs = views.size or backbone.config.image_size, method.needs
-    score, scale = fit.fitted.scorer(), fit.scale
 
     def probabilities(image: UInt8[Array, "size size 3"]) -> Float[Array, " way"]:
         pixels = image[None]
         read = ReadoutSpec(needs.readouts, views.zoomed)(backbone, pixels / 255)
         readouts = read if needs.readouts else ()
         query = Rows.of(read[-1][:, None], None, readouts, pixels if needs.pixels else None)
-        return jax.nn.softmax(scale * score(query)[0])
+        return fit.traced_probabilities(query)[0]
 
     try:
         with PLAIN(True):

@@ -2,8 +2,7 @@
 
 import io
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 
 from etils import epath
 from PIL import Image, ImageDraw
@@ -12,6 +11,7 @@ from fsljax.classifier.findings import Prediction, Review, Support
 from fsljax.classifier.photos import thumbnail
 from fsljax.data.dataset import Records
 from fsljax.data.pixels.images import UnreadableImage, decode
+from fsljax.data.pixels.scale import Scale
 from fsljax.report.page import Html, check_replaceable, image, join, table, tag, write_page
 
 QueryDecoder = Callable[[int, str], Image.Image]  # Decodes the query with this index and name.
@@ -28,7 +28,7 @@ def write_report(
     photos: Support,
     review: Review,
     queries: Records,
-    pixel_scale: Mapping[str, Any],
+    pixel_scale: Scale,
     predictions: Iterable[Prediction],
 ) -> None:
     """Writes the review of the support and the predictions, one for each query, as one page."""
@@ -135,7 +135,9 @@ def _confused(photos: Support, review: Review) -> Iterator[tuple[object, ...]]:
         yield name, other, times, *pictures
 
 
-def _findings(title: str, header: Sequence[str], rows: Sequence[Any], found: Sequence[Any]) -> Iterator[Html]:
+def _findings(
+    title: str, header: Sequence[str], rows: Sequence[Sequence[object]], found: Sized
+) -> Iterator[Html]:
     """Yields a section with a table of `rows`, which show the first few of the findings in `found`."""
     yield tag("h2", title)
     if len(found) > len(rows):

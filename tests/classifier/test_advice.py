@@ -7,13 +7,11 @@ import pytest
 from scipy import special
 
 from fsljax import Classifier
-from fsljax.classifier import checks
-from fsljax.classifier.calibration import least_familiarity
-from fsljax.classifier.fit import Fit
 from fsljax.classifier.review import suspects
+from fsljax.classifier.thresholds import false_reject_rate, parse_threshold, rejection_threshold
 from fsljax.core.errors import UserError
 from fsljax.learners.adapt import Adapt
-from tests.classifier.test_calibration import clusters, photos_of, rows_of
+from tests.classifier.test_calibration import calibrated, clusters, rows_of
 
 
 @pytest.mark.parametrize(
@@ -21,33 +19,33 @@ from tests.classifier.test_calibration import clusters, photos_of, rows_of
     [("Auto", "auto"), ("auto:10%", "auto:10%"), ("auto: 2.5 %", "auto:2.5%"), ("auto:0.07", "auto:7%")],
 )
 def test_a_rate_of_wrong_refusals_is_read(typed, kept):
-    assert checks.threshold(typed) == kept == checks.threshold(kept)
+    assert parse_threshold(typed) == kept == parse_threshold(kept)
 
 
 @pytest.mark.parametrize("typed", ["auto:10", "auto:0%", "auto:100%", "auto:", "auto:-1%"])
 def test_an_impossible_rate_is_refused(typed):
     with pytest.raises(UserError, match="auto:10%"):
-        checks.threshold(typed)
+        parse_threshold(typed)
 
 
 def test_a_hard_task_is_calibrated_refuses_at_the_rate_asked_and_accuses_few():
     features, labels = clusters([40] * 6, 1.5)
-    fit, (queries, truth) = Fit(Adapt(), photos_of(features, labels)), clusters([200] * 6, 1.5, 1)
+    fit, (queries, truth) = calibrated(Adapt(), features, labels), clusters([200] * 6, 1.5, 1)
     found = fit.fitted(rows_of(queries))
-    scores = special.softmax(fit.scale * found.scores, axis=1)
+    scores = special.softmax(fit.inverse_temperature * found.scores, axis=1)
     assert scores.max(1).mean() == pytest.approx((scores.argmax(1) == truth).mean(), abs=0.05)
     for threshold, rate in ("auto", 0.05), ("auto:25%", 0.25):
-        refused = (found.familiarity < fit.least_familiarity(threshold)).mean()
+        refused = (found.familiarity < fit.rejection_threshold(false_reject_rate(threshold))).mean()
         assert abs(refused - rate) < 3 * (rate * (1 - rate) / len(labels)) ** 0.5  # A quantile's own error.
-    assert (fit.held_out.scores.argmax(1) != labels).sum() > 25 and len(suspects(fit)) <= 3
+    assert (fit.held_out.predicted != labels).sum() > 25 and len(suspects(fit.held_out)) <= 3
 
 
 @pytest.mark.parametrize("count", [0, 2, 3, 6, 18])
 def test_a_rate_is_suggested_only_if_it_would_serve(count):
     with pytest.raises(UserError) as refusal:
-        least_familiarity(held_out := np.arange(count), 0.05, 2)
+        rejection_threshold(held_out := np.arange(count), 0.05, 2)
     rates = [int(text) / 100 for text in re.findall(r"auto:(\d+)%", str(refusal.value))]
-    assert [least_familiarity(held_out, rate, 2) for rate in rates] == [0] * (count > 0)
+    assert [rejection_threshold(held_out, rate, 2) for rate in rates] == [0] * (count > 0)
 
 
 def test_the_rate_is_saved_and_sets_how_many_photos_are_needed(tiny, folders):

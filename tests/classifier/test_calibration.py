@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from scipy import special
 
-from fsljax.classifier.fit import Fit
-from fsljax.classifier.photos import Photos
+from fsljax.classifier import calibration
+from fsljax.classifier.calibration import calibrate
+from fsljax.classifier.cross_validation import LabelledRows, cross_validate
 from fsljax.learners import Rows
 from fsljax.learners.prototypes import Prototypes
 from fsljax.methods.sphere import unit
@@ -23,33 +24,47 @@ def rows_of(features):
     return Rows.of(features, readouts=[features.mean(1)])
 
 
-def photos_of(features, labels, digests=None):
-    digests = np.arange(len(labels), dtype=np.uint64) if digests is None else digests
-    names = [f"{label:04}" for label in labels]
-    return Photos(names, names, digests, rows_of(features), [b""] * len(labels))
+def calibrated(learner, features, labels):
+    return calibrate(learner, rows_of(features), labels)
 
 
 def test_cross_validation_holds_out_copies_together_and_spares_lone_photos():
     features, labels = clusters([3, 2, 1], 1.0)
-    features[1] = features[0]
-    photos = photos_of(features, labels, np.array([7, 7, 8, 9, 10, 11], np.uint64))
-    held, x = Fit(Prototypes(), photos).held_out, unit(features[:, 0])
-    assert held.rows.tolist() == [0, 1, 2, 3, 4]
-    np.testing.assert_allclose(held.scores[[0, 1, 3]], x[[0, 1, 3]] @ x[[2, 4, 5]].T, atol=1e-5)
-    np.testing.assert_allclose(held.scores[[2, 4]], x[[2, 4]] @ x[[0, 3, 5]].T, atol=1e-5)
+    features[2] = features[0]
+    support, x = LabelledRows(rows_of(features), labels, np.array([7, 8, 7, 9, 10, 11])), unit(features[:, 0])
+    first, second = cross_validate(Prototypes(), support)
+    assert (first.photos.tolist(), second.photos.tolist()) == ([0, 2, 3], [1, 4])
+    np.testing.assert_allclose(first.scores, x[[0, 2, 3]] @ x[[1, 4, 5]].T, atol=1e-5)
+    np.testing.assert_allclose(second.scores, x[[1, 4]] @ x[[0, 3, 5]].T, atol=1e-5)
+    nearest = (unit(np.stack([x[1], x[3] + x[4], x[5]])) @ x[0]).max()
+    np.testing.assert_allclose(first.familiarity[:2], nearest, atol=1e-5)
 
 
 @pytest.mark.parametrize("spread", [0.8, 1.6])
 def test_scores_are_as_sure_as_they_are_right(spread):
-    fit = Fit(Prototypes(), photos_of(*clusters([20] * 10, spread)))
+    fit = calibrated(Prototypes(), *clusters([20] * 10, spread))
     queries, labels = clusters([200] * 10, spread, 1)
-    scores = special.softmax(fit.scale * fit.fitted(Rows.of(queries)).scores, axis=1)
+    scores = special.softmax(fit.inverse_temperature * fit.fitted(Rows.of(queries)).scores, axis=1)
     assert scores.max(1).mean() == pytest.approx((scores.argmax(1) == labels).mean(), abs=0.06)
 
 
 def test_the_automatic_threshold_keeps_95_percent_of_new_photos():
-    photos, queries = photos_of(*clusters([60] * 10, 0.5)), clusters([300] * 10, 0.5, 1)[0]
-    nearest = (unit(queries[:, 0]) @ unit(photos.class_sums).T).max(1)
-    assert (nearest >= Fit(Prototypes(), photos).least_familiarity("auto")).mean() == pytest.approx(
-        0.95, abs=0.025
-    )
+    (features, labels), queries = clusters([60] * 10, 0.5), clusters([300] * 10, 0.5, 1)[0]
+    means = unit(unit(features[:, 0]).reshape(10, 60, DIM).mean(1))
+    nearest = (unit(queries[:, 0]) @ means.T).max(1)
+    threshold = calibrated(Prototypes(), features, labels).rejection_threshold(0.05)
+    assert (nearest >= threshold).mean() == pytest.approx(0.95, abs=0.025)
+
+
+def test_a_sample_of_a_large_support_calibrates_as_all_of_it_does(monkeypatch):
+    features, labels = clusters([200] * 10, 1.2)
+    whole = calibrated(Prototypes(), features, labels)
+    monkeypatch.setattr(calibration, "SAMPLE", 600)
+    part = calibrated(Prototypes(), features, labels)
+    assert len(part.sample.photos) == 600 and np.bincount(labels[part.sample.photos]).tolist() == [60] * 10
+    assert part.inverse_temperature == pytest.approx(whole.inverse_temperature, rel=0.15)
+    assert (whole.held_out.familiarity < part.rejection_threshold(0.1)).mean() == pytest.approx(0.1, abs=0.03)
+    assert "held_out" not in vars(part)
+    # The review needs every photo, and so does a rate that is too low for the sample.
+    assert part.rejection_threshold(0.001) == whole.rejection_threshold(0.001)
+    np.testing.assert_array_equal(part.held_out.predicted, whole.held_out.predicted)

@@ -1,7 +1,9 @@
+import copy
 import dataclasses
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +13,7 @@ from PIL import Image
 import fsljax
 from fsljax import Classifier
 from fsljax.classifier import classifier as module
+from fsljax.classifier import queries
 from fsljax.core.errors import UserError
 from fsljax.features import views
 from fsljax.learners import driver
@@ -58,22 +61,22 @@ def test_a_pil_image_is_read_as_its_file_is(tiny, folders, photo):
 
 
 @pytest.mark.parametrize("method", ["proto", "soc:search=iterative+crops:3"])
-def test_an_answer_is_the_same_alone_and_the_fit_is_made_once(tiny, folders, monkeypatch, method):
-    monkeypatch.setattr(module, "_CHUNK", 2)
+def test_an_answer_is_the_same_alone_and_predicting_fits_nothing(tiny, folders, monkeypatch, method):
+    monkeypatch.setattr(queries, "CHUNK", 2)
     classifier = Classifier(tiny, method).fit(QUERIES, ["a", "b", "c"])
     fits, together = spy(monkeypatch, driver, "_fit_once"), classifier.predict("support/green")
     for answer in together:
         (alone,) = classifier.predict(answer.path)
         assert (alone.label, alone.nearest, alone.crop) == ("b", QUERIES[1], answer.crop)
         assert alone.score == pytest.approx(answer.score, abs=1e-6)
-    assert len(fits) == 1
+    assert not fits
 
 
 def test_queries_are_taken_as_they_are_needed(tiny, folders, monkeypatch):
-    monkeypatch.setattr(module, "_CHUNK", 2)
-    queries = iter(QUERIES)
-    assert next(Classifier(tiny).fit("support").stream(queries)).label == "blue"
-    assert list(queries) == QUERIES[2:]
+    monkeypatch.setattr(queries, "CHUNK", 2)
+    remaining = iter(QUERIES)
+    assert next(Classifier(tiny).fit("support").stream(remaining)).label == "blue"
+    assert list(remaining) == QUERIES[2:]
 
 
 def test_adding_embeds_only_what_is_new_and_equals_fitting(tiny, folders, monkeypatch):
@@ -203,12 +206,12 @@ def test_the_default_sees_the_ends_of_a_long_picture(tiny, folders, photo, uprig
         return pixels.swapaxes(0, 1) if upright else pixels
 
     colours = ["blue", "green", "red"] * 2
-    support, queries = ([strip(c, seed + i // 3, 3) for i, c in enumerate(colours)] for seed in (0, 10))
+    support, strips = ([strip(c, seed + i // 3, 3) for i, c in enumerate(colours)] for seed in (0, 10))
     tiny = fsljax.load_backbone(tiny)
     tiny.config = dataclasses.replace(tiny.config, squash=False)  # As the pretrained ones are.
-    answers = Classifier(tiny).fit(support, colours).predict(queries)
+    answers = Classifier(tiny).fit(support, colours).predict(strips)
     assert [(answer.label, answer.crop) for answer in answers] == [(c, (0, 0, 1, 1)) for c in colours]
-    assert [a.label for a in Classifier(tiny, "proto").fit(support, colours).predict(queries)] != colours
+    assert [a.label for a in Classifier(tiny, "proto").fit(support, colours).predict(strips)] != colours
     assert rankings(Classifier(tiny, "whole").fit("support")) == rankings(
         Classifier(tiny, "proto").fit("support")
     )
@@ -232,6 +235,60 @@ def test_threads_lose_no_class_and_no_crop(tiny, folders, photo):
         answers = [answer for batch in pool.map(work, range(5)) for answer in batch]
     assert len(classifier.classes) == 8
     assert [answer.label for answer in answers] == ["a", "b", "c"] * 5 and all(a.crop for a in answers)
+
+
+def test_a_failed_change_raises_at_once_and_leaves_the_classifier_as_it_was(
+    tiny, folders, photo, monkeypatch
+):
+    classifier = Classifier(tiny).fit("support")
+    before = classifier.photos, classifier.predict(QUERIES)
+
+    def fail(*arguments):
+        raise UserError("The learner failed.")
+
+    monkeypatch.setattr(driver, "_fit_once", fail)
+    for change in (
+        lambda: classifier.fit(QUERIES, ["a", "b", "c"]),
+        lambda: classifier.add(photo("white", 0), "white"),
+        lambda: classifier.remove("red"),
+    ):
+        with pytest.raises(UserError, match="The learner failed"):
+            change()
+        assert (classifier.photos, classifier.predict(QUERIES)) == before
+
+
+def test_a_classifier_and_its_copy_do_not_wait_for_each_other(tiny, folders, monkeypatch):
+    first = Classifier(tiny).fit("support")
+    both_embedding, embed_photos = threading.Barrier(2, timeout=10), module.embed_photos
+
+    def embed_together(*arguments):
+        both_embedding.wait()
+        with one_at_a_time:  # Two threads must not run programs on the tests' four devices at once.
+            return embed_photos(*arguments)
+
+    one_at_a_time = threading.Lock()
+    monkeypatch.setattr(module, "embed_photos", embed_together)
+    with ThreadPoolExecutor(2) as pool:
+        changed = pool.map(lambda each, name: each.add(QUERIES[0], name), [first, copy.deepcopy(first)], "yz")
+        assert [each.classes[3:] for each in changed] == [["y"], ["z"]]
+
+
+def test_a_loaded_classifier_sets_its_threshold_and_reviews_without_fitting(tiny, folders, monkeypatch):
+    classifier = Classifier(tiny, threshold="auto:20%").fit("support")
+    classifier.save("saved.npz")
+    fits, loaded = spy(monkeypatch, driver, "_fit_once"), Classifier.load("saved.npz")
+    assert (loaded.predict("queries"), loaded.review()) == (
+        classifier.predict("queries"),
+        classifier.review(),
+    )
+    assert not fits
+
+
+def test_progress_moves_before_the_first_answer_and_counts_every_image(tiny, folders, photo):
+    images = [photo("blue", seed) for seed in range(200)] + [b"no image", np.zeros((9, 9), np.uint8)]
+    counts = []
+    next(Classifier(tiny, image_size=64).fit("support").stream(images, advance=counts.append))
+    assert sum(counts) == len(images) and max(counts) <= 64
 
 
 def test_a_saved_classifier_keeps_its_settings_and_needs_no_refit(tiny, folders, monkeypatch):

@@ -12,7 +12,6 @@ import pytest
 from flax import nnx
 
 from fsljax import Classifier
-from fsljax.classifier import calibration
 from fsljax.core import resources, sharding
 from fsljax.evaluation import parse_method
 from fsljax.features import embed
@@ -72,16 +71,6 @@ def test_adding_a_class_compiles_nothing_again(tiny, photo, caplog):
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 21)(0)
     assert "Compiling" in caplog.text
-
-
-def test_a_sampled_cross_validation_gives_some_rows_of_the_whole(tiny, folders, monkeypatch):
-    fit = Classifier(tiny).fit("support")._fitted
-    whole = fit.held_out
-    monkeypatch.setattr(calibration, "SAMPLE", 7)
-    part = calibration.cross_validate(fit.fitted, fit.photos, sampled=True)
-    assert len(part.rows) == 7 < len(whole.rows) and len(set(fit.photos.labels[part.rows])) == 2
-    np.testing.assert_allclose(part.scores, whole.scores[np.searchsorted(whole.rows, part.rows)], atol=1e-3)
-    assert fit.scale == calibration.softmax_scale(fit.fitted, fit.photos, part)
 
 
 def test_a_transductive_method_warns_of_fewer_queries_than_classes(tiny, folders, caplog):

@@ -8,7 +8,7 @@ from fsljax.evaluation import parse_method
 from fsljax.features import Features
 from fsljax.features.extract import Extractor
 from fsljax.learners import Needs
-from fsljax.learners.driver import Fitted
+from fsljax.learners.driver import FittedLearner
 from fsljax.models import BackboneConfig, build_backbone
 
 
@@ -41,5 +41,5 @@ def test_half_precision_features_are_computed_with_in_float32():
     vectors, labels = np.float16(300 * np.eye(4)[:, None]), np.arange(4)
     rows = Features.of(vectors, labels, list("abcd")).rows
     np.testing.assert_allclose(
-        Fitted(parse_method("proto").learner, rows, labels)(rows).scores, np.eye(4), atol=1e-6
+        FittedLearner.fit(parse_method("proto").learner, rows, labels)(rows).scores, np.eye(4), atol=1e-6
     )

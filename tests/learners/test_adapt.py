@@ -7,7 +7,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from fsljax.learners import Rows, TransformedLearner
 from fsljax.learners.adapt import Adapt
-from fsljax.learners.driver import Fitted
+from fsljax.learners.driver import FittedLearner
 from fsljax.learners.tcpr import SupportTcpr
 from fsljax.methods.discriminant import fit_discriminant, layer_weights, likeness
 from fsljax.methods.sphere import unit
@@ -53,7 +53,7 @@ def test_it_equals_a_plain_inverse_of_the_covariance(widths):
 
     room = np.sqrt(np.sort(far(means, means))[:, 1] / far([centre], means)[0]) / 2
     shrunk = means + np.minimum(1 / (shots + 1), room)[:, None] * (centre - means)
-    found = Fitted(Adapt(), rows_of(support), labels)(rows_of(query))
+    found = FittedLearner.fit(Adapt(), rows_of(support), labels)(rows_of(query))
     np.testing.assert_allclose(found.scores, -7.5 * weights.sum() ** 0.25 * np.log(far(q, shrunk)), atol=0.02)
     strange = (far(q, means) / (1 + 1 / shots)).min(1) / far(q, [centre])[:, 0] ** 0.5
     np.testing.assert_allclose(found.familiarity, -strange, rtol=0.005)
@@ -63,7 +63,9 @@ def test_a_lone_photo_keeps_its_place_beside_a_large_class():
     support, labels = layers(SIZES, noise=(0.001,) * 3)
     for x in support:
         x[0] = unit(x[1] + 0.1 * (x[-1] - x[1]) + 0.02)
-    assert (Fitted(Adapt(), rows_of(support), labels)(rows_of(support)).scores.argmax(1) == labels).all()
+    assert (
+        FittedLearner.fit(Adapt(), rows_of(support), labels)(rows_of(support)).scores.argmax(1) == labels
+    ).all()
 
 
 def test_with_many_rows_it_answers_as_scikit_learn_does():
@@ -92,16 +94,16 @@ def test_layers_count_as_the_support_says_and_copies_say_nothing():
 
 def test_a_transform_that_centres_the_feature_leaves_the_other_layers_their_weight():
     support, labels = layers([1] * 4)
-    plain = Fitted(Adapt(), rows_of(support), labels).state()["0.layers"]
-    centred = Fitted(TransformedLearner(SupportTcpr(), Adapt()), rows_of(support), labels).state()[
-        "0.classifier.layers"
-    ]
+    plain = FittedLearner.fit(Adapt(), rows_of(support), labels).arrays()["0.layers"]
+    centred = FittedLearner.fit(
+        TransformedLearner(SupportTcpr(), Adapt()), rows_of(support), labels
+    ).arrays()["0.classifier.layers"]
     assert plain.min() > 0.1 and centred == pytest.approx(plain)
 
 
 def test_identical_photos_give_equal_finite_scores():
     support, labels = layers(SIZES)
-    found = Fitted(Adapt(), rows_of([x[[0] * 13] for x in support]), labels)(rows_of(support))
+    found = FittedLearner.fit(Adapt(), rows_of([x[[0] * 13] for x in support]), labels)(rows_of(support))
     assert np.isfinite(found.scores).all() and np.isfinite(found.familiarity).all()
     np.testing.assert_allclose(found.scores[1:] - found.scores[1:, :1], 0, atol=0.01)
 

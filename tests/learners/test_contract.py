@@ -7,7 +7,7 @@ from fsljax import methods
 from fsljax.core.user_code import is_ours
 from fsljax.evaluation import parse_method
 from fsljax.learners import Learner, Needs, Resources, Rows, Task, Transform
-from fsljax.learners.driver import Fitted, TaskShape, padded
+from fsljax.learners.driver import FittedLearner, TaskShape, padded
 from fsljax.testing import check_learner
 
 OURS = {
@@ -79,7 +79,7 @@ def test_a_flat_uneven_support_gives_the_kernels_scores(text, kernel):
     grouped, mask = np.zeros((4, 7, *ours.shape[1:]), np.float32), np.arange(7) < sizes[:, None]
     grouped[mask] = ours
     scores, expected = (
-        Fitted(method.learner, support, labels)(query).scores,
+        FittedLearner.fit(method.learner, support, labels)(query).scores,
         kernel(grouped, theirs, mask=mask),
     )
     np.testing.assert_allclose(scores - scores[:, :1], expected - expected[:, :1], atol=2e-4)
@@ -108,7 +108,7 @@ def test_a_huge_class_among_a_thousand_does_not_pad_the_others():
     assert sum(count * size for count, size in TaskShape.of(labels[None], padded(1000)).buckets) < 2 * len(
         labels
     )
-    scores = Fitted(parse_method("proto").learner, support, labels)(support[-50:]).scores
+    scores = FittedLearner.fit(parse_method("proto").learner, support, labels)(support[-50:]).scores
     assert (scores.argmax(1) == labels[-50:]).all()
 
 

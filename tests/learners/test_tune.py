@@ -75,11 +75,12 @@ def test_tuning_lowers_the_loss_runs_once_and_saves_only_what_changed(tmp_path, 
     def loss(network):
         return leave_one_out_loss(network(np.float32(images[:6])), jnp.arange(6) % 2, jnp.arange(6))
 
-    fitted, tuned = classifier._fitted.fitted, nnx.clone(backbone)
-    nnx.update(tuned, fitted._state[0]["classifier"].weights)
+    fitted, tuned = classifier._fitted.calibrated.fitted, nnx.clone(backbone)
+    nnx.update(tuned, fitted.state[0]["classifier"].weights)
     assert loss(tuned) < loss(backbone) / 2
     # A callback to the host would defeat the compilation cache, and fail where JAX has no CPU device.
-    assert "callback" not in fit.lower(fitted.learner, fitted._task, None).as_text()
+    task = driver._padded_task(classifier._fitted.photos.rows, classifier._fitted.photos.labels)
+    assert "callback" not in fit.lower(fitted.learner, task, None).as_text()
     classifier.save(tmp_path / "c.npz")
     stored = storage.read_arrays(tmp_path / "c.npz", "classifier")[1]
     assert [array.shape for name, array in stored.items() if ".weights.blocks" in name] == [(12,)] * 3

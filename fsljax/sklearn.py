@@ -1,18 +1,25 @@
 """Wraps `Classifier` as a scikit-learn estimator. No other module in the package needs scikit-learn."""
 
-from typing import Any, Self
+import warnings
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from etils import epath
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, column_or_1d
 
 from fsljax.classifier import Classifier
 from fsljax.classifier.classifier import DEFAULT_METHOD
 from fsljax.classifier.embedding import DEFAULT_BACKBONE
+from fsljax.classifier.inputs import Images
 from fsljax.core.errors import UserError
 from fsljax.models import Backbone
+
+if TYPE_CHECKING:
+    from sklearn.utils import Tags
 
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
@@ -36,32 +43,44 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.base = base
         self.transductive = transductive
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def __sklearn_tags__(self) -> "Tags":
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array = False  # `X` holds images, and never a matrix of features.
+        tags.input_tags.one_d_array = tags.input_tags.three_d_array = tags.input_tags.string = True
+        return tags
+
+    def fit(self, X: Images, y: ArrayLike) -> Self:
         y = column_or_1d(y)
         assert_all_finite(y, input_name="y")
-        self.classes_, labels = np.unique(y, return_inverse=True)
+        with warnings.catch_warnings():
+            # scikit-learn suspects a regression target if most labels are unique, as they are at one shot.
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
         classifier = Classifier(**self.get_params(deep=False))
         # `Classifier` sorts its classes as text, so zero padding keeps them in the order of `classes_`.
-        self.classifier_ = classifier.fit(_images(X), [f"{label:09}" for label in labels])
+        classifier.fit(_images(X), [f"{label:09}" for label in labels])
+        # Both are set only now, so that a failed fit leaves the estimator as it was.
+        self.classes_, self.classifier_ = classes, classifier
         return self
 
-    def predict_proba(self, X: Any) -> Float[np.ndarray, "image classes"]:
+    def predict_proba(self, X: Images) -> Float[np.ndarray, "image classes"]:
         check_is_fitted(self)
         return self.classifier_.probabilities(_images(X))
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Images) -> np.ndarray:
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
 
-def _images(X: Any) -> Any:
+def _images(X: Images) -> Images:
     """Returns `X`, but refuses a numeric matrix.
 
     To scikit-learn a matrix has a sample in each row, but `Classifier` would read it as one greyscale image.
     """
     if getattr(X, "ndim", 0) == 2 and np.issubdtype(np.asarray(X).dtype, np.number):
         raise UserError(
-            f"X is a matrix of shape {X.shape}. Give images, not features or flattened pixels, and put a "
+            f"X is a matrix of shape {np.asarray(X).shape}. Give images, not features or flattened pixels, and put a "
             "lone image in a list."
         )
     return X

@@ -130,7 +130,7 @@ class Classifier:
         """Adds photos, given as for `fit`, and fits again. Only new photos are embedded."""
         with self._lock:
             known = self._fitted.photos if self._fitted else None
-            support = inputs.labelled(images, labels, layout)
+            support = inputs.labelled(images, labels, layout, known=known.classes if known else None)
             self._learn(support, known=known, skip_unreadable=skip_unreadable)
         return self
 
@@ -184,7 +184,7 @@ class Classifier:
         """Measures the accuracy on labelled test photos, given as for `fit`."""
         fitted = self._require_fit()
         known = fitted.photos
-        test = inputs.spelt_as(inputs.labelled(images, labels, layout), known.classes)
+        test = inputs.spelt_as(inputs.labelled(images, labels, layout, known=known.classes), known.classes)
         with progress("Reading the test photos", len(test), "photos") as advance:
             test = survey.survey(
                 test, skip_unreadable=skip_unreadable, keep=False, scale=known.pixel_scale, advance=advance

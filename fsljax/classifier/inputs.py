@@ -86,18 +86,23 @@ def labelled(
     labels: Labels | None,
     layout: Layout | None = None,
     queries: Iterable[str | os.PathLike] = (),
+    known: Sequence[str] | None = None,
 ) -> ImageSet:
     """Returns a labelled set from a data set's folder, or from images with a label each or one for all.
 
     A file is named by its path as given. `queries` are the files and folders that will be classified. Those
-    that lie in the data set's folder are not taken for a class.
+    that lie in the data set's folder are not taken for a class. `known` are the classes of the classifier
+    that the images are for, if it has any yet. They help to tell which level of nested folders is the class.
     """
     if isinstance(images, ImageSet):
         return images
     if labels is None:
         if not is_path(images):
             raise UserError("Give labels with these images, or a folder that has a folder for each class.")
-        return _without_queries(_data_set(os.fspath(images), layout or Layout()), images, queries)
+        folder, layout = os.fspath(images), layout or Layout()
+        if known is not None:
+            layout = dataclasses.replace(layout, known_classes=tuple(known))
+        return _without_queries(_data_set(folder, layout), folder, queries)
     sources = Sources(list(each_image(images)))
     if not len(sources):
         raise UserError("There are no images to learn from.")

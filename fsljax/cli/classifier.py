@@ -12,6 +12,7 @@ from fsljax.core.errors import UserError
 
 if TYPE_CHECKING:
     from fsljax.classifier import Classifier
+    from fsljax.data.dataset import ImageSet
 
 logger = logging.getLogger(__name__)
 
@@ -66,8 +67,10 @@ def check_classifier_flags(args: argparse.Namespace) -> None:
         raise UserError(f"There is no folder {args.support}. --support needs a folder for each class.")
 
 
-def classifier_of(args: argparse.Namespace, queries: Sequence[str]) -> "Classifier":
-    """Loads or creates the classifier that the flags describe, and adds the photos in `--support`.
+def open_classifier(
+    args: argparse.Namespace, queries: Sequence[str]
+) -> tuple["Classifier", "ImageSet | None"]:
+    """Loads or creates the classifier that the flags describe, and lists the photos in `--support`.
 
     Any `queries` that lie inside the support's folder are not taken for a class.
     """
@@ -76,19 +79,25 @@ def classifier_of(args: argparse.Namespace, queries: Sequence[str]) -> "Classifi
     from fsljax.core import settings
 
     process.keep_compiled_programs()
-    support = args.support and labelled(args.support, None, layout_of(args), queries)
     if args.classifier is not None:
         classifier = Classifier.load(args.classifier, args.backbone, transductive=args.transductive)
         if args.threshold is not None:
             classifier.threshold = args.threshold
-    else:
-        given = {
-            name: getattr(args, name) for name in ("backbone", "method", "threshold", "base", "transductive")
-        }
-        size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
-        classifier = Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size)
+        if args.support is None:
+            return classifier, None
+        return classifier, labelled(args.support, None, layout_of(args), queries, known=classifier.classes)
+    # The support is listed first, so that a mistake in it is reported before a backbone is downloaded.
+    support = labelled(args.support, None, layout_of(args), queries)
+    given = {
+        name: getattr(args, name) for name in ("backbone", "method", "threshold", "base", "transductive")
+    }
+    size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
+    return Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size), support
+
+
+def add_support(classifier: "Classifier", support: "ImageSet | None", skip_unreadable: bool) -> None:
+    """Adds the support, if there is one, and logs the size of the classifier."""
     if support:
-        classifier.add(support, skip_unreadable=args.skip_unreadable)
+        classifier.add(support, skip_unreadable=skip_unreadable)
     way = len(classifier.classes)
     logger.info("%d %s, from %d photos.", way, "class" if way == 1 else "classes", len(classifier.photos))
-    return classifier

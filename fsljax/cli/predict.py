@@ -7,16 +7,16 @@ import csv
 import io
 import logging
 import sys
-from collections.abc import Iterable, Iterator
-from typing import IO, TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from fsljax.cli import process
-from fsljax.cli.classifier import add_classifier_parser, check_classifier_flags, classifier_of
+from fsljax.cli.classifier import add_classifier_parser, add_support, check_classifier_flags, open_classifier
 from fsljax.core.errors import UserError
 from fsljax.core.text import csv_text
 
 if TYPE_CHECKING:
-    from fsljax.classifier import Prediction
+    from fsljax.classifier import Classifier, Prediction
 
 logger = logging.getLogger(__name__)
 
@@ -41,32 +41,45 @@ def _predict(args: argparse.Namespace) -> None:
     process.keep_freed_memory()
     with process.without_collecting():
         from fsljax.classifier.inputs import each_image
-        from fsljax.core.progress import progress
+        from fsljax.core import storage
 
     queries = [path for query in args.queries for path in each_image(query)]
-    classifier = classifier_of(args, args.queries)
-    if args.save:
-        classifier.save(args.save)
-    if not queries:
-        if args.report:
-            classifier.report(args.report)
-        return
-    with _output(args.output) as file, progress("Predicting", len(queries), "images") as advance:
-        statuses: collections.Counter[str] = collections.Counter()
+    # The lock spans loading and saving, so that a second update of the file starts from this one's result.
+    with storage.locked(args.save) if args.save else contextlib.nullcontext():
+        classifier, support = open_classifier(args, args.queries)
+        add_support(classifier, support, args.skip_unreadable)
+        if args.save:
+            classifier.save(args.save)
+    predictions: list[Prediction] = []
+    if queries:
+        for prediction in _write_predictions(classifier, queries, args.output):
+            if args.report:  # Otherwise nothing is kept, so that memory does not grow with the queries.
+                predictions.append(prediction)
+    if args.report:
+        classifier.report(args.report, queries, predictions)
 
-        def answers() -> Iterator["Prediction"]:
-            for answer in _written(classifier.stream(queries), file):
-                statuses[answer.status] += 1
-                advance(1)
-                yield answer
 
-        if args.report:
-            classifier.report(args.report, queries, answers())
-        else:
-            collections.deque(answers(), maxlen=0)  # Runs the generator, which writes the CSV.
-    logger.info(
-        "%s.", ", ".join(f"{count:,} {status}" for status, count in statuses.most_common()) or "Stopped"
-    )
+def _write_predictions(
+    classifier: "Classifier", queries: Sequence[str], path: str | None
+) -> Iterator["Prediction"]:
+    """Classifies the queries, writes the CSV to `path` or standard output, and yields each prediction."""
+    from fsljax.core import storage
+    from fsljax.core.progress import progress
+
+    statuses: collections.Counter[str] = collections.Counter()
+    output = storage.writing(path, text=True) if path else contextlib.nullcontext(sys.stdout)
+    with output as file, progress("Predicting", len(queries), "images") as advance:
+        for prediction in classifier.stream(queries, advance=advance):
+            if not statuses:  # The header waits for the first answer, so that an early error prints no table.
+                file.write(_HEADER + "\n")
+            file.write(_csv_line(prediction))
+            statuses[prediction.status] += 1
+            yield prediction
+        if statuses.keys() == {"unreadable"}:  # Raising here leaves an earlier file at `path` as it was.
+            raise UserError(
+                "No query could be read, so nothing was classified. The reasons are listed above."
+            )
+    logger.info("%s.", ", ".join(f"{count:,} {status}" for status, count in statuses.most_common()))
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -88,20 +101,11 @@ def _check(args: argparse.Namespace) -> None:
     storage.check_replaceable(args.output, "predictions", start=_HEADER + "\n")
 
 
-def _output(path: str | None) -> contextlib.AbstractContextManager[IO[str]]:
-    from fsljax.core import storage
-
-    return storage.writing(path, text=True) if path else contextlib.nullcontext(sys.stdout)
-
-
-def _written(answers: Iterable["Prediction"], file: IO[str]) -> Iterator["Prediction"]:
-    """Writes each prediction to `file` as a line of CSV, and then yields it."""
-    for index, answer in enumerate(answers):
-        if not index:  # The header waits for the first answer, so that an early error prints no table.
-            file.write(_HEADER + "\n")
-        row = csv_text(answer.path), csv_text(answer.label or ""), f"{answer.score:.4f}", answer.status
-        line = io.StringIO()
-        # The writer quotes a CR or LF in a name only if its own line terminator has that character.
-        csv.writer(line, lineterminator="\r\n").writerow(row)
-        file.write(line.getvalue()[:-2] + "\n")
-        yield answer
+def _csv_line(prediction: "Prediction") -> str:
+    path, label = csv_text(prediction.path), csv_text(prediction.label or "")
+    line = io.StringIO()
+    # The writer quotes a CR or LF in a name only if its own line terminator has that character.
+    csv.writer(line, lineterminator="\r\n").writerow(
+        [path, label, f"{prediction.score:.4f}", prediction.status]
+    )
+    return line.getvalue()[:-2] + "\n"

@@ -1,12 +1,21 @@
+import argparse
 import csv
+import errno
 import io
 import re
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from fsljax import Classifier
 from fsljax.cli import main
+from fsljax.cli import predict as command
+from fsljax.core.errors import OutOfMemory, StorageError
+from fsljax.data.pixels import images
 from fsljax.report import page
 
 
@@ -32,6 +41,72 @@ def test_a_corrupt_query_is_named_and_the_rest_are_answered(predict):
     assert found["queries/white.png"] == ("", "unknown")
     assert all(0 <= float(row["score"]) <= 1 for row in rows)
     assert "queries/broken.JPG" in err
+
+
+def test_it_fails_and_keeps_the_old_answers_if_no_query_can_be_read(predict):
+    assert predict("queries --output out.csv")[0] == 0
+    before = Path("out.csv").read_bytes()
+    for query in Path("queries").iterdir():
+        query.write_bytes(b"<html>")
+    status, _, err = predict("queries --output out.csv")
+    assert (status, Path("out.csv").read_bytes()) == (1, before)
+    assert "No query could be read" in err and "queries/red.png" in err
+
+
+@pytest.mark.parametrize(
+    ("failure", "error", "message"),
+    [
+        (MemoryError(), OutOfMemory, "memory"),
+        (OSError(errno.ECONNRESET, "Reset"), StorageError, "connection"),
+    ],
+)
+def test_a_sound_query_is_not_called_unreadable(predict, monkeypatch, failure, error, message):
+    predict("--save c.npz")
+    classifier = Classifier.load("c.npz")
+
+    def fail(*arguments):
+        raise failure
+
+    monkeypatch.setattr(images, "open", fail, raising=False)
+    status, rows, err = predict("queries --classifier c.npz", fit=False)
+    assert (status, rows) == (1, []) and message in err
+    with Image.open("queries/red.png") as picture, pytest.raises(error):
+        picture.load = fail
+        classifier.predict(picture)
+
+
+def test_two_commands_that_update_one_classifier_both_count(predict, photo, monkeypatch):
+    predict("--save c.npz")
+    parser, load = argparse.ArgumentParser(), Classifier.load
+    command.add_parser(parser.add_subparsers())
+
+    def load_and_linger(*arguments, **keywords):
+        """Gives the other command time to load the same version, which it would do if it did not wait."""
+        classifier = load(*arguments, **keywords)
+        time.sleep(0.3)
+        return classifier
+
+    def update(name):
+        Path(f"more-{name}", name).mkdir(parents=True)
+        photo("white", ord(name)).save(f"more-{name}/{name}/0.png")
+        args = parser.parse_args(f"predict --classifier c.npz --support more-{name} --save c.npz".split())
+        args.handler(args)
+
+    monkeypatch.setattr(Classifier, "load", load_and_linger)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(update, "xy"))
+    assert load("c.npz").classes == ["blue", "green", "red", "x", "y"]
+
+
+def test_parts_of_one_class_are_not_added_as_classes(predict, photo):
+    predict("--save c.npz")
+    for seed, part in enumerate(["first", "second"]):
+        Path("more/red", part).mkdir(parents=True)
+        photo("red", 50 + seed).save(f"more/red/{part}/0.png")
+    status, _, err = predict("--classifier c.npz --support more --save c.npz", fit=False)
+    assert status == 1 and "--class-level 0" in err
+    with pytest.raises(ValueError, match="--class-level 0"):
+        Classifier.load("c.npz").add("more")
 
 
 def test_a_corrupt_support_photo_stops_unless_skipped(predict):

@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 from scipy import stats
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
+from sklearn.utils import get_tags
 
 import fsljax
 from fsljax.cli import main
@@ -38,6 +40,13 @@ def test_score_counts_confusions_strangers_and_copies(tiny, test_folder, capsys)
     assert found["strangers"] == {"refused": 0, "photos": 1} and "white" in err
     assert found["duplicates"] == [["test/green/copy.jpg", "support/green/2.png"]]
     assert "11 of 12" in out and "WARNING" in out
+
+
+def test_score_prints_class_names_as_text(tiny, test_folder, capsys):
+    for folder in "support", "test":
+        Path(folder, "green").rename(Path(folder, "a|*b*\n<i>"))
+    assert main(f"score test --support support --backbone {tiny}".split()) == 0
+    assert capsys.readouterr().out.count(r"| a\|\*b\* \<i\> |") == 2  # As a class, and as a wrong answer.
 
 
 def test_score_names_folders_that_match_no_class_and_bad_files(tiny, test_folder):
@@ -75,6 +84,26 @@ def test_the_estimator_refuses_feature_rows_and_missing_labels(tiny, photo):
         estimator.predict(np.random.default_rng(0).random((12, 16)))
     with pytest.raises(ValueError, match="NaN"):
         estimator.fit(photos, [0, np.nan])
+
+
+def test_a_failed_fit_leaves_the_estimator_as_it_was(tiny, photo):
+    photos, estimator = [photo("blue", 0), photo("green", 0)], FewShotClassifier(tiny)
+    with pytest.raises(ValueError, match="#1"):
+        estimator.fit([photos[0], b"no image"], ["x", "y"])
+    with pytest.raises(NotFittedError):
+        estimator.predict(photos)
+    estimator.fit(photos, ["blue", "green"])
+    with pytest.raises(ValueError, match="#1"):
+        estimator.fit([photos[0], b"no image"], ["x", "y"])
+    with pytest.raises(ValueError, match="continuous"):
+        estimator.fit(photos, [0.5, 1.7])
+    assert estimator.predict(photos).tolist() == ["blue", "green"]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_estimator_asks_for_no_matrix_and_expects_one_shot(tiny, photo):
+    estimator = FewShotClassifier(tiny, "proto").fit([photo("red", seed) for seed in range(24)], range(24))
+    assert not get_tags(estimator).input_tags.two_d_array and len(estimator.classes_) == 24
 
 
 def test_embed_gives_the_backbones_features_in_order(tiny):

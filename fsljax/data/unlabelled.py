@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Collection
 
 from fsljax.core.text import abbreviate
@@ -35,12 +36,15 @@ def among(names: Collection[str], layout: Layout) -> set[str]:
 
 def folders(tree: Tree, layout: Layout) -> list[Parts]:
     """Returns the folders of unlabelled images that lie beside the classes, and not inside one."""
-    filled = {parts[:end] for parts, files in tree.items() if files for end in range(1, len(parts) + 1)}
+    subfolders: dict[Parts, set[str]] = defaultdict(set)  # Only those with images somewhere below them.
+    for parts in (parts for parts, files in tree.items() if files):
+        for depth, name in enumerate(parts):
+            subfolders[parts[:depth]].add(name)
     found: list[Parts] = []
     parents: list[Parts] = [()]
     while parents:
         parent = parents.pop()
-        inside = sorted(parts[-1] for parts in filled if parts[:-1] == parent)
+        inside = sorted(subfolders[parent])
         # A folder that is alone is the one around the whole data set, whatever it is called.
         marked = among(inside, layout) if len(inside) > 1 or tree.get(parent) else set()
         found += [(*parent, name) for name in sorted(marked)]

@@ -196,9 +196,14 @@ OTHER_TOOLS = {
     "CVAT boxes": {"annotations.xml": cvat_xml(lambda stem: f"<box label='{TRUTH[stem]}'/>" * 2)},
     "CVAT list": {
         "default.txt": "".join(f'"{s}".jpg {"" if n is None else n}\n' for s, n in NUMBERS.items()),
-        "synsets.txt": "\n".join(CLASSES),
+        "Synsets.txt": "\n".join(CLASSES),
     },
     "FiftyOne numbers": {"labels.json": json.dumps({"classes": CLASSES, "labels": NUMBERS})},
+    "FiftyOne numbers as text": {
+        "labels.json": json.dumps(
+            {"classes": CLASSES, "labels": {s: n and str(n) for s, n in NUMBERS.items()}}
+        )
+    },
     "FiftyOne names": {"labels.json": json.dumps({"classes": None, "labels": TRUTH | {UNLABELLED: None}})},
     "FiftyOne confidences": {
         "labels.json": json.dumps(
@@ -219,6 +224,7 @@ OTHER_TOOLS = {
 def test_cvat_and_fiftyone(tmp_path, caplog, form):
     assert labels(make(tmp_path, [f"data/{stem}.jpg" for stem in STEMS], OTHER_TOOLS[form])) == TRUTH
     assert re.search(r"have no label in \S+: (data/)?e\b", caplog.text)
+    assert "Synsets" not in caplog.text
 
 
 def test_a_cvat_projects_subsets_are_splits(tmp_path):

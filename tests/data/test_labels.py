@@ -20,6 +20,7 @@ from fsljax.core import settings
 from fsljax.core.errors import UserError
 from fsljax.data import published, sources
 from fsljax.data.benchmark import Benchmark
+from fsljax.data.labels import delimited
 from fsljax.data.layout import Layout
 from fsljax.data.sources import open_dataset
 
@@ -94,6 +95,8 @@ def test_a_doubtful_layout_stops_with_advice_that_gives_the_classes(tmp_path, im
     [
         ("train.csv", table("file,label", "cat", "Cat", "dog", "dog"), "line 3: .*'cat' and 'Cat'"),
         ("train.csv", table("file,label", "cat", "cat.", "dog", "dog"), "line 3: .*full stop"),
+        ("train.csv", table("file,label", "cat", "<b>cat</b>&nbsp;", "dog", "dog"), "line 3: .*markup"),
+        ("train.csv", table("file,label", "cat", "cat", '"dog', "dog"), "line break.*quotes"),
         ("train.csv", table("file,label", "1", "1.0", "2", "2"), "'1' and '1.0'"),
         ("train.csv", table("file,label", "cat", "cat", "dog", "NaN"), "line 5: .*missing label"),
         ("train.csv", table("file,label", "cat", "cat|dog", "dog", "dog"), "line 3: .*several labels"),
@@ -130,6 +133,8 @@ def test_what_is_wrong_with_the_labels_is_named(tmp_path, name, text, message):
         ("a.jpg 3 1\nb.jpg 4 1", ["3", "4"]),
         ("7 a.jpg cat\n8 b.jpg dog\n9 c.jpg dog", ["cat", "dog"]),
         ("#Image Class ids\na.jpg 1 7\nb.jpg 2 7", ["1", "2"]),
+        ("a.jpg,1.0\nb.jpg,1.2E+01", ["1", "12"]),
+        ("a.jpg,1.0\nb.jpg,1.5", ["1.0", "1.5"]),
         ("a.jpg,a\nb.jpg,A", ["A", "a"]),
         ('"file" "label"\n"1" "a.jpg" "cat"\n"2" "b.jpg" "dog"', ["cat", "dog"]),
         ('"file","label"\n"1","a.jpg","cat"\n"2","b.jpg","dog"', ["cat", "dog"]),
@@ -140,6 +145,16 @@ def test_what_is_wrong_with_the_labels_is_named(tmp_path, name, text, message):
 )
 def test_labels_are_neither_cut_nor_lengthened(tmp_path, text, classes):
     assert list(counts(make(tmp_path, FLAT, {"train.txt": text}))) == classes
+
+
+def test_a_table_without_images_is_split_by_its_header(tmp_path):
+    make(tmp_path, [], {"t.csv": "Figures, as published\n\nMethod;1-shot;Source\nsoc;69,28;Luo, 2021, p. 8"})
+    found = delimited.read_titled(tmp_path / "t.csv", {"method"})
+    assert (found.titles, found.rows) == (
+        ["Method", "1-shot", "Source"],
+        [(4, ["soc", "69,28", "Luo, 2021, p. 8"])],
+    )
+    assert not delimited.read_titled(tmp_path / "t.csv", {"class"}).rows
 
 
 def test_naming_the_column_keeps_doubtful_labels(tmp_path, caplog):

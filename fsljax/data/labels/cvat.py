@@ -55,9 +55,10 @@ def read_list(path: epath.Path, finder: Finder) -> Export | None:
 
     Returns None if there is no such file beside the list, or if the list has another form.
     """
-    names_file = path.with_name(_CLASS_NAMES)
-    if path == names_file or not storage.exists(names_file):
+    beside = [name for name in storage.entries(path.parent)[1] if name.lower() == _CLASS_NAMES]
+    if not beside or path.name in beside:
         return None
+    names_file = path.with_name(beside[0])
     classes = [line.strip() for line in read_text(names_file).strip().splitlines()]
     annotations = []
     for number, line in enumerate(read_text(path).splitlines(), start=1):
@@ -73,4 +74,4 @@ def read_list(path: epath.Path, finder: Finder) -> Export | None:
             Annotation(image, f"{path}, line {number}", {"label": [classes[n] for n in numbers]})
         )
     labelled = any(each.labels["label"] for each in annotations)
-    return Export(str(path), _TOOL, annotations) if labelled else None
+    return Export(str(path), _TOOL, annotations, also_read=(names_file,)) if labelled else None

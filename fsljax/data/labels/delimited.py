@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 from collections import Counter
+from collections.abc import Collection
 
 from etils import epath
 
@@ -46,6 +47,21 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable:
     if titles and rows and widths == {len(titles) + 1} and _has_row_names(titles, rows):
         titles = ["", *titles]
     return CellTable(str(path), titles or [""] * usual_width(rows), rows)
+
+
+def read_titled(path: epath.Path, titles: Collection[str]) -> CellTable:
+    """Reads a table that names no images. Its header is the first row of several cells with one of `titles`.
+
+    The titles must be in `title_key`'s form. The table is empty if there is no such row.
+    """
+    text, tables = read_text(path), [CellTable(str(path), [], [])]
+    for separator in _SEPARATORS.strip(" "):
+        rows = _split_rows(text, separator, path)
+        for at, (_, cells) in enumerate(rows[:30]):
+            if len(header := _trimmed(cells)) > 1 and set(titles) & set(map(title_key, header)):
+                tables.append(CellTable(str(path), header, [row for row in rows[at:] if row[1] != cells]))
+                break
+    return max(tables, key=lambda table: len(table.titles))
 
 
 def usual_width(rows: list[NumberedRow]) -> int:

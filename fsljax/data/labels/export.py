@@ -5,6 +5,8 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from etils import epath
+
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
 from fsljax.data.labels.cell_table import title_key
@@ -35,6 +37,7 @@ class Export:
     annotations: list[Annotation]
     # The fields that are used only if there is no other, such as the labels of boxes.
     minor_fields: frozenset[str] = frozenset()
+    also_read: tuple[epath.Path, ...] = ()  # Other files that were needed, such as a list of class names.
 
     def field(self, layout: Layout) -> str:
         """Returns the field that holds the classes. If several could, the user is asked."""

@@ -50,6 +50,8 @@ def _labels_file(targets: dict[str, Any], classes: Sequence[str] | None, path: s
 
     def name(target: Any, where: str) -> str:
         label = target.get("label") if isinstance(target, dict) else target
+        if classes and isinstance(label, str) and label.strip().isdecimal() and label not in classes:
+            label = int(label)
         if not classes or not isinstance(label, int | float):
             return cell_text(label)
         if label not in range(len(classes)):

@@ -1,6 +1,7 @@
 """Checks for signs that the classes that were read are not the ones that the user meant."""
 
 import dataclasses
+import html
 import logging
 import os
 import re
@@ -40,6 +41,11 @@ def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
         layout.raise_if_ambiguous(
             f"{where}: {missing[0]!r} seems to stand for a missing label. Fix or remove the entry. {keep}"
         )
+    if broken := [label for label in labels if re.search(r"[\0-\x1f]", label)]:
+        layout.raise_if_ambiguous(
+            f"{labels[broken[0]]}: the label {broken[0][:60]!r} holds a line break or another control "
+            f"character. Remove it, or close the cell's quotes. {keep}"
+        )
     worded = [label for label in labels if not is_number(label)]
     if len(worded) == 1 and len(labels) > 3 and re.search(r"\d", worded[0]):
         layout.raise_if_ambiguous(
@@ -54,8 +60,23 @@ def check_labels(labels: Mapping[str, str], layout: Layout) -> None:
         first, second = alike[0][:2]
         layout.raise_if_ambiguous(
             f"{labels[second]}: the labels {first!r} and {second!r} differ only in letter case, spacing, "
-            f"a full stop or zeros. Spell each class in one way. {keep}"
+            f"markup, a full stop or zeros. Spell each class in one way. {keep}"
         )
+
+
+def plain_numbers(labels: Collection[str], layout: Layout) -> dict[str, str]:
+    """Maps `3.0` or `3E+00` to `3`, if all the labels are different whole numbers that are written so.
+
+    Spreadsheets and pandas write class numbers like that. Labels that a classifier already has are kept.
+    """
+    if layout.original_rules or set(labels) & set(layout.known_classes or ()):
+        return {}
+    if not all(re.fullmatch(r"\d{1,9}(\.0{1,2}|\.0{4,}|(\.\d+)?[eE]\+?0?\d)", label) for label in labels):
+        return {}
+    numbers = {label: float(label) for label in labels}
+    if len(set(numbers.values())) < len(numbers) or not all(map(float.is_integer, numbers.values())):
+        return {}
+    return {label: str(int(number)) for label, number in numbers.items()}
 
 
 def warn_of_skipped(images: Sequence[str]) -> None:
@@ -96,10 +117,10 @@ def _classes(dataset: Dataset) -> list[str]:
 
 
 def _similar_labels(labels: Collection[str]) -> list[list[str]]:
-    """Returns the groups of labels that differ only in letter case, spacing, a full stop or zeros."""
+    """Returns the groups of labels that differ only in letter case, spacing, markup, a full stop or zeros."""
     groups: dict[float | str, list[str]] = defaultdict(list)
     for label in labels:
-        plain = unicodedata.normalize("NFKC", label)
+        plain = unicodedata.normalize("NFKC", html.unescape(re.sub(r"</?[a-z]+>", "", label)))
         if re.fullmatch(r"\d{1,15}([.,]0*)?", plain):
             groups[float(plain.replace(",", "."))].append(label)
         elif len(label) > 1:  # In an alphabet, `a` and `A` are two classes.

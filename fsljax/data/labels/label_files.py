@@ -110,7 +110,7 @@ def _dataset(tables: Sequence[LabelTable], finder: Finder, layout: Layout) -> Da
     for note in (note for table in tables for note in table.notes):
         logger.warning("%s", note)
     used = [_name(table.path, tree) for table in tables]
-    ignored_files.warn(tree, used)
+    ignored_files.warn(tree, [*used, *(_name(path, tree) for table in tables for path in table.also_read)])
     named = {file for _, _, file in listed}
     if left := [file for file in tree.images() if file not in named]:
         logger.warning("Ignoring images in %s that no list names: %s.", tree.root, abbreviate(left, 3))
@@ -163,8 +163,9 @@ def _classes_by_split(
         {k: v for k, v in places.items() if k not in lists and k not in placeholders}, layout
     )
     left_out = several | files_with(placeholders)
+    plain = label_checks.plain_numbers(places, layout)
     kept = {
-        split: {file: label for file, label in classes.items() if file not in left_out}
+        split: {file: plain.get(label, label) for file, label in classes.items() if file not in left_out}
         for split, classes in found.items()
     }
     if not any(kept.values()):

@@ -26,6 +26,7 @@ class LabelTable(NamedTuple):
     notes: list[str]  # Warnings to log if the list is used.
     titled: bool = False  # Whether a column's title says that it holds classes.
     tool: str = ""  # The labelling tool that wrote the file, if its labels are those of whole images.
+    also_read: tuple[epath.Path, ...] = ()  # Other files that were needed, such as a list of class names.
 
 
 def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -> LabelTable:
@@ -53,7 +54,9 @@ def _of_export(export: Export, path: epath.Path, split: str | None, layout: Layo
     notes: list[str] = []
     entries = [entry._replace(split=entry.split or split) for entry in export.entries(field, layout, notes)]
     tool = "" if field in export.minor_fields else export.tool
-    return LabelTable(path, of="images", entries=entries, notes=notes, titled=True, tool=tool)
+    return LabelTable(
+        path, of="images", entries=entries, notes=notes, titled=True, tool=tool, also_read=export.also_read
+    )
 
 
 def _of_cells(

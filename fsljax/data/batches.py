@@ -86,13 +86,22 @@ class Planner:
         import grain
 
         images, batch_size = self.images, self.stage.batch_size
+        draw = functools.partial(self._draw, rows)
+        numbers = grain.MapDataset.range(1).seed(self.seed).repeat()
         if episode := self.stage.objective.episode():
             sampler = Sampler(images.labels, images.classes, *episode, what="the train split")
-            draw = functools.partial(_draw_episodes, sampler, batch_size // math.prod(episode))
-            indices = grain.MapDataset.range(1).seed(self.seed).repeat().random_map(draw)
+            episodes = functools.partial(_draw_episodes, sampler, batch_size // math.prod(episode))
+            drawn = numbers.random_map(episodes).random_map(draw)
         else:
-            indices = grain.MapDataset.range(len(images)).seed(self.seed).shuffle().repeat().batch(batch_size)
-        return indices.random_map(functools.partial(self._draw, rows)).batch(steps).map(self._plan)
+            # These are the batches of Grain's `seed().shuffle().repeat().batch().random_map()`, whose Python
+            # for each image would take longer than a small network's step.
+            shuffled = functools.partial(_shuffled_batch, len(images), batch_size, self._seed_at(depth=1))
+            drawn = numbers.map_with_index(shuffled).random_map(draw, seed=self._seed_at(depth=4))
+        return drawn.batch(steps).map(self._plan)
+
+    def _seed_at(self, depth: int) -> int:
+        """Returns the seed that Grain gives to the transform that comes `depth` places after `seed()`."""
+        return int(np.random.SeedSequence([self.seed, depth]).generate_state(1)[0])
 
     def canvases(self) -> Canvases:
         """Returns canvases that are just large enough for this stage's smallest crops."""
@@ -162,3 +171,13 @@ class Planner:
 
 def _draw_episodes(sampler: Sampler, count: int, _: int, rng: np.random.Generator) -> Int[np.ndarray, " n"]:
     return sampler.draw(rng, count).ravel()
+
+
+def _shuffled_batch(images: int, batch_size: int, seed: int, n: int, _: int) -> Int[np.ndarray, " batch"]:
+    """Returns the indices of batch `n`. Each epoch has its own order, and a batch may straddle two epochs."""
+    from grain.experimental import index_shuffle
+
+    positions = (divmod(position, images) for position in range(n * batch_size, (n + 1) * batch_size))
+    return np.array(
+        [index_shuffle(index, images - 1, (seed + epoch) % 2**32, 4) for epoch, index in positions]
+    )

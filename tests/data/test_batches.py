@@ -137,3 +137,13 @@ def test_naming_a_transform_does_not_print_the_images():
     """Grain takes the repr of each transform, which took minutes for a set that is held in memory."""
     images = ImageSet(["one"], np.zeros(1, int), ["a"], [b"pixels" * 1000])
     assert "pixels" not in repr(planner(images, Cosine()))
+
+
+def test_the_batches_and_their_draws_are_those_of_grains_own_shuffle(images):
+    import grain
+
+    ours = planner(images, Cosine())
+    shuffled = grain.MapDataset.range(len(images)).seed(3).shuffle().repeat().batch(8)
+    theirs = shuffled.random_map(lambda indices, rng: ours._draw(slice(None), indices, rng)).batch(7)
+    for n in 0, 5:
+        assert_same(ours.plans(steps=7)[n], ours._plan(theirs[n]))

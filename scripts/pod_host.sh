@@ -19,11 +19,14 @@ install() {
     refuse "A run is going on. Wait for it, or use launch_pod.sh TPU_NAME ZONE stop."
   fi
   rm -rf installed source inputs
+  chmod 600 ~/"fsljax-$launch.tar" # It may hold a token.
   tar -xf ~/"fsljax-$launch.tar"
   # The image's Python is too old for fsljax, but it can fetch uv, which brings another.
   tools/bin/uv --version &>/dev/null || python3 -m pip install --quiet --upgrade --target tools uv
   tools/bin/uv venv --quiet --allow-existing --managed-python --python 3.11 env
-  tools/bin/uv pip install --quiet --python env --reinstall-package fsljax './source[tpu]'
+  tools/bin/uv pip install --quiet --python env --reinstall-package fsljax --requirements requirements.txt \
+    './source[tpu,excel,heic,parquet,tfds]'
+  source ./environment
   mapfile -d '' arguments <arguments
   env/bin/fsljax run --print-config "${arguments[@]}" >/dev/null # A mistyped flag shows now, not in the log.
   echo "$launch" >installed
@@ -35,6 +38,9 @@ start() {
   if [[ -e logs/$launch.log ]]; then return; fi
   installed || refuse "Another launch has replaced this one."
   mapfile -d '' arguments <arguments
+  source ./environment
+  # Without this, systemd may delete the input workers' shared memory once the last SSH session has ended.
+  loginctl --no-ask-password enable-linger &>/dev/null || true
   exec 8>run.lock
   flock 8
   ln -sf "logs/$launch.log" run.log

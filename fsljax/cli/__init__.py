@@ -23,8 +23,8 @@ from fsljax.cli import (
     table,
     weights,
 )
-from fsljax.core import cluster, registry
-from fsljax.core.errors import UserError
+from fsljax.core import cluster, plugins
+from fsljax.core.errors import UserError, is_out_of_memory
 
 _COMMANDS = (run, evaluate, predict, score, table, report, data, weights)
 # These leave the accelerator free, so that they can run beside training.
@@ -34,6 +34,7 @@ _CPU_COMMANDS = {"data", "export", "import", "report", "table"}
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status. A user's mistake is printed without a traceback."""
     streams.harden()
+    process.reach_buckets_through_fsspec()
     try:
         with interrupt.promptly(), process.logging_to_stderr():
             return _dispatch(sys.argv[1:] if argv is None else argv)
@@ -86,13 +87,17 @@ def _add_plugin_flag(parser: argparse.ArgumentParser) -> None:
 
 def _load_plugins(args: argparse.Namespace) -> None:
     for path in args.plugin:
-        registry.load_plugin(path)
+        plugins.load_plugin(path)
 
 
 def _explain(error: Exception) -> str | None:
-    """Returns the message for a user's mistake or a storage error. A bug gets None, and a traceback."""
+    """Returns the message for a user's mistake or a shortage or failure of the machine. A bug gets None."""
     message = str(error)
     if not isinstance(error, UserError):
+        # A thread needs memory for its stack, and Python does not say why one could not start.
+        if is_out_of_memory(error) or message == "can't start new thread":
+            detail = f" ({message.splitlines()[0][:200].rstrip('.')})" if message else ""
+            return f"Out of memory{detail}. Free some or raise its limit, and run the command again."
         from fsljax.core import storage
 
         if not storage.is_storage_error(error):

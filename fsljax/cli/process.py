@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import ctypes
 import gc
+import importlib.util
 import logging
 import os
 import platform
@@ -11,14 +12,16 @@ import re
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 
 from fsljax.cli import interrupt
-from fsljax.core import cluster
+from fsljax.core import cluster, system
 from fsljax.core.errors import UserError
 
 _TPU_START_SECONDS = 120
 _CACHE_BYTES = 2**28
+_NAME_THE_COORDINATOR = "--coordinator HOST:PORT, with the machine of task 0 and a free port"
 _JOIN_THE_POD = "Run the command on every host with --distributed added, as scripts/launch_pod.sh does."
 
 
@@ -51,8 +54,21 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
-        # Use one arena, since a thread's own arena maps any block over 64 MB afresh.
-        ctypes.CDLL(None).mallopt(arena_max, 1)
+        # Use one arena, since a thread's own arena maps any block over 64 MB afresh. An accelerator's
+        # host keeps its arenas: the steps' buffers are on the device, and many threads decode at once.
+        if not _may_have_accelerator():
+            ctypes.CDLL(None).mallopt(arena_max, 1)
+
+
+def _may_have_accelerator() -> bool:
+    """Returns whether JAX has a GPU's or TPU's plugin and may use it, without starting JAX."""
+    installed = any(importlib.util.find_spec(package) for package in ("jax_plugins", "libtpu"))
+    return installed and os.environ.get("JAX_PLATFORMS") != "cpu"
+
+
+def reach_buckets_through_fsspec() -> None:
+    """Keeps epath, and so Orbax, from using TensorFlow for buckets just because it is installed."""
+    os.environ.setdefault("EPATH_USE_TF", "false")
 
 
 @contextlib.contextmanager
@@ -84,8 +100,9 @@ def keep_compiled_programs() -> None:
     if chosen["jax_compilation_cache_dir"] is None and chosen["jax_enable_compilation_cache"]:
         with contextlib.suppress(OSError):  # A home that cannot be written only costs time.
             folder = storage.cache_folder() / "compiled"
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            compiled.keep_in(folder, _CACHE_BYTES)
+            compiled.keep_in(folder, compiled.prepare_bounded(folder, _CACHE_BYTES))
+            # So does a full disk, of which JAX would warn once for each program.
+            warnings.filterwarnings("ignore", "Error writing persistent compilation cache entry")
 
 
 def add_host_flags(parser: argparse.ArgumentParser) -> None:
@@ -96,7 +113,8 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--coordinator",
         metavar="HOST:PORT",
-        help="the address of host 0, in place of --distributed; needs --hosts and --host",
+        help="the address of host 0, in place of --distributed; needs --hosts and --host, except under "
+        "srun or mpirun",
     )
     group.add_argument(
         "--hosts",
@@ -122,6 +140,8 @@ def start(args: argparse.Namespace) -> None:
     if getattr(args, "print_config", False):
         return
     keep_freed_memory()
+    if args.coordinator and args.hosts is None and args.host is None and cluster.tasks() > 1:
+        args.hosts, args.host = cluster.tasks(), cluster.task()
     named = args.coordinator, args.hosts, args.host
     alone = named == (None, 1, None)
     if named != (None, None, None) and not alone and (None in named or not 0 <= args.host < args.hosts):
@@ -131,16 +151,19 @@ def start(args: argparse.Namespace) -> None:
     joining = not alone and (args.distributed or args.coordinator is not None)
     if not (joining or alone):
         _refuse_if_one_of_several()
+    if joining:
+        _check_joinable(args.coordinator)
 
     import jax
 
     from fsljax.core import sharding
 
     if joining:
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         sharding.join_hosts(coordinator=args.coordinator, hosts=args.hosts, host=args.host)
         # An evaluation has nothing to save, so SIGTERM should end it. JAX's handler only records the signal.
         if getattr(args, "mode", "eval") == "eval":
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
     maybe_on_pod = cluster.tpu_worker() == 0 and not (joining or alone)
     with _giving_up_on_pod() if maybe_on_pod else contextlib.nullcontext():
         hosts = jax.process_count()  # Starts the backend.
@@ -156,9 +179,20 @@ def _refuse_if_one_of_several() -> None:
     if cluster.on_pod():
         raise UserError(f"This is one host of a TPU pod, which cannot run alone. {_JOIN_THE_POD}")
     if cluster.tasks() > 1:
+        flag = _NAME_THE_COORDINATOR if cluster.in_open_mpi_5() else "--distributed"
         raise UserError(
-            f"This is one of a job's {cluster.tasks()} tasks. Add --distributed to make them one run, "
-            "or --hosts 1 if each does other work."
+            f"This is one of a job's {cluster.tasks()} tasks. To make them one run, add {flag}. "
+            "If each does other work, add --hosts 1."
+        )
+
+
+def _check_joinable(coordinator: str | None) -> None:
+    if not system.HANGUP_SIGNALS:  # Hosts are stopped together through POSIX signals.
+        system.refuse_on_windows("Several hosts")
+    if coordinator is None and cluster.in_open_mpi_5():
+        raise UserError(
+            f"Open MPI 5 does not tell the tasks where to meet. In place of --distributed, give "
+            f"{_NAME_THE_COORDINATOR}."
         )
 
 

@@ -1,5 +1,6 @@
 """Reads the layout of a multi-process job from the environment, without asking a server or starting JAX."""
 
+import glob
 import math
 import os
 import re
@@ -33,6 +34,16 @@ def tasks() -> int:
     return _number("OMPI_COMM_WORLD_SIZE", slurm)
 
 
+def task() -> int:
+    """Returns this task's rank in the job."""
+    return _number("OMPI_COMM_WORLD_RANK", _number("SLURM_PROCID", 0))
+
+
+def in_open_mpi_5() -> bool:
+    """Returns whether Open MPI 5 or later started this task. Unlike 4, it gives no address to meet at."""
+    return "OMPI_COMM_WORLD_SIZE" in os.environ and "OMPI_MCA_orte_hnp_uri" not in os.environ
+
+
 def tasks_here() -> int:
     """Returns the number of the job's tasks that run on this machine."""
     counts = []
@@ -49,14 +60,25 @@ def gpus() -> list[int] | None:
     By default JAX would take only one GPU, the one at the task's rank on the machine.
     """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not visible or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+    # Slurm lists the GPUs that a task may use. mpirun does not, and the task then sees all of the machine's.
+    names = glob.glob("/dev/nvidia[0-9]*") if visible is None else re.findall("[^,]+", visible)
+    if not names or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
-    seen = list(range(len(visible.split(","))))
-    if len(seen) < tasks_here() or len(seen) == _number("SLURM_GPUS_PER_TASK", 0):
-        return seen  # Slurm has already divided the GPUs among the tasks.
+    seen = list(range(len(names)))
+    if len(seen) < tasks_here() or _divided_by_slurm(len(seen)):
+        return seen
     share = len(seen) // tasks_here()
     task = _number("OMPI_COMM_WORLD_LOCAL_RANK", _number("SLURM_LOCALID", 0))
     return seen[task * share : (task + 1) * share]
+
+
+def _divided_by_slurm(visible: int) -> bool:
+    """Returns whether Slurm has already given each task GPUs of its own, `visible` of them for this one."""
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:  # mpirun's tasks inherit one set of Slurm's variables.
+        return False
+    binding = os.environ.get("SLURM_TRES_BIND", "") + os.environ.get("SLURM_GPU_BIND", "")
+    bound = re.search("per_task|map_gpu|mask_gpu", binding) is not None
+    return bound or visible == _number("SLURM_GPUS_PER_TASK", 0)
 
 
 def _number(name: str, default: int) -> int:

@@ -1,8 +1,11 @@
 """Turns on JAX's persistent compilation cache, so that later processes can reuse compiled programs."""
 
 import contextlib
+import pathlib
+import tempfile
 from typing import Any
 
+import filelock
 import jax
 from etils import epath
 from jax.experimental.compilation_cache import compilation_cache
@@ -32,3 +35,35 @@ def keep_in(folder: epath.PathLike, most_bytes: int | None = None) -> contextlib
         jax.config.update(name, value)
     compilation_cache.reset_cache()  # JAX reads these options only when it sets up the cache.
     return undo
+
+
+def prepare_bounded(folder: pathlib.Path, most_bytes: int) -> int | None:
+    """Readies a local cache that should stay below `most_bytes`, and returns the limit to give `keep_in`.
+
+    JAX's own eviction fails on every write in two cases. One is an entry whose write was interrupted, so such
+    entries are removed here. The other is a user or group without a name, as under `docker run --user`. JAX
+    then gets no limit, and the cache is instead emptied here once it is too large.
+    """
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    with filelock.FileLock(folder / ".lockfile", timeout=10):  # JAX holds this lock while it writes.
+        entries = list(folder.glob("*-cache"))
+        jax_can_evict = _owner_has_a_name(folder)
+        if jax_can_evict:
+            # JAX writes the time of an entry's last use only once the entry is whole.
+            timed = {file.name.removesuffix("-atime") for file in folder.glob("*-atime")}
+            unwanted = [entry for entry in entries if entry.name.removesuffix("-cache") not in timed]
+        else:
+            unwanted = entries if sum(entry.stat().st_size for entry in entries) > most_bytes else []
+        for entry in unwanted:
+            entry.unlink(missing_ok=True)
+    return most_bytes if jax_can_evict else None
+
+
+def _owner_has_a_name(folder: pathlib.Path) -> bool:
+    """Returns whether epath's `stat`, which JAX uses and which looks up names, works on a new file there."""
+    with tempfile.NamedTemporaryFile(dir=folder) as new:
+        try:
+            epath.Path(new.name).stat()
+        except KeyError:
+            return False
+    return True

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import jax
 from jax.experimental import multihost_utils
 
+from fsljax.core import system
+
 _signalled = threading.Event()
 _polls = itertools.count()
 
@@ -27,8 +29,9 @@ def watch() -> Iterator[None]:
             handlers[signal.SIGTERM] = lambda *_: _signalled.set()
         # A closing terminal sends SIGHUP, and so does a shutdown, right after SIGTERM. Under `nohup` the
         # signal is ignored, because the user wants the run to continue.
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
-            handlers[signal.SIGHUP] = lambda *_: signal.raise_signal(signal.SIGTERM)
+        for hangup in system.HANGUP_SIGNALS:
+            if signal.getsignal(hangup) is not signal.SIG_IGN:
+                handlers[hangup] = lambda *_: signal.raise_signal(signal.SIGTERM)
     previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,8 +19,25 @@ def cores() -> int:
 
 def memory() -> int:
     """Returns the bytes of memory that this process may use. A job's tasks on one machine share equally."""
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if hasattr(os, "sysconf"):
+        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        import psutil
+
+        physical = psutil.virtual_memory().total
     return min([physical, *_memory_limits()]) // cluster.tasks_here()
+
+
+def peak_memory() -> int:
+    """Returns the most bytes of memory that this process has held so far."""
+    try:
+        import resource
+    except ImportError:  # Windows lacks the module, and psutil reports the peak only there.
+        import psutil
+
+        usage = psutil.Process().memory_info()
+        return getattr(usage, "peak_wset", usage.rss)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def free_shared_memory() -> int:

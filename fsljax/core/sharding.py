@@ -6,8 +6,11 @@ and everything else is replicated. With several hosts, each runs the same code, 
 
 import contextlib
 import functools
+import ipaddress
 import json
 import math
+import os
+import socket
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -165,8 +168,9 @@ def join_hosts(coordinator: str | None = None, hosts: int | None = None, host: i
                 coordinator,
                 hosts,
                 host,
+                local_device_ids=cluster.gpus() if cluster.tasks() > 1 else None,
                 cluster_detection_method="deactivate",
-                coordinator_bind_address=coordinator,  # By default it would listen on every interface.
+                coordinator_bind_address=_address_to_listen_on(coordinator) if host == 0 else None,
             )
     except ValueError as error:
         raise UserError(
@@ -175,3 +179,27 @@ def join_hosts(coordinator: str | None = None, hosts: int | None = None, host: i
         ) from error
     except RuntimeError as error:
         raise UserError(f"Cannot join the other hosts: {error}") from error
+
+
+def _address_to_listen_on(coordinator: str) -> str | None:
+    """Returns `coordinator` if the other hosts can reach a server that listens only there, or else None.
+
+    With None, JAX listens on JAX_COORDINATOR_BIND_ADDRESS, or on every interface. That is needed for an
+    address behind NAT, which cannot be bound, and for a host's own name on Debian and Ubuntu, which means a
+    loopback address on that host alone.
+    """
+    if "JAX_COORDINATOR_BIND_ADDRESS" in os.environ:
+        return None
+    name = coordinator.rpartition(":")[0].strip("[]")
+    try:
+        family, *_, address = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)[0]
+    except OSError:
+        return coordinator  # A mistyped name is no reason to open every interface.
+    if ipaddress.ip_address(address[0]).is_loopback:
+        return coordinator if name.lower() in ("localhost", address[0]) else None
+    try:
+        with socket.socket(family) as trial:
+            trial.bind(address)
+    except OSError:
+        return None
+    return coordinator

@@ -11,7 +11,11 @@ THREADS = min(resources.cores(), 16)
 
 
 def visit_all(visit: Callable[[int], None], indices: range) -> None:
-    """Calls `visit` on each index. Threads pay for large images and slow disks, but not for thumbnails."""
+    """Calls `visit` on each index, in threads if the first few calls of a block are slow.
+
+    Threads pay for large images, and for images of any size on a network drive or in a bucket. They only slow
+    down thumbnails on a local disk. An image's size cannot tell these cases apart, but the time does.
+    """
 
     def timed(index: int) -> float:
         start = time.perf_counter()

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fsljax.core.errors import UserError
+from fsljax.core.columns import plain_table
+from fsljax.core.errors import OutOfMemory, StorageError, UserError
 from fsljax.core.storage import exists, locate
 from fsljax.core.text import abbreviate
 from fsljax.data.boxes import BOXES_FILE, with_boxes
@@ -70,11 +71,14 @@ def check(data: str, layout: Layout | None = None) -> Report:
     with _collect_warnings() as warnings:
         try:
             dataset = open_dataset(data, layout)
+        except (StorageError, OutOfMemory):  # These are no findings about the data set.
+            raise
         except UserError as error:
             return Report(Dataset(data, "", {}), [str(error)], warnings)
         boxes = locate(dataset.path) / BOXES_FILE
         for split, listed in dataset.splits.items():
-            images, faults = read_all(listed, among=dataset.splits.values())
+            result = read_all(listed, among=dataset.splits.values())
+            images, faults = result.images, result.faults
             errors += faults
             if not len(images):
                 continue
@@ -100,13 +104,12 @@ def check(data: str, layout: Layout | None = None) -> Report:
 
 def describe(dataset: Dataset) -> str:
     """Formats a surveyed data set as text, with a table that has a row for each split."""
-    rows = [("split", "classes", "images", "a class", "short side, px", "boxes", "fingerprint")]
+    header = "split", "classes", "images", "a class", "short side, px", "boxes", "fingerprint"
+    rows = []
     for split, images in dataset.splits.items():
         boxes = 0 if images.boxes is None else int((~np.isnan(images.boxes[:, 0])).sum())
         counts = f"{len(images.classes):,}", f"{len(images):,}", _format_range(np.bincount(images.labels))
         rows.append((split, *counts, _format_range(_short_sides(images)), f"{boxes:,}", fingerprint(images)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     classes = [
         f"Classes of {split}: {abbreviate(images.classes)}" for split, images in dataset.splits.items()
     ]
@@ -117,7 +120,7 @@ def describe(dataset: Dataset) -> str:
     title = f"{dataset.path}: {dataset.layout}{' (synthetic)' if dataset.synthetic else ''}"
     if dataset.benchmark:
         title += f", with the classes of {dataset.benchmark}"
-    return _printable("\n".join([title, "", *table, "", *classes, *frames]))
+    return _printable("\n".join([title, "", plain_table(header, rows), "", *classes, *frames]))
 
 
 def _scale(dataset: Dataset) -> Scale:

@@ -14,9 +14,9 @@ import grain
 import jax
 import numpy as np
 
-from fsljax.core import resources, sharding
+from fsljax.core import resources, sharding, system
 from fsljax.data import survey
-from fsljax.data.dataset import ImageSet
+from fsljax.data.dataset import ImageSet, Records
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _WORKER_BYTES = 2**29  # The memory of an idle worker. It is this large because 
 _QUEUED = 2  # Each of a worker's two queues holds this many batches, and one more waits to enter it.
 # Workers block these signals. They reach every process of a job at once, but the training loop needs a few
 # more batches before it can save.
-_LEFT_TO_PARENT = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
+_LEFT_TO_PARENT = signal.SIGTERM, signal.SIGINT, *system.HANGUP_SIGNALS
 
 
 def affordable_workers(images: ImageSet, wanted: int = -1, batch_bytes: int = 0) -> int:
@@ -35,10 +35,15 @@ def affordable_workers(images: ImageSet, wanted: int = -1, batch_bytes: int = 0)
     """
     if wanted == 0 or (wanted < 0 and not sharding.on_accelerator()):
         return 0
+    if not hasattr(signal, "pthread_sigmask"):
+        if wanted > 0:
+            system.refuse_on_windows("Input workers", "--config.runtime.workers=0")
+        return 0
     decoded = 3 * int(np.asarray(images.sizes, np.int64).prod(1).sum())
     # The bytes that each worker needs: its imports, its queued batches, and its copy of images in memory.
     each = _WORKER_BYTES + 2 * (_QUEUED + 1) * batch_bytes
     each += decoded if isinstance(images.records[0], np.ndarray) else min(decoded, survey.MEMORY)
+    each += _loaded_bytes(images.records)
     cores, memory = resources.cores(), resources.memory()
     if wanted < 0:
         return max(min(cores - 2, 32, memory // 4 // each), 0)
@@ -53,6 +58,18 @@ def affordable_workers(images: ImageSet, wanted: int = -1, batch_bytes: int = 0)
             memory / 1e9,
         )
     return workers
+
+
+def _loaded_bytes(records: Records) -> int:
+    """Returns the memory that a reader which loads whole files, as Parquet's does, takes in each process.
+
+    Such a reader has the attribute `loaded_bytes`. It may lie inside a selection or a chain of readers.
+    """
+    if hasattr(records, "records"):
+        return _loaded_bytes(records.records)
+    if hasattr(records, "parts"):
+        return sum(map(_loaded_bytes, records.parts))
+    return getattr(records, "loaded_bytes", 0)
 
 
 @contextlib.contextmanager

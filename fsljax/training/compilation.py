@@ -10,6 +10,7 @@ from jaxtyping import Array, Int
 
 from fsljax.config import RuntimeConfig
 from fsljax.core import sharding
+from fsljax.core.errors import is_out_of_memory
 from fsljax.data.batches import Planner
 from fsljax.data.feed import Feed, Inputs, placements
 from fsljax.training import memory
@@ -56,7 +57,7 @@ def compile_to_fit(
         try:
             run = _compile(make_step(rematerialize), state, feed)
         except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what does not fit.
-            if rematerialize or not memory.is_exhausted(error):
+            if rematerialize or not is_out_of_memory(error):
                 raise
             continue
         needed = memory.needed_by(run)

@@ -8,7 +8,7 @@ import jax
 
 from fsljax.config import RuntimeConfig, TrainConfig
 from fsljax.core import sharding
-from fsljax.core.errors import UserError
+from fsljax.core.errors import UserError, is_out_of_memory
 
 
 @contextlib.contextmanager
@@ -17,16 +17,9 @@ def fitting(work: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
-        if isinstance(error, UserError) or not is_exhausted(error):
+        if isinstance(error, UserError) or not is_out_of_memory(error):
             raise
         raise UserError(f"{work} does not fit in the memory of {sharding.describe()}. {remedy}") from error
-
-
-def is_exhausted(error: Exception) -> bool:
-    """Returns whether `error` reports that the host or a device ran out of memory."""
-    return (
-        isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
-    )
 
 
 def needed_by(program: jax.stages.Compiled) -> int:

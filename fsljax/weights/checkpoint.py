@@ -6,6 +6,7 @@ A checkpoint has three items. `backbone` and `training` are flat dicts of arrays
 backbone can be restored without the objective that trained it. `progress` is JSON, and holds all checksums.
 """
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -221,11 +222,15 @@ class Checkpoints:
             try:
                 checkpoint_items.write(self._path(progress["step"]), arrays, with_checksum)
                 break
+            except MemoryError:
+                raise
             except Exception as error:  # TensorStore and Orbax report a full disk with many types.
                 if pause is None:
+                    with contextlib.suppress(StorageError):  # What was written would keep the disk full.
+                        self._prune(newest=0, spared=set())
                     raise StorageError(
                         f"Cannot write a checkpoint in {self.folder}: {checkpoint_items.brief(error)}. The "
-                        "earlier ones are intact. If the disk is full, make room and run the command again."
+                        "earlier ones are intact, and the same command resumes from them."
                     ) from error
                 time.sleep(pause)
         try:

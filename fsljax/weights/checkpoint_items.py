@@ -5,9 +5,12 @@ stores them. Orbax's own loader treats a failed look-up as a missing file, so a 
 like damage. That loader also prints a traceback for each array.
 """
 
+import functools
 import json
+import logging
+import os
 import re
-import tempfile
+import sys
 import urllib.parse
 from collections.abc import Collection
 from typing import Any
@@ -17,6 +20,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
+from orbax.checkpoint._src.path import gcs_utils
 
 from fsljax.core import storage
 from fsljax.core.errors import DamagedFile, StorageError
@@ -33,6 +37,7 @@ def write(folder: epath.Path, arrays: dict[str, dict[str, Any]], progress: dict[
 
     It uses Orbax's older interface, because the newer one needs every host and so cannot run in a thread.
     """
+    _hide_echoes_of_a_failed_write()
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
@@ -57,14 +62,15 @@ def read_arrays(item: epath.Path, names: Collection[str]) -> dict[str, np.ndarra
 
     Bad content raises `DamagedFile`, and a failure to reach the files raises `StorageError`.
     """
-    url = urllib.parse.quote(f"{item}/" if "://" in str(item) else f"file://{item}/", safe=":/")
     try:
-        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": url}).result()
+        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": _key_value_store(item)}).result()
         opening = [
             tensorstore.open({"driver": "zarr3"}, kvstore=store / f"{name}/", read=True) for name in names
         ]
         reading = [array.result().read() for array in opening]
         return {name: array.result() for name, array in zip(names, reading, strict=True)}
+    except MemoryError:
+        raise
     except Exception as error:
         if (status := _DAMAGE.match(str(error))) and not _TRANSPORT.search(str(error)):
             raise damaged(item.parent, f"its {item.name} arrays cannot be read ({status[0]})") from error
@@ -78,12 +84,15 @@ def read_progress(folder: epath.Path) -> dict[str, Any]:
         return storage.loads_with_checksum(storage.read_bytes(item / _JSON), item / _JSON)
     # Format 1 stores the progress as a PyTree. It is copied first, so that any failure to restore the local
     # copy means damage and not a lost connection.
-    with tempfile.TemporaryDirectory() as local:
-        _copy(item, epath.Path(local))
+    with storage.temporary_folder() as local:
+        with storage.filling_temporary_folder():
+            _copy(item, epath.Path(local))
         try:
             text = json.dumps(
                 ocp.PyTreeCheckpointHandler().restore(epath.Path(local)), default=np.ndarray.tolist
             )
+        except MemoryError:
+            raise
         except Exception as error:
             raise damaged(folder, "its progress cannot be read") from error
     return storage.loads_with_checksum(text, item)
@@ -97,7 +106,35 @@ def brief(error: BaseException) -> str:
     """Returns the first line of an error's root cause, shortened for use in a message."""
     while error.__cause__:
         error = error.__cause__
+    if number := re.search(r"os_error_code='(\d+)'", str(error)):  # TensorStore gives this after long paths.
+        return os.strerror(int(number[1]))
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+
+
+def _key_value_store(item: epath.Path) -> str | dict[str, Any]:
+    """Returns TensorStore's description of the place of an item, with the driver that Orbax wrote it with."""
+    if str(item).startswith("gs://"):  # A zonal bucket needs another driver than the others do.
+        store = gcs_utils.get_kvstore_for_gcs(str(item))
+        return store | {"path": store["path"].rstrip("/") + "/"}
+    url = f"{item}/" if "://" in str(item) else f"file:///{item.as_posix().lstrip('/')}/"
+    return urllib.parse.quote(url, safe=":/")
+
+
+@functools.cache
+def _hide_echoes_of_a_failed_write() -> None:
+    """Stops one failed write from printing a traceback for each array. `write` still raises the failure.
+
+    Each of Orbax's threads logs the error before passing it on. Orbax then closes its event loop, and
+    TensorStore prints an error for each write that was under way, even after `write` has returned.
+    """
+    logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run() raised" not in str(record.msg))
+    previous = sys.unraisablehook
+
+    def report(unraisable: "sys.UnraisableHookArgs") -> None:
+        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+            previous(unraisable)
+
+    sys.unraisablehook = report
 
 
 def _copy(folder: epath.Path, to: epath.Path) -> None:

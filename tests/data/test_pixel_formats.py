@@ -171,7 +171,7 @@ def test_an_unsupported_sample_type_is_named():
 
 @pytest.mark.parametrize("memory", [10**6, 2000, 0])
 def test_a_scale_holds_cached_or_not_and_in_a_worker(memory):
-    images, _ = read_all(set_of(saved(deep(GREY // 20)), saved(deep(GREY)), saved(COLOUR)), memory=memory)
+    images = read_all(set_of(saved(deep(GREY // 20)), saved(deep(GREY)), saved(COLOUR)), memory=memory).images
     assert json.loads(json.dumps(images.scale)) == {"unsigned grey": [0, 4095]}
     assert_shows(pickle.loads(pickle.dumps(images.take(np.array([0, 2])))), GREY // 20, COLOUR)
 
@@ -201,7 +201,7 @@ def test_frames_that_fill_their_range_keep_format_1s_pixels_and_fingerprint():
 
 def test_queries_keep_to_a_given_scale_and_have_no_bearing_on_each_other(caplog):
     queries = set_of(deep(GREY // 5), deep(GREY, 16), GREY * np.float32(2), GREY * np.float32(50))
-    images, _ = read_all(queries, scale={"unsigned grey": [0, 4095]}, apart=True)
+    images = read_all(queries, scale={"unsigned grey": [0, 4095]}, apart=True).images
     assert_shows(images, GREY // 5, (deep(GREY, 16) >> 4).clip(0, 255), GREY, GREY)
     assert caplog.messages[0].endswith("4095]}: frame1.") and "clipped" in caplog.text
 
@@ -258,7 +258,7 @@ def test_blank_images_are_named(memory, caplog):
     blank += [saved(GREY.astype(np.uint16)), tiff(np.full((9, 9), np.nan, np.float32))]
     fine = (np.indices((64, 64)).sum(0) % 2 * 255).astype(np.uint8)  # Even grey when decoded at an eighth.
     others = [saved(speck), saved(deep(speck, 16)), saved(fine, "JPEG"), saved(icon("white"))]
-    images, _ = read_all(set_of(*blank, *others), memory=memory)
+    images = read_all(set_of(*blank, *others), memory=memory).images
     assert images.blank.tolist() == [True] * 5 + [False] * 4
     assert caplog.messages == ["Blank, one colour all over: frame0, frame1, frame2, frame3, frame4."]
 

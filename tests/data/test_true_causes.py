@@ -1,5 +1,6 @@
 """A sound image is never called unreadable, and so never skipped, when something else has failed."""
 
+import dataclasses
 import errno
 import io
 import os
@@ -10,7 +11,9 @@ import pytest
 from gcsfs.retry import HttpError
 from PIL import Image
 
+from fsljax.core import resources, storage
 from fsljax.core.errors import OutOfMemory, StorageError
+from fsljax.data import workers
 from fsljax.data.pixels import failures, images
 from fsljax.data.sources import open_dataset
 from fsljax.data.survey import survey
@@ -87,3 +90,51 @@ def test_codecs_that_call_a_lack_of_memory_damage_are_not_believed():
 def test_the_size_of_each_kind_of_webp_is_read_from_its_header(options):
     Image.new("RGB", (301, 77)).save(file := io.BytesIO(), "WEBP", **options)
     assert failures.webp_pixel_count(file.getvalue()) == 301 * 77
+
+
+@pytest.fixture
+def parquet_bucket(tmp_path, monkeypatch):
+    """A bucket with a Parquet file of 80 records of 10 kB, in two row groups. Also returns the records."""
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    bucket = Bucket(tmp_path / "bucket", monkeypatch)
+    records = [bytes([n]) * 10_000 for n in range(80)]
+    columns = {
+        "image": [{"bytes": each, "path": ""} for each in records],
+        "label": ["cat"] * 40 + ["dog"] * 40,
+    }
+    parquet.write_table(pyarrow.table(columns), bucket.root / "data.parquet", row_group_size=50)
+    return bucket, records
+
+
+def test_a_lost_connection_is_not_a_broken_parquet_file(parquet_bucket):
+    bucket, records = parquet_bucket
+    bucket.fail = lambda method, path: OSError("Forbidden") if method == "get_file" else None
+    with pytest.raises(StorageError, match="Forbidden"):
+        open_dataset(str(bucket.root))
+    bucket.fail = lambda method, path: None
+    listed = open_dataset(str(bucket.root)).splits["all"]
+    assert [listed.records[index] for index in range(80)] == records
+
+
+def test_parquet_images_are_never_read_as_one_array(parquet_bucket, monkeypatch):
+    """Arrow cannot hold over 2 GB in one, which is too much for a test to write."""
+    listed = open_dataset(str(parquet_bucket[0].root)).splits["all"]
+    for method in "read", "read_row_group":
+        monkeypatch.delattr(f"pyarrow.parquet.ParquetFile.{method}")
+    assert listed.records[79] == parquet_bucket[1][79]
+
+
+def test_each_worker_is_budgeted_its_own_copy_of_a_parquet_file(parquet_bucket, monkeypatch):
+    listed = open_dataset(str(parquet_bucket[0].root)).splits["all"]
+    monkeypatch.setattr(workers, "_WORKER_BYTES", 1)
+    monkeypatch.setattr(resources, "cores", lambda: 64)
+    monkeypatch.setattr(resources, "memory", lambda: 4_000_000)
+    assert workers.affordable_workers(dataclasses.replace(listed, sizes=[(1, 1)]), wanted=32) == 3
+
+
+def test_tensorflows_errors_count_as_the_storages_when_epath_raises_them():
+    unavailable = type("UnavailableError", (Exception,), {"__module__": "tensorflow.python.framework.errors"})
+    for caller, expected in ("etils.epath.backend", True), ("a_plugin", False):
+        with pytest.raises(unavailable) as raised:
+            exec("raise error", {"__name__": caller, "error": unavailable()})
+        assert storage.is_storage_error(raised.value) == expected

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from unittest import mock
 
 import pytest
 
@@ -37,10 +38,11 @@ def start(tmp_path):
         ]
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams
         env = os.environ | {"HERE": str(tmp_path)} | dict(env)
-        # A test runner in the background would hand down an ignored SIGINT.
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        # A test runner in the background would hand down ignored signals.
+        handlers = {n: signal.signal(n, signal.default_int_handler) for n in (signal.SIGINT, signal.SIGHUP)}
         started.append(subprocess.Popen(command, env=env, **streams))
-        signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         return started[-1]
 
     yield start
@@ -65,18 +67,32 @@ def test_ctrl_c_ends_a_command_despite_its_threads_and_handlers(start, work):
     assert process.communicate(timeout=20) == (b"", b"") and process.returncode == 130
 
 
-def test_ctrl_c_ends_a_long_call_and_leaves_files_as_they_were(start, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_a_long_call_and_leaves_files_as_they_were(start, tmp_path, number):
     """Like a compilation, the hash does not return to Python on a signal."""
     (tmp_path / "out").write_text("old")
-    process = start("""
+    process = start(
+        """
         import hashlib
         from fsljax.core import storage
-        with storage.writing(os.environ["HERE"] + "/out") as file:
-            file.write(b"new"); print(flush=True); hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)""")
+        out = os.environ["HERE"] + "/out"
+        with storage.locked(out), storage.temporary_folder(), storage.writing(out) as file:
+            file.write(b"new"); print(flush=True); hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)""",
+        env={"TMPDIR": str(tmp_path)},
+    )
     process.stdout.readline()
     time.sleep(0.1)
-    process.send_signal(signal.SIGINT)
-    assert process.wait(20) == 130 and [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    process.send_signal(number)
+    assert process.wait(20) == 128 + number and [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_work_that_takes_sigterm_over_has_time_to_save(start):
+    process = start("""
+        import signal
+        cli.interrupt._GRACE_SECONDS = 0
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        signal.raise_signal(signal.SIGTERM); time.sleep(0.3); print("saved")""")
+    assert process.communicate(timeout=20) == (b"saved\n", b"") and process.returncode == 0
 
 
 def test_a_reader_that_leaves_costs_neither_a_message_nor_a_file(start, tmp_path):
@@ -172,6 +188,16 @@ def test_faults_of_storage_give_one_line(monkeypatch, capsys, error, full):
     assert cli.main(["report", "RUN"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert str(error).split()[-1] in line and ("disk is full" in line) == full
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), RuntimeError("RESOURCE_EXHAUSTED: 9 GB\nmore"), OSError(errno.ENOMEM, "No")]
+)
+def test_a_lack_of_memory_is_named_in_one_line(monkeypatch, capsys, error):
+    monkeypatch.setattr(cli.report, "_report", mock.Mock(side_effect=error))
+    assert cli.main(["report", "RUN"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("fsljax: Out of memory")
 
 
 def test_a_bug_keeps_its_traceback(monkeypatch):

@@ -17,7 +17,10 @@ import pytest
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the hosts' side needs Linux")
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "launch_pod.sh"
-TOOLS = "basename bash cat cksum cp cut date dirname flock ln mkdir mktemp rm sed setsid sleep tail tar true"
+TOOLS = (
+    "basename bash cat chmod cksum cp cut date dirname flock ln mkdir mktemp rm sed setsid sleep "
+    "tail tar true"
+)
 STUBS = {
     # Like the real one after a lost connection, it sends each command twice: first both at once, then again.
     "gcloud": """
@@ -25,7 +28,7 @@ STUBS = {
         status=0
         for home in "$HOSTS"/*; do
           if [[ $4 == scp ]]; then cp "${@:5:$#-7}" "$home"; continue; fi
-          remote() { (cd "$home"; HOME=$home bash -c "${1#--command=}"); }
+          remote() { (cd "$home"; unset HF_TOKEN; HOME=$home bash -c "${1#--command=}"); }
           remote "$6" &>/dev/null &
           remote "$6" || status=$?
           wait
@@ -40,6 +43,7 @@ STUBS = {
         if [[ $1 == pip ]]; then
           [[ -f source/pyproject.toml && -f source/configs/cosoc.py && -f source/fsljax/runs/__init__.py ]]
           [[ ! -e ~/offline ]]
+          echo "$*" >~/installed
           cp "$STUBS/fsljax" env/bin
         fi""",
     "fsljax": """
@@ -47,6 +51,7 @@ STUBS = {
         if [[ $2 == --print-config ]]; then exit; fi
         trap 'echo saved; exit 143' TERM
         printf '%s\\0' "$@" >~/arguments
+        printf %s "${HF_TOKEN-}" >~/token
         echo $$ >>~/starts
         echo training
         for _ in {1..600}; do sleep 0.1; done""",
@@ -154,3 +159,25 @@ def test_no_host_starts_if_one_cannot_install(pod):
     (pod.homes[1] / "offline").touch()
     assert pod("--config", "cosoc").returncode == 1
     assert not any((home / "fsljax-pod/run.log").exists() for home in pod.homes)
+
+
+def test_the_hosts_get_the_extras_labels_and_token_that_a_run_needs(pod):
+    files = ["a/train.csv", "b/my test.csv", "init/model.npz", "cos/model.npz"]
+    for name in *files, "needs.txt":
+        (pod.laptop / name).parent.mkdir(exist_ok=True)
+        (pod.laptop / name).write_text(name)
+    pod.env["HF_TOKEN"] = token = "made up; $(mkdir ~/ran)"
+    labels = f"--labels={files[0]},with-the-data.csv,{files[1]}"
+    weights = f"--config.init={files[2]}", f"--config.cos.backbone={files[3]}"
+    launched = pod("--requirements", "needs.txt", labels, *weights)
+    assert launched.returncode == 0 and token not in launched.stdout + launched.stderr, launched.stderr
+    pod.wait_until_training()
+    for home in pod.homes:
+        there, installed = home / "fsljax-pod", (home / "installed").read_text()
+        values = [word.partition("=")[2] for word in (home / "arguments").read_text().split("\0")[2:-1]]
+        train, left, test, init, cos = ",".join(values).split(",")
+        assert [(there / name).read_text() for name in (train, test, init, cos)] == files
+        assert left == "with-the-data.csv"
+        assert all(word in installed for word in ("tfds", "parquet", "heic", "requirements.txt"))
+        assert (there / "requirements.txt").read_text() == "needs.txt\n"
+        assert (home / "token").read_text() == token and not (there / "environment").stat().st_mode & 0o077

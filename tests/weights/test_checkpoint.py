@@ -1,7 +1,10 @@
 """Checkpoints of a made-up state, on storage that fails and in files that are damaged."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 import warnings
 
@@ -208,3 +211,25 @@ def test_an_array_that_orbax_reads_without_complaint_fails_its_checksum(stored):
     with pytest.raises(DamagedFile, match="checksum of kernel"):
         stored.restore(20, state(0))
     assert resume(stored) == 10
+
+
+ON_A_FULL_DISK = """
+import resource, sys, time
+import numpy as np
+from fsljax.core import storage
+from fsljax.core.errors import StorageError
+from fsljax.weights.checkpoint import Checkpoints, Progress
+
+arrays = {f"a{n}": np.random.default_rng(n).random(5000) for n in range(12)}
+resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+try:
+    Checkpoints(storage.locate(sys.argv[1])).save({"params": {"backbone": arrays}}, Progress({}, {}, 9, 1, 1))
+except StorageError as error:
+    print(error)
+time.sleep(0.2)
+"""
+
+
+def test_a_full_disk_gives_one_message_and_keeps_no_half_checkpoint(tmp_path):
+    ended = subprocess.run([sys.executable, "-c", ON_A_FULL_DISK, tmp_path], capture_output=True, text=True)
+    assert ended.stderr == "" and "File too large" in ended.stdout and not os.listdir(tmp_path)

@@ -11,6 +11,7 @@ import io
 import logging
 import os
 import pathlib
+import re
 import shutil
 import stat
 import traceback
@@ -230,6 +231,11 @@ def writing_by_name(path: epath.PathLike) -> Iterator[pathlib.Path]:
         else:
             local = stack.enter_context(_replacing(pathlib.Path(os.path.realpath(file))))
         yield local
+
+
+def is_partial(name: str) -> bool:
+    """Returns whether a file's name is that of an atomic write which has not finished."""
+    return re.fullmatch(r"\.[0-9a-f]{32}\.partial", name) is not None
 
 
 def check_names_a_file(path: epath.PathLike) -> None:

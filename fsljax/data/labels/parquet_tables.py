@@ -8,7 +8,8 @@ from typing import Any
 
 from etils import epath
 
-from fsljax.core.errors import UserError
+from fsljax.core import storage
+from fsljax.core.errors import DamagedFile, UserError, is_out_of_memory
 from fsljax.data.downloads import check_download
 from fsljax.data.labels.cell_table import CellTable
 from fsljax.data.naming import kept_apart
@@ -40,8 +41,13 @@ def opened(path: epath.Path) -> Iterator[Any]:
             f"Parquet files such as {path} need an extra: pip install 'fsljax[parquet]'."
         ) from error
     check_download(path)
-    try:
-        with path.open("rb") as stream:
+    # A file in a bucket is downloaded first, so that a lost connection cannot be mistaken for damage.
+    local = storage.local_copy(path)
+    with storage.translated("read", path), open(local, "rb") as stream:
+        try:
             yield pyarrow.parquet.ParquetFile(stream)
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
-        raise UserError(f"Cannot read {path} as Parquet. Is it whole? ({error})") from error
+        except (OSError, ValueError, pyarrow.ArrowException) as error:
+            # Arrow raises OSError for bad content too, but then without an error number.
+            if is_out_of_memory(error) or getattr(error, "errno", None):
+                raise
+            raise DamagedFile(f"Cannot read {path} as Parquet. Is it whole? ({error})") from error

@@ -23,9 +23,8 @@ def typical_frame(image: Image.Image) -> int:
 
     `image` is left at an arbitrary frame, or in a failed state if a later frame is damaged.
     """
-    first = int(
-        image.info.get("default_image", False)
-    )  # An APNG may begin with a still that is never played.
+    # An APNG may begin with a still that is never played.
+    first = int(image.info.get("default_image", False))
     indices, thumbnails, durations = [], [], []
     count = min(_MAX_FRAMES, max(_MAX_PIXELS // (image.width * image.height), 2))
     for index in range(first, first + count):

@@ -45,9 +45,8 @@ def read(record: Record, name: str) -> bytes | np.ndarray:
     try:
         if storage.in_bucket(record):
             return storage.read_bytes(record)
-        with open(
-            record, "rb"
-        ) as file:  # For a small local file, `read_bytes` would cost more than the read.
+        # For a small local file, `read_bytes` would cost more than the read.
+        with open(record, "rb") as file:
             return file.read()
     except StorageError as error:
         if isinstance(error.__cause__, FileNotFoundError):
@@ -87,7 +86,7 @@ def load(content: bytes | np.ndarray, name: str, reduce: int = 1) -> DecodedImag
 
 
 def from_pil(image: Image.Image, name: str) -> np.ndarray:
-    """Returns the upright pixels of a caller's PIL image as a `Record`. An animation gives its current frame."""
+    """Returns the upright pixels of a caller's PIL image. An animation gives its current frame."""
     if not image.width * image.height:
         raise failures.unreadable(name, "it has no pixels")
     try:

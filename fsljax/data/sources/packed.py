@@ -1,15 +1,12 @@
 """Reads and writes fsljax's packed format: a few large ArrayRecord shards of images, and one index."""
 
-import bisect
 import contextlib
 import dataclasses
 import io
-import itertools
 import json
 import logging
 import os
-import shutil
-import tempfile
+import re
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,13 +17,14 @@ from etils import epath
 from PIL import Image
 
 from fsljax.core import storage
-from fsljax.core.errors import DamagedFile, StorageError, UserError
+from fsljax.core.errors import StorageError, UserError
 from fsljax.core.threads import THREADS
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.pixels import images as codec
-from fsljax.data.sources.folders import entries
+from fsljax.data.sources.shards import Shards, array_record
 from fsljax.data.survey import digest, survey
+from fsljax.data.tree import entries
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +32,9 @@ INDEX = "fsljax-index.npz"
 SHARD_BYTES = 256 * 2**20
 _KIND = "packed data"
 _SUFFIX = ".array_record"
+_SHARD_NAME = re.compile(rf"\w+-\d{{5,}}\{_SUFFIX}")
+_REMEDY = "Remove the folder, and copy or pack the data set again."
+_UNFINISHED = "fsljax-unfinished.txt"
 _COLUMNS = ("labels", "sizes", "digests", "boxes")
 
 
@@ -41,20 +42,23 @@ def read(root: epath.Path) -> Dataset | None:
     """Opens a pack from its index, without reading any image. Returns None if `root` is not a pack."""
     files = storage.entries(root)[1]
     if INDEX not in files:
+        if _UNFINISHED in files:
+            raise UserError(f"In {root}, packing did not finish. Unless it is still going on, pack it again.")
         if any(file.endswith(f"-00000{_SUFFIX}") for file in files):
-            raise UserError(f"{root} has shards but no {INDEX}: packing did not finish. Pack it again.")
+            raise UserError(f"{root} has shards but no {INDEX}: copying or packing did not finish. {_REMEDY}")
         return None
     header, arrays = storage.read_arrays(root / INDEX, _KIND)
     splits = {}
     for split, about in header["splits"].items():
         if missing := [shard for shard in about["shards"] if shard not in files]:
-            raise UserError(f"{root} lacks the shard {missing[0]}. Copy or pack the data set again.")
+            raise UserError(f"{root} lacks the shard {missing[0]}. {_REMEDY}")
         checksums = arrays[f"{split}/checksums"] if header["format"] > 1 else None
         version = storage.checksum(arrays[f"{split}/digests"] if checksums is None else checksums)
+        counts = {root / shard: count for shard, count in about["shards"].items()}
         splits[split] = ImageSet(
             names=json.loads(arrays[f"{split}/names"].tobytes()),
             classes=about["classes"],
-            records=_Shards(root, dict(about["shards"]), checksums, version),
+            records=Shards(counts, remedy=_REMEDY, checksums=checksums, version=version),
             scale=about.get("scale"),
             **{column: arrays[f"{split}/{column}"] for column in _COLUMNS if f"{split}/{column}" in arrays},
         )
@@ -64,7 +68,7 @@ def read(root: epath.Path) -> Dataset | None:
 def pack(
     dataset: Dataset, out: epath.PathLike, *, max_side: int | None = None, skip_unreadable: bool = False
 ) -> None:
-    """Writes a data set as a pack in the new or empty folder `out`.
+    """Writes a data set as a pack in `out`, which must be new, empty, or left by an unfinished pack.
 
     Image files are copied byte for byte, and arrays become PNGs. An image with a side longer than `max_side`
     is shrunk and stored as JPEG.
@@ -72,8 +76,12 @@ def pack(
     out = storage.locate(out)
     if max_side is not None and max_side < 1:
         raise UserError(f"--max-side must be at least 1 pixel, not {max_side}.")
-    if storage.exists(out) and not (storage.is_dir(out) and entries(out) == ([], [])):
-        raise UserError(f"{out} already exists. Pack into a new or empty folder.")
+    array_record()  # On Windows, this refuses before any image is read.
+    with _claimed(out):
+        _write_pack(dataset, out, max_side, skip_unreadable)
+
+
+def _write_pack(dataset: Dataset, out: epath.Path, max_side: int | None, skip_unreadable: bool) -> None:
     splits = {}
     for split, images in dataset.splits.items():
         images = survey(images, skip_unreadable=skip_unreadable, keep=False, among=dataset.splits.values())
@@ -81,10 +89,7 @@ def pack(
     about, arrays = {}, {}
     for split, images in splits.items():
         logger.info("Packing %d images of the %s split.", len(images), split)
-        try:
-            images, shards, checksums = _write_split(images, out, split, max_side)
-        except (OSError, RuntimeError) as error:  # ArrayRecord raises the latter.
-            raise StorageError(f"Cannot write {out}: {error}. Remove it before packing again.") from error
+        images, shards, checksums = _write_split(images, out, split, max_side)
         about[split] = {"classes": list(images.classes), "shards": shards, "scale": images.scale}
         arrays[f"{split}/names"] = np.frombuffer(json.dumps(list(images.names)).encode(), np.uint8)
         arrays[f"{split}/checksums"] = checksums
@@ -94,57 +99,53 @@ def pack(
     storage.write_arrays(out / INDEX, _KIND, header, **arrays)
 
 
-class _Shards:
-    """The records of one packed split.
+@contextlib.contextmanager
+def _claimed(out: epath.Path) -> Iterator[None]:
+    """Keeps other commands out of the folder, and marks it as unfinished until the block succeeds.
 
-    Each shard is opened on first use, and again after unpickling. A shard in a bucket is downloaded first.
+    If the block fails, a local folder is left as it was found. After a kill, the mark shows that the shards
+    are a pack's own, and the next command replaces them.
     """
+    _check_free(out)
+    local = not storage.in_bucket(out)
+    is_new = not storage.exists(out)
+    try:
+        with storage.locked(out / INDEX, wait=False):
+            _check_free(out)  # Another command may have finished in the meantime.
+            try:
+                storage.write_bytes(out / _UNFINISHED, b"`fsljax data pack` has not finished this folder.\n")
+                _remove_shards(out)
+                yield
+            except BaseException:
+                # In a bucket, the shards may by now be those of a command that took over the lease.
+                if local and not storage.exists(out / INDEX):
+                    _remove_shards(out)
+                    storage.remove(out / _UNFINISHED)
+                raise
+            storage.remove(out / _UNFINISHED)
+    finally:
+        if local and is_new:
+            with contextlib.suppress(OSError):  # It is removed only if it is empty.
+                os.rmdir(out)
 
-    def __init__(self, root: epath.Path, counts: dict[str, int], checksums: np.ndarray | None, version: str):
-        self._paths = [root / name for name in counts]
-        self._checksums = checksums
-        self._version = version
-        self._starts = [0, *itertools.accumulate(counts.values())]
-        self._open: dict[int, tuple[os.PathLike, Any]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_open": {}}
+def _check_free(out: epath.Path) -> None:
+    """Raises UserError unless `out` is new, empty, or holds nothing but an unfinished pack."""
+    if not storage.exists(out):
+        return
+    if storage.is_dir(out):
+        folders, files = entries(out)
+        if _UNFINISHED in files:
+            files = [file for file in files if file != _UNFINISHED and not _SHARD_NAME.fullmatch(file)]
+        if not folders and not files:
+            return
+    raise UserError(f"{out} already exists. Remove it, or pack into a new or empty folder.")
 
-    def __len__(self) -> int:
-        return self._starts[-1]
 
-    def __getitem__(self, index: int) -> bytes:
-        index = range(len(self))[index]  # Checks the bounds and resolves a negative index.
-        shard = bisect.bisect_right(self._starts, index) - 1
-        file, reader = self._open.get(shard) or self._open.setdefault(shard, self._opened(shard))
-        try:
-            (content,) = reader.read([index - self._starts[shard]])
-        except (RuntimeError, IndexError) as error:
-            raise self._fault(shard, file) from error
-        if self._checksums is not None and zlib.crc32(content) != self._checksums[index]:
-            raise self._fault(shard, file)  # ArrayRecord's own hashes accept an intact shard of another pack.
-        return content
-
-    def _opened(self, shard: int) -> tuple[os.PathLike, Any]:
-        from array_record.python.array_record_module import ArrayRecordReader
-
-        file = storage.local_copy(self._paths[shard], self._version)
-        storage.read_bytes(file, 1)  # Reports a permission error as such, and not as a damaged shard.
-        reader = ArrayRecordReader(str(file), "readahead_buffer_size:0", file_reader_buffer_size=2**15)
-        if not reader.ok() or reader.num_records() != self._starts[shard + 1] - self._starts[shard]:
-            raise self._fault(shard, file)
-        return file, reader
-
-    def _fault(self, shard: int, file: os.PathLike) -> DamagedFile:
-        """Returns the error for a damaged shard. A downloaded copy is removed, so that a retry fetches it."""
-        path = self._paths[shard]
-        self._open.pop(shard, None)
-        if not storage.in_bucket(path):
-            return DamagedFile(f"The shard {path} is damaged. Copy or pack the data set again.")
-        storage.remove(file)
-        return DamagedFile(
-            f"The shard {path} is damaged, or this host's copy was. Try again; if that fails, pack again."
-        )
+def _remove_shards(out: epath.Path) -> None:
+    for file in storage.entries(out)[1]:
+        if _SHARD_NAME.fullmatch(file) or storage.is_partial(file):
+            storage.remove(out / file)
 
 
 def _with_any_boxes(images: ImageSet, dataset: Dataset) -> ImageSet:
@@ -197,26 +198,29 @@ def _write_split(
 
 
 def _write_shard(contents: Iterator[bytes], path: epath.Path) -> int:
-    """Writes images from `contents` until the shard is full, and returns how many it wrote.
-
-    The shard goes through a temporary file, because the writer needs a local one and `path` may be in a
-    bucket.
-    """
-    from array_record.python.array_record_module import ArrayRecordWriter
-
+    """Writes images from `contents` until the shard is full, and returns how many it wrote."""
     count = size = 0
-    with tempfile.TemporaryDirectory() as scratch:
-        local = os.path.join(scratch, path.name)
-        with contextlib.closing(ArrayRecordWriter(local, "group_size:1,uncompressed")) as writer:
+    with storage.writing_by_name(path) as local, _as_os_error():
+        writer = array_record().ArrayRecordWriter(str(local), "group_size:1,uncompressed")
+        with contextlib.closing(writer):
             for content in contents:
                 writer.write(content)
                 count += 1
                 size += len(content)
                 if size >= SHARD_BYTES:
                     break
-        with open(local, "rb") as source, storage.writing(path) as target:
-            shutil.copyfileobj(source, target)
     return count
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    """Raises ArrayRecord's report of a failed write as OSError, with just the system's own reason."""
+    try:
+        yield
+    except RuntimeError as error:
+        if failed := re.search(r"\w+\(\) failed: ([^;\[]+)", str(error)):
+            raise OSError(failed[1]) from error
+        raise
 
 
 def _save(image: Image.Image, format: str, **options: Any) -> bytes:

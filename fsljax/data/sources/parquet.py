@@ -6,8 +6,7 @@ import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from etils import epath
@@ -23,6 +22,7 @@ from fsljax.data.tree import Tree
 logger = logging.getLogger(__name__)
 
 _LOADING = threading.Lock()
+_ROWS_AT_ONCE = 32  # One Arrow array holds at most 2 GB of bytes, which a file or a row group may exceed.
 
 
 def read_among(tree: Tree, layout: Layout) -> Dataset | None:
@@ -125,18 +125,31 @@ class _ParquetImages:
     path: epath.Path
     key: str
     count: int
-    _column: Any = None
+    _images: list[bytes] | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def loaded_bytes(self) -> int:
+        """The memory that the images take up once they are loaded, according to the file's metadata."""
+        with parquet_tables.opened(self.path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+        paths = self.key, f"{self.key}.bytes"
+        return sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in paths)
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, index: int) -> bytes:
         with _LOADING:
-            if self._column is None:
-                with parquet_tables.opened(self.path) as file:
-                    self._column = file.read([self.key]).column(0)
-        cell = self._column[index].as_py()
-        return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+            if self._images is None:
+                self._images = list(self._read())
+        return self._images[index]
+
+    def _read(self) -> Iterator[bytes]:
+        with parquet_tables.opened(self.path) as file:
+            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=[self.key]):
+                for cell in batch.column(0).to_pylist():
+                    yield (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
     def __reduce__(self) -> tuple[type, tuple[epath.Path, str, int]]:
         return _ParquetImages, (self.path, self.key, self.count)

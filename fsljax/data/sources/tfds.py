@@ -1,9 +1,9 @@
 """Reads TensorFlow Datasets that are prepared as ArrayRecord, without TensorFlow and without downloads."""
 
 import dataclasses
-import functools
 import itertools
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from fsljax.core.errors import UserError
 from fsljax.core.storage import exists, locate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.naming import by_split, kept_apart
+from fsljax.data.sources.shards import Shards
 
 
 def read_named(name: str) -> Dataset:
@@ -48,7 +49,7 @@ def _read_builder(builder: Any, path: str) -> Dataset:
     label = _feature(info, "label", kinds.ClassLabel)
     # Splits with the usual names are preferred, because Omniglot's other splits only repeat their images.
     stored = by_split({name: name for name in info.splits}, builder.data_path) or {n: n for n in info.splits}
-    records = _TfdsImages(str(builder.data_path), "+".join(stored.values()), image)
+    records = _TfdsImages(_shards(builder, stored.values()), image)
 
     counts = [info.splits[name].num_examples for name in stored.values()]
     names = [f"{name}/{i:08d}" for name, n in zip(stored.values(), counts, strict=True) for i in range(n)]
@@ -74,35 +75,33 @@ def _read_builder(builder: Any, path: str) -> Dataset:
 
 @dataclasses.dataclass
 class _TfdsImages:
-    """The encoded images of a prepared data set, which is opened on first use."""
+    """The encoded images of a prepared data set."""
 
-    folder: str
-    split: str
+    examples: Shards
     key: str
 
-    @functools.cached_property
-    def _examples(self) -> Any:
-        tfds = _import_tfds()
-        return tfds.builder_from_directory(self.folder, file_format="array_record").as_data_source(
-            self.split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
-        )
-
     def features(self, index: int) -> Any:
+        # TFDS's own way to parse without decoding imports TensorFlow.
         from tensorflow_datasets.proto import tf_example_pb2
 
-        try:  # TFDS's own way to parse without decoding imports TensorFlow.
-            return tf_example_pb2.Example.FromString(self._examples[index]).features.feature
-        except RuntimeError as error:
-            raise UserError(f"The data set in {self.folder} is damaged or incomplete: {error}") from error
+        return tf_example_pb2.Example.FromString(self.examples[index]).features.feature
 
     def __len__(self) -> int:
-        return len(self._examples)
+        return len(self.examples)
 
     def __getitem__(self, index: int) -> bytes:
         return self.features(index)[self.key].bytes_list.value[0]
 
-    def __reduce__(self) -> tuple[type, tuple[str, str, str]]:
-        return _TfdsImages, (self.folder, self.split, self.key)
+
+def _shards(builder: Any, splits: Iterable[str]) -> Shards:
+    """Returns the records of these splits in order. TFDS's own reader would make a request for each."""
+    # A data set may be prepared in several formats, so the builder is opened again for this one's file names.
+    info = _import_tfds().builder_from_directory(builder.data_path, file_format="array_record").info
+    counts: dict[epath.Path, int] = {}
+    for name in splits:
+        split = info.splits[name]
+        counts.update(zip(map(locate, split.filepaths), split.shard_lengths, strict=True))
+    return Shards(counts, remedy="Copy or prepare the data set again.")
 
 
 def _feature(info: Any, usual: str, kind: type) -> str:

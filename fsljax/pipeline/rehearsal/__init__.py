@@ -10,9 +10,7 @@ import dataclasses
 import datetime
 import logging
 import math
-import resource
 import shutil
-import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -22,7 +20,8 @@ import numpy as np
 from etils import epath
 
 from fsljax.config import Config, TrainConfig
-from fsljax.core import preemption, sharding, storage
+from fsljax.core import preemption, resources, sharding, storage
+from fsljax.core.columns import markdown_table
 from fsljax.data.batches import Fusion
 from fsljax.data.benchmark import Benchmark
 from fsljax.models import Backbone
@@ -50,7 +49,7 @@ def _peak_memory() -> int:
         return max(
             (device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()
         )
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resources.peak_memory()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,15 +95,14 @@ def table(rows: list[Projection]) -> str:
         disk=sum(r.disk for r in rows),
         memory=max(r.memory for r in rows),
     )
-    cells = [["stage", "projected time", "peak memory", "input wait", "disk", "work"]]
+    header = "stage", "projected time", "peak memory", "input wait", "disk", "work"
+    cells = []
     for row in (*rows, total):
         wait = "" if row.input_wait is None else f"{row.input_wait:.0%}"
         cells.append(
             [row.stage, _duration(row.seconds), _bytes(row.memory), wait, _bytes(row.disk), row.work]
         )
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+    return markdown_table(header, cells)
 
 
 def _duration(seconds: float) -> str:

@@ -83,6 +83,5 @@ def project_evaluation(
 def size_on_disk(folder: epath.Path) -> int:
     """Returns the bytes of all files in `folder` and its subfolders."""
     folders, files = storage.entries(folder)
-    with storage.translated("measure", folder):
-        own = sum((folder / name).stat().length for name in files)
+    own = sum(found[1] for name in files if (found := storage.look_up(folder / name)))
     return own + sum(size_on_disk(folder / name) for name in folders)

@@ -3,7 +3,7 @@ on: [push, pull_request]
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45 # Without a pip.conf that names a CPU build, PyTorch brings several GB of CUDA.
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -8,9 +8,10 @@ Each RUN=METHOD after the first is compared with the first. `fsljax table` pools
 import argparse
 from collections.abc import Sequence
 
+from fsljax.core.columns import markdown_table
 from fsljax.core.errors import UserError
-from fsljax.evaluation import mean_and_interval
-from fsljax.evaluation.results import markdown, shot_name
+from fsljax.core.statistics import mean_and_interval
+from fsljax.core.text import shot_name
 from fsljax.report.table.entries import Scored, read_entries
 
 
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 )
             lines[-1].append("{:.2f} ± {:.2f}".format(*mean_and_interval(own[shot].accuracies)))
             lines[-1].append("{:+z.2f} ± {:.2f}".format(*mean_and_interval(own[shot].accuracies - baseline)))
-    print(markdown(["run", *(name for shot in first for name in (shot_name(shot), "vs first"))], lines))
+    print(markdown_table(["run", *(name for shot in first for name in (shot_name(shot), "vs first"))], lines))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from fsljax.config import Config
 from fsljax.config_files import load_config
 from fsljax.core import settings
 from fsljax.data.dataset import ImageSet
-from fsljax.evaluation.results import table
 from fsljax.pipeline import checks, published
+from fsljax.report.table import evaluation_text
 
 
 class Data(dict):
@@ -63,7 +63,7 @@ def test_a_published_figure_is_marked_and_shown_on_its_own_benchmark_alone(spec,
     row = {"method": "tcpr@reference", "shot": 1, "accuracy": 1.0, "ci95": 0.1, "transductive": False}
     row |= {"split": "test", "episodes": 2, "way": 5, "queries": 15, "disjoint": False}
     published.add_published([row], load_config(spec, changes), benchmark)
-    lines = [line for line in table([row]).splitlines() if "68.05" in line]
+    lines = [line for line in evaluation_text([row]).splitlines() if "68.05" in line]
     assert [line.startswith("Published") for line in lines] == [True] * shown
 
 

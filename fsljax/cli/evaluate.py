@@ -204,6 +204,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     from fsljax.evaluation import results
     from fsljax.evaluation.compare import Comparison
     from fsljax.evaluation.tabulate import evaluate_sets
+    from fsljax.report.table import evaluation_text
 
     names = "way", "queries", "episodes", "repeats", "seed", "disjoint", "imbalance", "variable", "split"
     flags = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
@@ -230,7 +231,7 @@ def _evaluate(args: argparse.Namespace) -> None:
             storage.write_json(args.json, content)
         if args.save_episodes:
             results.save_episodes(args.save_episodes, outcomes[0], sets[0].source)
-        print(results.table(content["results"]))
+        print(evaluation_text(content["results"]))
 
 
 def _features(args: argparse.Namespace) -> None:

@@ -1,18 +1,8 @@
-"""Prepares users' text, such as class names, for messages and as plain text in CSV, Markdown and LaTeX."""
+"""Prepares users' text, such as class names, for messages and as plain text in CSV and Markdown."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
-
-_LATEX = {c: "\\" + c for c in "#$%&_{}"} | {c: "{" + c + "}" for c in "[]*`'"}
-_LATEX |= {
-    character: f"\\text{name}{{}}"
-    for character, name in zip(
-        '\\^~<>|"',
-        ["backslash", "asciicircum", "asciitilde", "less", "greater", "bar", "quotedbl"],
-        strict=True,
-    )
-}
 
 
 def csv_text(cell: str) -> str:
@@ -25,14 +15,8 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
-def latex_text(text: str) -> str:
-    """Escapes LaTeX and joins lines.
-
-    The added braces prevent ligatures, and stop the line break that ends a table row from taking the next
-    row's first character as an argument.
-    """
-    escaped = "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
-    return re.sub(r"-(?=-)", "-{}", escaped).replace("±", r"$\pm$")
+def shot_name(shot: int | None) -> str:
+    return f"{shot or 'variable'}-shot"
 
 
 def abbreviate(names: Sequence[str], shown: int = 5) -> str:

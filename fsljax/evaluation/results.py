@@ -1,7 +1,7 @@
-"""Turns outcomes into the rows of `results.json`, a table, and files for comparison with other code."""
+"""Turns outcomes into the rows of `results.json`, and saves their episodes for later comparisons."""
 
 import importlib.metadata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ from etils import epath
 import fsljax
 from fsljax.config import EvalConfig
 from fsljax.core import sharding, storage
+from fsljax.core.statistics import mean_and_interval
+from fsljax.core.text import shot_name
+from fsljax.data.episode_files import episode_arrays
 from fsljax.data.episodes import Episodes
 from fsljax.evaluation.compare import Outcome
-from fsljax.evaluation.statistics import mean_and_interval
 from fsljax.features.source import FeatureSource
 
 ResultRow = dict[str, Any]
-_FLAT = "support", "support_labels", "query", "query_labels"
 
 
 def rows(outcomes: Sequence[Outcome], protocol: EvalConfig, **columns: Any) -> list[ResultRow]:
@@ -72,21 +73,6 @@ def _shape(episodes: Episodes, protocol: EvalConfig) -> ResultRow:
     return asked | {"imbalance": protocol.imbalance, "means": means}
 
 
-def shot_name(shot: int | None) -> str:
-    return f"{shot or 'variable'}-shot"
-
-
-def describe_episodes(row: ResultRow) -> str:
-    """Describes a row's episodes in words, apart from their shot and their number."""
-    if row.get("variable"):
-        return "Meta-Dataset's ways, shots and queries"
-    if concentration := row.get("imbalance"):
-        return (
-            f"{row['way']}-way, {row['way'] * row['queries']} queries in Dirichlet({concentration:g}) shares"
-        )
-    return f"{row['way']}-way, {row['queries']} queries a class"
-
-
 def data_fingerprint(source: FeatureSource) -> str:
     return source.origin.get("data_fingerprint") or source.fingerprint
 
@@ -111,17 +97,16 @@ def describe_protocol(
 def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: FeatureSource) -> None:
     """Writes the episodes and each outcome's results to a file.
 
-    The arrays `accuracies_r` and `predictions_r` belong to row r of the results. `stored_episodes` reads the
-    episodes back.
+    The arrays `accuracies_r` and `predictions_r` belong to row r of the results.
+    `fsljax.data.episode_files` reads the episodes back.
     """
     arrays = {"labels": source.labels}
     for row, outcome in enumerate(outcomes):
         episodes, predictions = outcome.episodes, outcome.predictions.astype(np.int16)
+        arrays |= episode_arrays(episodes)
         if episodes.balanced:
-            arrays[f"episodes_{episodes.shot}"] = episodes.indices
             predictions = predictions.reshape(len(episodes), episodes.way, -1)
         else:
-            arrays |= {f"{name}_{episodes.shot or 'variable'}": getattr(episodes, name) for name in _FLAT}
             predictions[episodes.query_labels < 0] = -1
         arrays[f"accuracies_{row}"], arrays[f"predictions_{row}"] = outcome.accuracies, predictions
     header = {
@@ -132,13 +117,15 @@ def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Fea
     storage.write_arrays(path, "episodes", header, **arrays)
 
 
-def stored_episodes(arrays: Mapping[str, np.ndarray], shot: int | None) -> Episodes:
-    """Returns the episodes of one shot, from the arrays of a file that `save_episodes` wrote."""
-    if shot and f"episodes_{shot}" in arrays:
-        return Episodes.of(arrays[f"episodes_{shot}"], shot)
-    return Episodes(
-        **{name: arrays[f"{name}_{shot or 'variable'}"] for name in _FLAT}, shot=shot, balanced=False
-    )
+def describe_episodes(row: ResultRow) -> str:
+    """Describes a row's episodes in words, apart from their shot and their number."""
+    if row.get("variable"):
+        return "Meta-Dataset's ways, shots and queries"
+    if concentration := row.get("imbalance"):
+        return (
+            f"{row['way']}-way, {row['way'] * row['queries']} queries in Dirichlet({concentration:g}) shares"
+        )
+    return f"{row['way']}-way, {row['queries']} queries a class"
 
 
 def table(results: Sequence[ResultRow]) -> str:

@@ -8,7 +8,8 @@ from etils import epath
 from jaxtyping import Float, Int
 
 from fsljax.core import storage
-from fsljax.evaluation import results
+from fsljax.core.text import shot_name
+from fsljax.data.episode_files import stored_episodes
 from fsljax.report import page
 from fsljax.report.page import Html, tag
 
@@ -67,7 +68,7 @@ def by_class(file: epath.Path) -> Iterator[Html]:
     header, arrays = storage.read_arrays(file, "episodes")
     names = header["classes"]
     for shot in dict.fromkeys(row["shot"] for row in header["rows"]):
-        episodes = results.stored_episodes(arrays, shot)
+        episodes = stored_episodes(arrays, shot)
         classes = np.full((len(episodes), episodes.way), -1)
         real = episodes.support_labels >= 0
         classes[np.nonzero(real)[0], episodes.support_labels[real]] = arrays["labels"][episodes.support[real]]
@@ -78,7 +79,7 @@ def by_class(file: epath.Path) -> Iterator[Html]:
             for index, row in enumerate(header["rows"])
             if row["shot"] == shot
         }
-        yield tag("h3", f"By class, {results.shot_name(shot)}")
+        yield tag("h3", f"By class, {shot_name(shot)}")
         summary = tag("summary", "Accuracy of each class in %, hardest first")
         opened = {"open": ""} if len(names) <= _LARGEST_MATRIX else {}
         yield tag(

@@ -9,6 +9,7 @@ from etils import epath
 from PIL import Image
 
 from fsljax.core import storage
+from fsljax.core.errors import UserError
 
 _START = '<!DOCTYPE html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="fsljax">'
 _STYLE = """
@@ -71,6 +72,15 @@ def write_page(path: epath.PathLike, title: str, *body: object) -> None:
 def check_replaceable(path: epath.PathLike) -> None:
     """Raises UserError if writing a page to `path` would replace anything but an earlier report."""
     storage.check_replaceable(path, "report", _START)
+
+
+def checked_path(output: epath.PathLike) -> epath.Path:
+    """Returns the path of a run's report, after checking its ending and that it may be written."""
+    file = storage.locate(output)
+    if file.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"A report's name must end in .html, unlike {output}.")
+    check_replaceable(file)
+    return file
 
 
 def _attributes(attributes: dict[str, object]) -> str:

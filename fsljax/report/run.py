@@ -1,9 +1,8 @@
 """Writes a run's report as one HTML page, from the run's folder but without its images or checkpoints."""
 
 import fnmatch
-import io
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
@@ -11,31 +10,23 @@ from etils import epath
 from fsljax.config import Config
 from fsljax.core import settings, storage
 from fsljax.core.errors import UserError
-from fsljax.evaluation import results
-from fsljax.report import page
+from fsljax.core.run_files import RunFiles
+from fsljax.core.text import shot_name
+from fsljax.report import curves, page
 from fsljax.report.confusions import by_class
 from fsljax.report.page import Html, tag
+from fsljax.report.table.html import as_html
+from fsljax.report.table.layout import evaluation_table
 from fsljax.runs import Run
 from fsljax.training.logs import read_metrics
 
 logger = logging.getLogger(__name__)
 
-_CURVES = {
-    "loss": "Training loss",
-    "accuracy": "Training accuracy (%)",
-    "validation_accuracy": "Validation accuracy (%)",
-}
-
 
 def write_report(workdir: epath.PathLike, output: epath.PathLike | None = None) -> epath.Path:
     """Writes the page, by default as `report.html` in the run, and returns its path."""
-    run = Run(workdir)
-    if not run.exists():
-        raise UserError(f"There is no run in {run.folder}. Give the --workdir of `fsljax run`.")
-    file = storage.locate(output or run.folder / "report.html")
-    if file.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"A report's name must end in .html, unlike {output}.")
-    page.check_replaceable(file)
+    run = Run(existing_run(workdir).folder)
+    file = page.checked_path(output or run.folder / "report.html")
     config = run.config()
     sections = [_summary(run, config), _training(run, config)]
     # epath's glob would take brackets in the folder's own name for a pattern.
@@ -45,6 +36,13 @@ def write_report(workdir: epath.PathLike, output: epath.PathLike | None = None) 
     sections += [*map(_results, stored), _cos(run.folder / "cos")]
     page.write_page(file, f"Run {run.folder.name}", *map(_readable_part, sections))
     return file
+
+
+def existing_run(workdir: epath.PathLike) -> RunFiles:
+    run = RunFiles(workdir)
+    if not run.exists():
+        raise UserError(f"There is no run in {run.folder}. Give the --workdir of `fsljax run`.")
+    return run
 
 
 def _readable_part(section: Iterator[Html]) -> Html:
@@ -84,10 +82,7 @@ def _summary(run: Run, config: Config) -> Iterator[Html]:
 
 
 def _training(run: Run, config: Config) -> Iterator[Html]:
-    try:
-        metrics = read_metrics(run.folder)
-    except ValueError as error:
-        raise UserError(f"{run.folder / 'metrics.jsonl'} is damaged: {error}.") from error
+    metrics = read_metrics(run.folder)
     for name, stage in config.stages().items():
         yield tag("h2", f"Stage {name}: {stage.objective.name}")
         lines = [line for line in metrics if line["stage"] == name]
@@ -103,27 +98,7 @@ def _training(run: Run, config: Config) -> Iterator[Html]:
                 f"{best['step']:,}, with {best['validation_accuracy']:.2f}%."
             )
         yield tag("p", text)
-        for metric, title in _CURVES.items():  # One image each, so that they stack on a narrow screen.
-            if any(metric in line for line in lines):
-                yield page.image(_curve(lines, metric), f"{title} of the {name} stage", "image/svg+xml")
-
-
-def _curve(lines: Sequence[dict[str, Any]], name: str) -> bytes:
-    """Plots the metric `name` against the step, and returns the plot as SVG."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    figure = Figure(figsize=(3.7, 2.6), layout="constrained")
-    axes = figure.subplots()
-    steps, values = zip(*((line["step"], line[name]) for line in lines if name in line), strict=True)
-    axes.plot(steps, values, marker="o" if len(steps) < 40 else "", markersize=4, linewidth=1.2)
-    axes.set(title=_CURVES[name], xlabel="step", xlim=(0, 1.03 * lines[-1]["step"]))
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return buffer.getvalue()
+        yield from curves.as_images({"": [lines]}, name)
 
 
 def _results(file: epath.Path) -> Iterator[Html]:
@@ -132,20 +107,11 @@ def _results(file: epath.Path) -> Iterator[Html]:
     rows = content.get("results")
     if not rows:
         raise UserError(f"{file} holds no results.")
-    yield tag("p", results.table(rows).partition("\n\n")[0])  # The caption that the terminal shows.
-    several = len({row.get("data") for row in rows}) > 1
-    paired = any("paired" in row for row in rows)
-    header = ["method", "shot", "accuracy"]
-    if several:
-        header.insert(0, "data")
-    if paired:
-        header.append("paired difference")
-    cells = ([row.get("data"), *_cells(row)] if several else _cells(row) for row in _by_shot(rows))
-    yield page.table(header, (line[: len(header)] for line in cells))
-    if paired:
-        note = "Differences are over the same episodes, and bold where their interval leaves out zero."
+    yield as_html(evaluation_table(rows))
+    if any("paired" in row for row in rows):
+        note = "Differences are over the same episodes, and the best accuracy is bold."
         yield tag("p", note, " The intervals cover the draw of episodes, not of images or training seeds.")
-    methods = {f"{row['method']}, {results.shot_name(row['shot'])}": row["params"] for row in rows}
+    methods = {f"{row['method']}, {shot_name(row['shot'])}": row["params"] for row in rows}
     yield _folded("Protocol and resolved methods", content["protocol"] | methods)
     if storage.exists(sheet := file.with_name(f"{file.stem}-soc.png")):
         yield tag("h3", "What SOC matches")
@@ -157,20 +123,6 @@ def _results(file: epath.Path) -> Iterator[Html]:
         yield page.image(sheet.read_bytes(), "Support and query images with SOC's first crops outlined")
     if storage.exists(episodes := file.with_name(f"{file.stem}-episodes.npz")):
         yield from by_class(episodes)
-
-
-def _by_shot(rows: Sequence[results.ResultRow]) -> list[results.ResultRow]:
-    return sorted(rows, key=lambda row: row["shot"] or 0)
-
-
-def _cells(row: results.ResultRow) -> list[object]:
-    difference: object = ""
-    if paired := row.get("paired"):
-        text = "{difference:+z.2f} ± {ci95:.2f}".format(**paired)
-        clear = abs(paired["difference"]) > paired["ci95"]
-        difference = page.join([tag("strong", text) if clear else text, f" vs {paired['against']}"])
-    method = row["method"] + (" (transductive)" if row["transductive"] else "")
-    return [method, row["shot"] or "variable", f"{row['accuracy']:.2f} ± {row['ci95']:.2f}", difference]
 
 
 def _cos(folder: epath.Path) -> Iterator[Html]:

@@ -12,6 +12,7 @@ from fsljax.data.episodes import sample_episodes
 from fsljax.evaluation import compare, evaluate, mean_and_interval, parse_method, results, runner
 from fsljax.features import Features
 from fsljax.methods import soc_scores
+from fsljax.report.table import evaluation_text
 
 
 def make_features(seed, dim=12):
@@ -155,7 +156,7 @@ def test_intervals_and_paired_differences_are_scipys():
     assert mean_and_interval(first.accuracies)[1] == pytest.approx(
         stats.sem(first.accuracies) * stats.t.ppf(0.975, 41)
     )
-    assert rows[0]["episodes"] == 42 and "(transductive)" in results.table(rows)
+    assert rows[0]["episodes"] == 42 and "(transductive)" in evaluation_text(rows)
 
 
 def test_auto_chooses_on_validation_classes_alone():

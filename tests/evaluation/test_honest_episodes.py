@@ -12,7 +12,8 @@ from fsljax.config import DataConfig, EvalConfig
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.data import published
-from fsljax.evaluation import compare, results, runner
+from fsljax.data.episode_files import stored_episodes
+from fsljax.evaluation import compare, runner
 from fsljax.features import Features, save_features
 from fsljax.features.extract import Extractor
 from fsljax.features.opening import open_benchmark
@@ -48,7 +49,7 @@ def test_the_files_and_the_report_agree_with_a_loop(flags, shot, caption, tmp_pa
         storage.read_json("r.json")["results"],
         storage.read_arrays("r-episodes.npz", "episodes"),
     )
-    episodes, x = results.stored_episodes(arrays, shot), unit(VECTORS[:, 0])
+    episodes, x = stored_episodes(arrays, shot), unit(VECTORS[:, 0])
     accuracies, taken, chances = [], collections.Counter(), collections.Counter()
     for n in range(40):
         support, labels, real = episodes.support[n], episodes.support_labels[n], episodes.query_labels[n] >= 0

@@ -93,8 +93,9 @@ def test_a_finished_run_shows_its_figures_with_names_as_text_and_nothing_externa
     storage.write_bytes(run / "results-soc.png", b"soc sheet")
     storage.write_bytes(run / "cos" / "crops.png", b"cos sheet")
     page = report(run)
-    assert ["proto", "1", "87.50 ± 158.83", ""] in page.rows
-    assert ["soc", "1", "100.00 ± 0.00", "+12.50 ± 158.83 vs proto"] in page.rows
+    assert ["proto", "87.50 ± 158.83", ""] in page.rows
+    assert ["method", "1-shot", "vs proto"] in page.rows
+    assert ["soc", "100.00 ± 0.00", "+12.50 ± 158.83"] in page.rows
     assert ["ねこ", "1", "50.0", "100.0 (+50.0)"] in page.rows
     assert ["ねこ", CLASSES[0], "50.0", "1 of 2"] in page.rows
     assert ["3. ねこ", "50", "", "50", ""] in page.rows
@@ -122,7 +123,7 @@ def test_a_lone_method_has_no_column_of_differences(run):
     content = storage.read_json(run / "results.json")
     storage.write_json(run / "results.json", content | {"results": content["results"][:1]})
     rows = report(run).rows
-    assert ["method", "shot", "accuracy"] in rows and ["proto", "1", "87.50 ± 158.83"] in rows
+    assert ["method", "1-shot"] in rows and ["proto", "87.50 ± 158.83"] in rows
 
 
 def test_every_results_file_is_shown_in_order_and_damaged_ones_are_named(run):

@@ -1,6 +1,8 @@
-import csv
-import io
+import itertools
+import os
 import shutil
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -9,58 +11,11 @@ from scipy import stats
 
 from experiments import compare_runs
 from fsljax.cli import main
-from fsljax.config import Config, EvalConfig
-from fsljax.core import settings, storage
+from fsljax.core import storage
 from fsljax.data.episodes import sample_episodes
 from fsljax.data.uneven_episodes import sample_imbalanced
-from fsljax.evaluation import parse_method, results
-from fsljax.evaluation.compare import Outcome
-from fsljax.features import Features
 from tests.release.stored import ARCHIVE
-
-SOURCE = Features.of(np.ones((40, 1, 2)), np.arange(40) // 10, list("abcd"))
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def make_run(
-    folder,
-    seed=0,
-    *,
-    name="mine",
-    episodes=0,
-    data="d1",
-    init="",
-    count=30,
-    shown="birds",
-    sample=sample_episodes,
-):
-    """With made-up answers of two methods, whose accuracies it returns."""
-    rng = np.random.default_rng(list(folder.encode()))
-    drawn = sample(SOURCE.labels, SOURCE.classes, way=2, shot=1, queries=4, count=count, seed=episodes)
-    outcomes = [
-        Outcome(parse_method(m), drawn, rng.integers(0, 2, (count, 8))) for m in ("proto", "euclidean")
-    ]
-    storage.write_json(f"{folder}/config.json", settings.to_dict(Config(name, seed=seed, init=init)))
-    storage.write_json(f"{folder}/data.json", {"splits": {"train": {"fingerprint": "t"}}})
-    protocol = {"data": shown, "data_fingerprint": data, "weights_fingerprint": folder, "seed": episodes}
-    rows = results.rows(outcomes, EvalConfig(), data=shown, backbone=folder, split="test")
-    storage.write_json(f"{folder}/results.json", {"protocol": protocol, "results": rows})
-    results.save_episodes(f"{folder}/results-episodes.npz", outcomes, SOURCE)
-    return np.array([outcome.accuracies for outcome in outcomes])
-
-
-@pytest.fixture
-def table(capsys):
-    def run(*paths, format="csv"):
-        assert main(["table", *paths, "--format", format]) == 0
-        text = capsys.readouterr().out
-        return list(csv.DictReader(io.StringIO(text))) if format == "csv" else text
-
-    return run
+from tests.report.made_up import cells, edit, make_run
 
 
 def gap(record):
@@ -84,7 +39,7 @@ def test_seeds_of_a_recipe_are_pooled_and_paired(table):
     assert float(first["accuracy"]) == pytest.approx(means[:, 0].mean(), abs=1e-3)
     assert float(first["sd"]) == pytest.approx(means[:, 0].std(ddof=1), abs=1e-3)
     assert gap(second) == expected(stats.ttest_rel(means[:, 1], means[:, 0]), "True", "seeds")
-    assert "sd (3 seeds)" in table("s0", "s1", "s2", format="markdown")
+    assert table("s0", "s1", "s2", format="markdown").count("3 seeds") == 1
 
     others = np.array([make_run(f"o{seed}", seed, name="other")[0].mean() for seed in (5, 6)])
     record = table("s0", "s1", "s2", "o5", "o6")[2]
@@ -133,12 +88,13 @@ def test_what_differs_in_more_than_its_seed_is_kept_apart_and_named(table):
     assert [
         (r["data_fingerprint"], r["backbone"], r["method"], r["training_seeds"]) for r in records[::2]
     ] == [
-        ("d1", "mine (init=)", "proto (episodes=30)", "1"),
-        ("d1", "mine (init=)", "proto (episodes=20)", "1"),
+        ("d1", "mine (init=none)", "proto (episodes=30)", "1"),
+        ("d1", "mine (init=none)", "proto (episodes=20)", "1"),
         ("d1", "mine (init=other)", "proto", "1"),
-        ("d2", "mine", "proto", "1"),
+        ("d2", "mine (init=none)", "proto", "1"),
     ]
     assert records[6]["difference"] == ""
+    assert "images: d2" in table("a", "data", format="markdown")
 
 
 def test_an_earlier_checkpoint_is_no_further_seed_and_other_episodes_are_no_training(table):
@@ -148,7 +104,7 @@ def test_an_earlier_checkpoint_is_no_further_seed_and_other_episodes_are_no_trai
         storage.write_json(f"a/results-{number}.json", content | {"protocol": content["protocol"] | change})
     counts = [(r["backbone"], r["training_seeds"], r["episode_seeds"]) for r in table("a")[::2]]
     assert counts == [("mine", "1", "2"), ("a", "1", "1")]
-    assert "(2 episode seeds)" in table("a", format="markdown")
+    assert "2 episode seeds" in table("a", format="markdown")
 
 
 def test_names_stay_text(table):
@@ -203,3 +159,82 @@ def test_compare_runs_pairs_the_chosen_methods_on_any_kind_of_episode(sample, ca
     for other, message in ("c=proto", "not evaluated on the same"), ("nowhere=proto", "There is no run"):
         with pytest.raises(SystemExit, match=message):
             compare_runs.main(["a=proto", other])
+
+
+def test_the_caption_says_what_most_cells_share_and_notes_mark_the_rest(table):
+    means = [make_run(f"s{seed}", seed).mean(1) for seed in range(3)]
+    lone = make_run("lone", name="other").mean(1)
+    text = table("s0", "s1", "s2", "lone", format="markdown")
+    assert "the mean of 3 seeds" in text.splitlines()[0] and "(a) Accuracy: 1 seed" in text
+    accuracies = [row[2] for row in cells(text)[1:]]
+    assert [cell.endswith("(a)") for cell in accuracies] == [False, False, True, True]
+    best = np.argmax([*np.mean(means, 0), *lone])
+    assert [cell.startswith("**") for cell in accuracies] == [row == best for row in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("swept", "names"),
+    [
+        ({"train.objective": ["cosine", "exemplar"]}, ["cosine", "exemplar"]),
+        ({"pretrain.objective": ["none", "exemplar"]}, ["pretrain=none", "pretrain=exemplar"]),
+        ({"train.optimizer.learning_rate": ["0.1", "1e-2"]}, ["learning_rate=0.1", "learning_rate=0.01"]),
+        ({"backbone.widths": ["8,8", "8,16"]}, ["widths=8,8", "widths=8,16"]),
+        (
+            {"train.objective": ["cosine", "exemplar"], "train.steps": ["1", "2"]},
+            ["cosine, steps=1", "cosine, steps=2", "exemplar, steps=1", "exemplar, steps=2"],
+        ),
+    ],
+)
+def test_the_rows_of_a_sweep_are_named_by_what_was_swept(swept, names, table):
+    folders = [f"r{index}" for index in range(len(names))]
+    for folder, values in zip(folders, itertools.product(*swept.values()), strict=True):
+        make_run(folder, methods=["proto"], changes=dict(zip(swept, values, strict=True)))
+    text = table(*folders, format="markdown")
+    assert [row[0] for row in cells(text)[1:]] == names
+    assert "with mine and the method proto:" in text and "also differ" not in text
+
+
+def test_a_setting_that_no_name_shows_is_noted(table):
+    make_run("a"), make_run("b", changes={"train.steps": "5", "train.batch_size": "8"})
+    assert "also differ in train.batch_size." in table("a", "b", format="markdown")
+
+
+def test_rows_take_the_names_that_the_user_gives(table, capsys):
+    for steps in "123":
+        make_run(f"r{steps}", changes={"train.steps": steps})
+    flags = "--name", "steps=1=Short (n=1)", "--name", "r3/ = Long", "--name", "euclidean=L2"
+    names = [row[:2] for row in cells(table("r1", "r2", "r3", *flags, format="markdown"))[2::2]]
+    assert names == [["Short (n=1)", "L2"], ["steps=2", "L2"], ["Long", "L2"]]
+    assert table("r1", "r2", "r3", *flags)[0]["backbone"] == "Short (n=1)"
+    assert main(["table", "r1", "--name", "prot=P"]) == 1 and "mine, proto" in capsys.readouterr().err
+
+
+def test_runs_of_an_edited_objective_are_not_seeds_of_each_other(table):
+    for seed, code in enumerate(["c0", "c0", "c1"]):
+        make_run(f"s{seed}", seed, methods=["proto"])
+        recorded = {"training_code": {"train": {"code": code}}}
+        edit(f"s{seed}/results.json", lambda content, new=recorded: content["protocol"].update(new))
+    assert [record["training_seeds"] for record in table("s0", "s1", "s2")] == ["2", "1"]
+
+
+def test_a_run_that_lacks_a_newer_setting_is_pooled_only_with_its_default(table):
+    make_run("old", 0), make_run("new", 1), make_run("other", 2, changes={"cos.top_k": "2"})
+    edit("old/config.json", lambda config: config["cos"].pop("top_k"))
+    found = [(record["backbone"], record["training_seeds"]) for record in table("old", "new", "other")[::2]]
+    assert found == [("mine (top_k=3)", "2"), ("mine (top_k=2)", "1")]
+
+
+def test_only_a_method_that_uses_the_bank_is_kept_apart_by_it(table):
+    for seed in range(2):
+        make_run(f"s{seed}", seed, methods=["proto", "tcpr"])
+        edit(f"s{seed}/results.json", lambda c, seed=seed: c["protocol"].update(base_fingerprint=f"b{seed}"))
+    assert [record["method"] for record in table("s0", "s1")] == ["proto", "tcpr (bank=b0)", "tcpr (bank=b1)"]
+
+
+def test_a_table_needs_no_jax():
+    make_run("a"), make_run("b", 1, changes={"train.objective": "cosine"})
+    program = (
+        "import sys; from fsljax.cli import main; sys.exit(main(['table', 'a', 'b']) or 'jax' in sys.modules)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert "proto" in subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
-from fsljax.evaluation.statistics import mean_and_interval
+from fsljax.core.statistics import mean_and_interval
 from fsljax.report.table.entries import ResultEntry
 
 

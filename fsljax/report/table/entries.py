@@ -1,6 +1,5 @@
 """Reads the rows of results files, with the facts that decide which rows may be pooled or paired."""
 
-import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -12,22 +11,15 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 
-from fsljax.core import settings, storage
+from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.evaluation import results
-from fsljax.runs import Run
+from fsljax.core.run_files import RunFiles
+from fsljax.data.episode_files import stored_episodes
+from fsljax.report.table.recipes import Recipe, RecipeFinder
 
 logger = logging.getLogger(__name__)
 
-_NOT_RECIPE = ("eval.", "runtime.", "data.path")
-
-
-class Recipe(NamedTuple):
-    """How a backbone was made. Backbones whose `facts` all agree are seeds of one recipe."""
-
-    name: str
-    facts: dict[str, Any]
-    seed: int | None = None
+ResultRow = dict[str, Any]  # An item of a results file's "results".
 
 
 class Scored(NamedTuple):
@@ -41,26 +33,27 @@ class Scored(NamedTuple):
 class ResultEntry:
     """One row of a results file, with its protocol and the recipe of its backbone."""
 
-    file: epath.Path
-    row: results.ResultRow
+    file: epath.Path | None  # None for results that were not read from a file.
+    row: ResultRow
     protocol: dict[str, Any]
     recipe: Recipe
-    scored: Scored | None
-    code: str | None  # A fingerprint of the user's own parts among the file's methods.
+    scored: Scored | None = None
+    code: str | None = None  # A fingerprint of the user's own parts among the file's methods.
 
 
-def read_entries(paths: Sequence[str]) -> list[ResultEntry]:
+def read_entries(paths: Sequence[epath.PathLike]) -> list[ResultEntry]:
     """Reads every row of these results files, and of the results files in these runs' folders."""
-    return [entry for path in paths for file in _files(path) for entry in _entries(file)]
+    recipes = RecipeFinder()
+    return [entry for path in paths for file in _files(path) for entry in _entries(file, recipes)]
 
 
-def _files(path: str) -> list[epath.Path]:
+def _files(path: epath.PathLike) -> list[epath.Path]:
     place = storage.locate(path)
     if not storage.exists(place):
         raise UserError(f"There is no run or results file {path}.")
     if not storage.is_dir(place):
         return [place]
-    names = Run(place).results_files()
+    names = RunFiles(place).results_files()
     first = next(names)
     files = [first] if storage.exists(first) else []
     files.extend(itertools.takewhile(storage.exists, names))
@@ -69,47 +62,25 @@ def _files(path: str) -> list[epath.Path]:
     return files
 
 
-def _entries(file: epath.Path) -> Iterator[ResultEntry]:
+def _entries(file: epath.Path, recipes: RecipeFinder) -> Iterator[ResultEntry]:
     content = storage.read_json(file)
     rows = content.get("results")
     if not (isinstance(rows, list) and rows and "protocol" in content):
         raise UserError(f"{file} holds no results. Give a run, or a file from `fsljax evaluate --json`.")
     protocols = [content["protocol"], *content["protocol"].get("further_data", ())]
-    recipes: dict[tuple[str, str | None], Recipe] = {}
     for row, scored in zip(rows, _scored(file, rows), strict=True):
         protocol = next((p for p in protocols if p.get("data") == row.get("data")), protocols[0])
-        backbone = str(row["backbone"]), protocol.get("weights_fingerprint")
-        if backbone not in recipes:
-            recipes[backbone] = _recipe(file, *backbone)
         yield ResultEntry(
-            file, row, protocol, recipes[backbone], scored, content.get("made_from", {}).get("code")
+            file=file,
+            row=row,
+            protocol=protocol,
+            recipe=recipes.find(file, str(row["backbone"]), protocol.get("weights_fingerprint")),
+            scored=scored,
+            code=content.get("made_from", {}).get("code"),
         )
 
 
-def _recipe(file: epath.Path, backbone: str, weights: str | None) -> Recipe:
-    """Returns the recipe of the run that ended with these weights. Any other backbone is its own recipe."""
-    for folder in file.parent, backbone:
-        with contextlib.suppress(UserError):
-            run = Run(folder)
-            final = next(run.results_files())
-            protocol = storage.read_json(final)["protocol"] if weights and run.exists() else None
-            if protocol and protocol["weights_fingerprint"] == weights:
-                config = run.config()
-                flat = settings.flatten(settings.to_dict(config))
-                facts = {k: v for k, v in flat.items() if k != "seed" and not k.startswith(_NOT_RECIPE)}
-                # The setting may be "auto", which trains in different types on different machines.
-                setting = facts.pop("precision")
-                usual = "float32" if setting == "auto" else setting
-                facts["training precision"] = protocol.get("training_precision") or usual
-                facts |= {
-                    f"{name} images": split["fingerprint"] for name, split in run.data()["splits"].items()
-                }
-                recipe = f"{config.name}:{config.preset}" if config.preset else config.name
-                return Recipe(recipe, facts, config.seed)
-    return Recipe(backbone, {"weights": weights or backbone})
-
-
-def _scored(file: epath.Path, rows: Sequence[results.ResultRow]) -> Sequence[Scored | None]:
+def _scored(file: epath.Path, rows: Sequence[ResultRow]) -> Sequence[Scored | None]:
     """Reads each row's per-episode accuracies from the episodes file beside the results.
 
     Every row gets None if that file is missing or comes from another evaluation.
@@ -125,7 +96,7 @@ def _scored(file: epath.Path, rows: Sequence[results.ResultRow]) -> Sequence[Sco
         return [None] * len(rows)
 
     def digest(shot: int | None) -> str:
-        episodes = results.stored_episodes(arrays, shot)
+        episodes = stored_episodes(arrays, shot)
         columns = episodes.support, episodes.support_labels, episodes.query, episodes.query_labels
         return hashlib.sha256(np.hstack(columns).astype(np.int32).tobytes()).hexdigest()
 

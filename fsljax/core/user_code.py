@@ -45,17 +45,27 @@ def mistakes_in(file: Path, passing: type[Exception] | tuple[type[Exception], ..
     except passing:
         raise
     except Exception as error:
-        own = {str(path) for path in _imported(file)}
-        frames = traceback.extract_tb(error.__traceback__)
-        places = [(frame.filename, frame.lineno) for frame in frames]
         message = f"{type(error).__name__}: {error}"
         if isinstance(error, SyntaxError):
-            places.append((error.filename or "", error.lineno))
             message = f"SyntaxError: {error.msg}"
         elif isinstance(error, UserError):
             message = str(error)
-        where = [f"{name}, line {line}" for name, line in places if name in own] or [str(file)]
-        raise UserError(f"{where[-1]}: {message}") from error
+        raise UserError(f"{_last_place(error, file)}: {message}") from error
+
+
+def where_raised(error: Exception, part: object) -> str:
+    """Returns the last line of a user's part that `error` passed through, or else the part's class name."""
+    file = getattr(sys.modules.get(type(part).__module__), "__file__", None)
+    return _last_place(error, Path(file)) if file else type(part).__name__
+
+
+def _last_place(error: Exception, file: Path) -> str:
+    """Returns the last line that `error` passed through in `file` or in the user's files that it imports."""
+    own = {str(path) for path in _imported(file)}
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno))
+    return next((f"{name}, line {line}" for name, line in reversed(places) if name in own), str(file))
 
 
 def _imported(file: Path, package: str = "") -> dict[Path, ast.Module | None]:

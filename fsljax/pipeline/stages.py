@@ -12,7 +12,7 @@ from flax import nnx
 from fsljax import weights
 from fsljax.config import Config
 from fsljax.core import compiled, sharding, storage
-from fsljax.core.registry import code_fingerprint
+from fsljax.core.user_code import is_ours
 from fsljax.data import survey
 from fsljax.data.batches import Fusion
 from fsljax.data.benchmark import Benchmark
@@ -20,11 +20,13 @@ from fsljax.data.dataset import WHOLE, ImageSet
 from fsljax.models import Backbone, build_backbone
 from fsljax.pipeline.checks import check_data
 from fsljax.runs import Run, first_backbone, origin
+from fsljax.runs.folder import own_code
 from fsljax.training import memory
 from fsljax.training.clock import Clock
 from fsljax.training.logs import MetricsLog
 from fsljax.training.loop import Stage, train
 from fsljax.training.objective import Objective, Setup
+from fsljax.training.step import trace_step
 
 logger = logging.getLogger(__name__)
 
@@ -56,13 +58,33 @@ def open_data(config: Config, folder: Run) -> Benchmark:
     return data
 
 
-def open_inputs(config: Config, folder: Run) -> tuple[Benchmark, Backbone, dict[str, Any]]:
+class DataCache:
+    """Keeps the data set that was opened last, so that the runs of a sweep read its images only once."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+        self._data: Benchmark | None = None
+
+    def open(self, config: Config, folder: Run) -> Benchmark:
+        """Returns the run's data as `open_data` does, and opens it only if it may differ from the last."""
+        # An existing run has stored its splits, and a new run's splits may depend on the way.
+        splits = folder.data()["splits"] if folder.exists() else config.eval.way
+        key = dataclasses.replace(config.data), splits
+        if self._data is None or key != self._key:
+            self._data = None  # Free its images before reading the next ones.
+            self._data, self._key = open_data(config, folder), key
+        return self._data
+
+
+def open_inputs(
+    config: Config, folder: Run, datasets: DataCache | None = None
+) -> tuple[Benchmark, Backbone, dict[str, Any]]:
     """Opens and checks the inputs. Returns the data, the initial backbone and the content of `data.json`.
 
     This updates `config` in place, with the data's resolved path and, for a new run, the architecture of the
     initial weights.
     """
-    data = open_data(config, folder)
+    data = (datasets or DataCache()).open(config, folder)
     backbone = first_backbone(config, folder)
     if config.init and not folder.exists():
         config.backbone = backbone.config  # The run records the architecture that it really has.
@@ -70,6 +92,28 @@ def open_inputs(config: Config, folder: Run) -> tuple[Benchmark, Backbone, dict[
     record = data.describe() | origin(config, folder)
     check_data(config, data, backbone, record)
     return data, backbone, record
+
+
+def trace_own_objectives(config: Config, backbone: Backbone, data: Benchmark) -> None:
+    """Traces a step of each stage without running it, so that a mistake in a user's objective shows at once.
+
+    This changes `backbone`, and does nothing if all the objectives are built in.
+    """
+    if all(is_ours(stage.objective) for stage in config.stages().values()):
+        return
+    objective = None
+    for stage in config.stages().values():
+        setup = Setup(
+            backbone=backbone,
+            classes=len(data["train"].classes),
+            images=len(data["train"]),
+            augment=stage.augment,
+            rngs=nnx.Rngs(0),
+            earlier=objective,
+        )
+        objective = stage.objective.build(setup)
+        trace_step(objective, stage)
+        backbone = objective.backbone
 
 
 def training_stage(
@@ -96,7 +140,7 @@ def training_stage(
     # A checkpoint is resumed only if these fingerprints match. Random initial weights and COS's probabilities
     # are left out: they follow from the other inputs, but another device or version of JAX rounds them
     # differently.
-    made_from = {"data": survey.fingerprint(images), "code": code_fingerprint(stage.objective)}
+    made_from = {"data": survey.fingerprint(images)} | own_code(stage.objective, backbone)
     if (earlier or config.init) and not stage.from_scratch:
         made_from["weights"] = weights.fingerprint(backbone)
     if fusion and stage.foreground == "cos":

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from etils import epath
 
 from fsljax import weights
-from fsljax.config import Config
+from fsljax.config import Config, ObjectiveConfig
 from fsljax.core import settings, sharding, storage
 from fsljax.core.errors import DamagedFile, UserError
+from fsljax.core.registry import code_fingerprint
 from fsljax.features import Features, load_features
 from fsljax.models import Backbone
 from fsljax.runs import lock
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _OUTPUTS = ("pretrain", "cos", "train", "results.json", "metrics.jsonl", "bank.npz", "cache", "tensorboard")
+_OBJECTIVE_CODE, _BACKBONE_CODE = "code", "backbone code"  # Keys of a checkpoint's "made_from".
 # These settings and groups may change when a run is resumed. Data is recognised by its fingerprint, not by
 # its path.
 MAY_CHANGE = ("eval", "runtime", "data.path")
@@ -75,10 +77,14 @@ class Run:
                 remedy += " To change only the evaluation's precision, add --mode eval."
             raise UserError(f"{self.folder} was made by another config: {changes}. {remedy}")
 
+    def changed_splits(self, data: dict[str, Any]) -> list[str]:
+        """Returns the names of the splits in `data` that differ from those that the run was made from."""
+        stored = self.data()["splits"] if self.exists() else data["splits"]
+        return [name for name, split in data["splits"].items() if stored.get(name) != split]
+
     def check_data(self, data: dict[str, Any]) -> None:
         """Raises UserError if a split in `data` differs from the one that the run was made from."""
-        stored = self.data()["splits"] if self.exists() else data["splits"]
-        if changed := [name for name, split in data["splits"].items() if stored.get(name) != split]:
+        if changed := self.changed_splits(data):
             raise UserError(
                 f"The {changed[0]} images in {data['path']} are not those that {self.folder} was made from. "
                 "Use another --workdir, or `fsljax evaluate` to try its backbone on other data."
@@ -132,6 +138,31 @@ class Run:
         latest = Checkpoints(self.folder / "train").latest() or Checkpoints(self.folder / "pretrain").latest()
         return latest.made_from.get("precision") if latest else None
 
+    def code(self) -> dict[str, dict[str, str]]:
+        """Returns the fingerprints of the user's code that each stage was trained with, as `own_code` does.
+
+        A stage is left out if it has no checkpoint, or used only built-in parts.
+        """
+        from fsljax.weights.checkpoint import Checkpoints
+
+        code = {}
+        for name in self.config().stages():
+            checkpoints = Checkpoints(self.folder / name)
+            progress = checkpoints.newest(checkpoints.progress)
+            recorded = progress.made_from if progress else {}
+            if own := {key: recorded[key] for key in (_OBJECTIVE_CODE, _BACKBONE_CODE) if recorded.get(key)}:
+                code[name] = own
+        return code
+
+    def has_other_code(self) -> bool:
+        """Returns whether a stage was trained with a user's objective or backbone that has since changed."""
+        config = self.config()
+        backbone = Backbone.kinds.get(config.backbone.name)
+        for name, recorded in self.code().items():
+            if not recorded.items() <= own_code(config.stages()[name].objective, backbone).items():
+                return True
+        return False
+
     def bank(self, backbone: Backbone) -> Features | None:
         """Returns the stored features of the base images, if this backbone made them at its input size."""
         if not storage.exists(self.bank_file):
@@ -144,6 +175,23 @@ class Run:
         """Yields, without end, the paths that results files can have, in the order in which they are used."""
         yield self.folder / "results.json"
         yield from (self.folder / f"results-{number}.json" for number in itertools.count(2))
+
+    def results_file(self, made_from: dict[str, Any]) -> epath.Path:
+        """Returns the results file that records this "made_from"."""
+        files = self.results_files()
+        # The first name is reserved for the original settings, so it alone may be missing.
+        for file in itertools.chain([next(files)], itertools.takewhile(storage.exists, files)):
+            if storage.exists(file) and storage.read_json(file).get("made_from") == made_from:
+                return file
+        raise UserError(f"The results in {self.folder} have been removed. Run the same command again.")
+
+
+def own_code(objective: ObjectiveConfig, backbone: object) -> dict[str, str]:
+    """Returns the fingerprints of a stage's code, as checkpoints record them. Built-in parts have none."""
+    code = {_OBJECTIVE_CODE: code_fingerprint(objective)}
+    if backbone and (fingerprint := code_fingerprint(backbone)):
+        code[_BACKBONE_CODE] = fingerprint
+    return code
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:

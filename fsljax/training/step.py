@@ -1,15 +1,19 @@
 """Builds the optimiser, and the training step that all objectives share."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 from jaxtyping import Array, Int
 
-from fsljax.config import OptimizerConfig, Precision
+from fsljax.config import OptimizerConfig, Precision, TrainConfig
+from fsljax.core.errors import UserError
+from fsljax.core.user_code import where_raised
 from fsljax.data.batches import Batch
 from fsljax.models import Backbone
 from fsljax.models.flax_layers import in_eval_mode, in_mode
@@ -89,7 +93,11 @@ def make_step(
             model = nnx.merge(graph, params, state.rest, copy=True)
             train = TrainContext(key=jax.random.fold_in(jax.random.key(seed), n), step=n)
             exact = precision == "float32"
-            with jax.default_matmul_precision("highest" if exact else None), in_mode(model, train):
+            with (
+                jax.default_matmul_precision("highest" if exact else None),
+                in_mode(model, train),
+                _checking_indices(objective, batch),
+            ):
                 metrics = model(batch, train)
             return metrics["loss"], (metrics, nnx.state(model, nnx.Not(trained)))
 
@@ -102,6 +110,41 @@ def make_step(
         return State(params, rest, optimizer_state), metrics | {"learning_rate": schedule(n)}
 
     return step
+
+
+@contextlib.contextmanager
+def _checking_indices(objective: Objective, batch: Batch) -> Iterator[None]:
+    """Refuses a constant index that is out of range, which JAX would otherwise clamp without a word.
+
+    The check happens while the step is traced, so the compiled step is the same.
+    """
+    before = jax.config.values["jax_check_static_indices"]
+    jax.config.update("jax_check_static_indices", True)
+    try:
+        yield
+    except IndexError as error:
+        message = f"{where_raised(error, objective)}: {str(error).partition(' (')[0]}."
+        views = batch.pixels.shape[1]
+        if f"with size {views}." in message:
+            message += (
+                f" If that is a view: each image has {views}. Override `views()` in the objective's config."
+            )
+        raise UserError(message) from error
+    finally:
+        jax.config.update("jax_check_static_indices", before)
+
+
+def trace_step(objective: Objective, stage: TrainConfig) -> None:
+    """Traces one step without compiling or running it, which raises any error in its shapes or indices."""
+    rows, views, size = stage.batch_size, stage.objective.views(), objective.backbone.config.image_size
+    batch = Batch(
+        pixels=jnp.zeros((rows, views, size, size, 3), jnp.uint8),
+        zoom=jnp.ones((rows, views)),
+        labels=jnp.zeros(rows, jnp.int32),
+        indices=jnp.zeros(rows, jnp.int32),
+    )
+    step = make_step(objective, stage.optimizer, steps=1, seed=0, precision="float32")
+    jax.eval_shape(step, first_state(objective, stage.optimizer), batch, jnp.int32(0))
 
 
 def first_state(objective: Objective, config: OptimizerConfig) -> State:

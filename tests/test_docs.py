@@ -3,6 +3,7 @@
 Recipes and `scenes` are shrunk, and every Hugging Face name stands for a tiny backbone.
 """
 
+import glob
 import re
 import shlex
 import shutil
@@ -77,6 +78,31 @@ def test_a_pages_code_runs(page, prepared, tmp_path, monkeypatch):
         for registry, known in zip(registries, before, strict=True):
             for name in set(registry) - known:
                 del registry[name]
+
+
+def test_one_plugin_and_two_commands_take_an_objective_to_a_latex_table(
+    prepared, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    shutil.copytree(prepared / "DIR", "DATA")
+    (plugin,) = (code for _, code in blocks("extending.md") if code.startswith("# supcon.py"))
+    Path("supcon.py").write_text(plugin, encoding="utf-8")
+    (sweep, table), *_ = (list(commands(code)) for _, code in blocks("study.md") if "supcon.py" in code)
+    try:
+        assert cli.main([word.replace("0,1,2", "0,1") for word in sweep]) == 0  # Each seed compiles anew.
+    finally:
+        ObjectiveConfig.kinds.pop("supcon", None)
+    assert len(list(Path("contrast").iterdir())) == 4
+    capsys.readouterr()
+    assert (
+        cli.main([name for word in table for name in (sorted(glob.glob(word)) if "*" in word else [word])])
+        == 0
+    )
+    latex = capsys.readouterr().out
+    rows = [line for line in latex.splitlines() if re.match(r".*(cosine|supcon).*&", line)]
+    assert latex.count(r"\begin{tabular}") == 1 and "2 seeds" in latex
+    assert ["supcon" in row for row in rows] == [False, True]
 
 
 def test_every_command_in_the_docs_parses(monkeypatch):

@@ -15,11 +15,13 @@ from fsljax import cli, weights
 from fsljax.cli.sweep import combinations
 from fsljax.config import ObjectiveConfig
 from fsljax.config_files import load_config
-from fsljax.core.errors import UserError
+from fsljax.core.errors import StorageError, UserError
 from fsljax.pipeline import reuse, stages
 from fsljax.pipeline.default_folder import default_folder, folder_name, folder_to_evaluate
 from fsljax.runs import Run, load_backbone
 from fsljax.training.logs import MetricsLog, read_metrics
+from fsljax.weights.checkpoint import Checkpoints
+from tests.bucket import Bucket
 
 RATES = ["--sweep", "train.optimizer.learning_rate=0.01,0.02"]
 NO_TRAINING = ["--config.pretrain.objective=none", "--config.train.objective=none"]
@@ -197,6 +199,23 @@ def test_a_failed_run_does_not_stop_the_others(command, swept, tmp_path):
     assert table == swept[1] and "1 of the sweep's 3 runs failed" in log and "non-finite" in log
 
 
+def test_a_copy_into_a_bucket_shows_no_checkpoint_until_it_is_whole(swept, tmp_path, monkeypatch):
+    source, bucket = (
+        Checkpoints(Run(min(swept[0].iterdir())).folder / "pretrain"),
+        Bucket(tmp_path / "bucket", monkeypatch),
+    )
+    copy = Checkpoints(Run(bucket.root).folder / "pretrain")
+    bucket.fail = lambda method, path: (
+        OSError("Outage") if method == "put_file" and "training" in Path(path).parts else None
+    )
+    with pytest.raises(StorageError):
+        reuse._copy_checkpoints(source.folder, copy.folder, [10])
+    bucket.fail = lambda method, path: None
+    assert copy.steps() == []
+    reuse._copy_checkpoints(source.folder, copy.folder, [10])
+    assert copy.latest() == source.latest()
+
+
 def test_values_may_hold_commas():
     def values(text):
         return [choice["key"] for choice in combinations([f"--config.key={text}"], fixed=[])]
@@ -276,11 +295,15 @@ def test_an_edited_plugin_gets_a_new_folder(command, plugin, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     settings = "pretrain.objective=none train.foreground=none train.objective=swept eval.methods=proto"
     flags = ["--plugin", plugin, *(f"--config.{setting}" for setting in settings.split())]
-    for ending, runs in ("", 1), ("# A comment changes nothing.", 1), ("edited = True", 2):
-        plugin.write_text(PLUGIN % 0 + ending)
-        log = command(*flags)[1]
-        assert len(list(Path("runs").iterdir())) == runs
-    assert "its plugin has been edited" in log
+    plugin.write_text(PLUGIN % 0)
+    command(*flags)
+    (first,) = Path("runs").iterdir()
+    plugin.write_text(PLUGIN % 0 + "# A comment changes nothing.")
+    assert "train: already done" in command(*flags)[1]
+    plugin.write_text(PLUGIN % 0 + "edited = True")
+    with mock.patch.object(stages, "train", side_effect=UserError("Training has begun.")):
+        log = command(*flags, status=1)[1]
+    assert "its plugin has been edited" in log and Run(f"{first}_2").exists()
 
 
 @pytest.mark.parametrize("flags", ["cosoc:paper", "tcpr:tiered", "cosine:cifar --sweep seed=0,1"])

@@ -68,8 +68,7 @@ class DataCache:
     def open(self, config: Config, folder: Run) -> Benchmark:
         """Returns the run's data as `open_data` does, and opens it only if it may differ from the last."""
         # An existing run has stored its splits, and a new run's splits may depend on the way.
-        splits = folder.data()["splits"] if folder.exists() else config.eval.way
-        key = dataclasses.replace(config.data), splits
+        key = dataclasses.replace(config.data), folder.data() if folder.exists() else config.eval.way
         if self._data is None or key != self._key:
             self._data = None  # Free its images before reading the next ones.
             self._data, self._key = open_data(config, folder), key

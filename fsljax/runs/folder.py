@@ -14,6 +14,7 @@ from fsljax.config import Config, ObjectiveConfig
 from fsljax.core import settings, sharding, storage
 from fsljax.core.errors import DamagedFile, UserError
 from fsljax.core.registry import code_fingerprint
+from fsljax.core.run_files import MAY_CHANGE, RunFiles
 from fsljax.features import Features, load_features
 from fsljax.models import Backbone
 from fsljax.runs import lock
@@ -25,24 +26,14 @@ logger = logging.getLogger(__name__)
 
 _OUTPUTS = ("pretrain", "cos", "train", "results.json", "metrics.jsonl", "bank.npz", "cache", "tensorboard")
 _OBJECTIVE_CODE, _BACKBONE_CODE = "code", "backbone code"  # Keys of a checkpoint's "made_from".
-# These settings and groups may change when a run is resumed. Data is recognised by its fingerprint, not by
-# its path.
-MAY_CHANGE = ("eval", "runtime", "data.path")
 
 
-class Run:
+class Run(RunFiles):
     """The folder of one training run, with its config, checkpoints and results. It need not exist yet."""
 
     def __init__(self, folder: epath.PathLike):
-        self.folder = storage.locate(folder)
+        super().__init__(folder)
         self.bank_file, self.cache = self.folder / "bank.npz", self.folder / "cache"
-
-    def exists(self) -> bool:
-        """Returns whether the folder holds a run.
-
-        A Hugging Face model has a config.json, but no data.json.
-        """
-        return storage.exists(self.folder / "config.json") and storage.exists(self.folder / "data.json")
 
     def config(self) -> Config:
         # A stored config names its objectives. They are imported only here, so that `predict` does without.
@@ -52,19 +43,13 @@ class Run:
             raise UserError(
                 f"There is no run in {self.folder}, so no checkpoint. Train first, or check the path."
             )
-        file = self.folder / "config.json"
-        stored = storage.read_json(file)
-        del stored["format"]
+        stored = self.stored_config()
         try:
             return settings.from_dict(Config, stored)
         except DamagedFile:
             raise
         except UserError as error:
-            raise UserError(f"Cannot use {file}: {error}") from error
-
-    def data(self) -> dict[str, Any]:
-        """Reads `data.json`, which records each split's classes and fingerprint."""
-        return storage.read_json(self.folder / "data.json")
+            raise UserError(f"Cannot use {self.folder / 'config.json'}: {error}") from error
 
     def check_config(self, config: Config) -> None:
         """Raises UserError if the folder holds a run of another config, or files that a run would replace."""
@@ -170,11 +155,6 @@ class Run:
         bank = load_features(self.bank_file)
         same = weights.same_fingerprint(bank.origin["weights"], weights.fingerprint(backbone))
         return bank if same and bank.origin["image_size"] == backbone.config.image_size else None
-
-    def results_files(self) -> Iterator[epath.Path]:
-        """Yields, without end, the paths that results files can have, in the order in which they are used."""
-        yield self.folder / "results.json"
-        yield from (self.folder / f"results-{number}.json" for number in itertools.count(2))
 
     def results_file(self, made_from: dict[str, Any]) -> epath.Path:
         """Returns the results file that records this "made_from"."""

@@ -128,7 +128,8 @@ def sixteen_transforms(
 
     def views(image: Array, offsets: Array) -> Array:
         shapes = (size, size, 3), (short, size, 3), (size, short, 3), (short, short, 3)
-        # `dynamic_slice` clamps the offset along a side that is kept whole.
+        # A side that is kept whole starts at 0.
+        offsets = jnp.where(jnp.array(shapes)[:, :2] < size, offsets, 0)
         cuts = (
             jax.lax.dynamic_slice(image, (*at, 0), shape) for at, shape in zip(offsets, shapes, strict=True)
         )

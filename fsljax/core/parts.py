@@ -73,12 +73,13 @@ def _traced(cls: type) -> tuple[str, ...]:
 
 
 def _flatten(part: Part) -> tuple[list[object], _Static]:
-    traced = _traced(type(part))
-    static = tuple((name, getattr(part, name)) for name in field_types(type(part)) if name not in traced)
+    cls: type = type(part)
+    traced = _traced(cls)
+    static = tuple((name, getattr(part, name)) for name in field_types(cls) if name not in traced)
     return [getattr(part, name) for name in traced], static
 
 
-def _unflatten(cls: type[Part], static: _Static, values: Iterable[object]) -> Part:
-    part = object.__new__(cls)
+def _unflatten(cls: type, static: _Static, values: Iterable[object]) -> Part:
+    part: Part = object.__new__(cls)
     vars(part).update([*static, *zip(_traced(cls), values, strict=True)])
     return part

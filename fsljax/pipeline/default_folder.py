@@ -104,7 +104,7 @@ def _search(
     ]
     # Earlier releases gave a run the plain name whatever its overrides were.
     candidates = dict.fromkeys([name, *numbered, plain_name(config)])
-    mismatches = {}
+    mismatches: dict[str, str] = {}
     for entry in sharding.broadcast_from_leader([each for each in candidates if Run(parent / each).exists()]):
         run = Run(parent / entry)
         if not (mismatch := _mismatch(run, config, datasets)):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fsljax.learners import Learner, Resources, Rows, Task, Transform, TransformedLearner
-from fsljax.learners.driver import Fitted, TaskShape, answer
+from fsljax.learners.driver import FittedLearner, TaskShape, answer
 from fsljax.learners.prototypes import Prototypes
 
 _SHOTS = (3, 1, 2, 4, 3)  # The driver pads these 13 rows of 5 classes to 16 rows of 6 classes.
@@ -46,7 +46,7 @@ def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
     tasks = [Task(rows(labels), jnp.asarray(labels), jax.random.key(0), query, *shape) for _ in range(2)]
     stacked = jax.tree.map(lambda *columns: jnp.stack(columns), *tasks)
     together = np.asarray(jax.jit(jax.vmap(answer, (None, 0)))(learner, stacked))
-    fitted, other = (Fitted(learner, task.support, labels) for task in tasks)
+    fitted, other = (FittedLearner.fit(learner, task.support, labels) for task in tasks)
     padded = [fitted(query).scores, other(query).scores]
     try:
         close(padded, together, "Padding changes the scores")
@@ -57,9 +57,9 @@ def check_learner(part: Learner | Transform, tolerance: float = 1e-3) -> None:
     # Cross-validation turns rows anywhere in the support into padding.
     holes = [0, 4, 9]
     order = np.insert(np.arange(len(labels)), holes, holes)
-    held_out = Fitted(learner, tasks[0].support[order], np.insert(labels, holes, -1))
+    held_out = FittedLearner.fit(learner, tasks[0].support[order], np.insert(labels, holes, -1))
     close(held_out(query).scores, together[0], "Padding among the rows changes the scores")
     if not learner.needs.queries:
         close(fitted(query[-3:]).scores, together[0][-3:], "A score depends on the other queries")
-        other.restore(fitted.state())
-        close(other(query).scores, together[0], "A stored state gives other scores")
+        restored = FittedLearner.restore(learner, tasks[1].support, labels, fitted.arrays())
+        close(restored(query).scores, together[0], "A stored state gives other scores")

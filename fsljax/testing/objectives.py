@@ -143,8 +143,7 @@ class _Trial:
         index_faults: set[str] = set()
         rng = np.random.default_rng(0)
         for n in range(_STEPS):
-            batch = sharding.shard(self._batch(rng, classes))
-            (state, metrics), faults = compiled_step(state, batch, np.int32(n))
+            (state, metrics), faults = compiled_step(state, self._batch(rng, classes), np.int32(n))
             index_faults.update(place for place, fault in faults.items() if fault)
             losses.append(float(metrics["loss"]))
         return _TrialResult(
@@ -167,10 +166,10 @@ class _Trial:
         indices = (labels + 1) * _IMAGES_PER_CLASS - 1 - np.arange(rows, dtype=np.int32) % _IMAGES_PER_CLASS
         order = np.arange(rows) if episode else rng.permutation(rows)
         return Batch(
-            pixels=rng.integers(0, 256, (rows, views, size, size, 3), np.uint8),
-            zoom=np.ones((rows, views), np.float32),
-            labels=labels[order],
-            indices=indices[order],
+            pixels=sharding.shard(rng.integers(0, 256, (rows, views, size, size, 3), np.uint8)),
+            zoom=sharding.shard(np.ones((rows, views), np.float32)),
+            labels=sharding.shard(labels[order]),
+            indices=sharding.shard(indices[order]),
         )
 
 

@@ -97,7 +97,8 @@ class Planner:
             # for each image would take longer than a small network's step.
             shuffled = functools.partial(_shuffled_batch, len(images), batch_size, self._seed_at(depth=1))
             drawn = numbers.map_with_index(shuffled).random_map(draw, seed=self._seed_at(depth=4))
-        return drawn.batch(steps).map(self._plan)
+        # Nothing remains of an endless sequence, but Grain's length overflows if it rounds up.
+        return drawn.batch(steps, drop_remainder=True).map(self._plan)
 
     def _seed_at(self, depth: int) -> int:
         """Returns the seed that Grain gives to the transform that comes `depth` places after `seed()`."""

@@ -147,3 +147,8 @@ def test_the_batches_and_their_draws_are_those_of_grains_own_shuffle(images):
     theirs = shuffled.random_map(lambda indices, rng: ours._draw(slice(None), indices, rng)).batch(7)
     for n in 0, 5:
         assert_same(ours.plans(steps=7)[n], ours._plan(theirs[n]))
+
+
+def test_episodes_are_the_same_when_their_images_are_not_resident(images):
+    episodic = planner(images, ProtoNet(way=2, shot=1, queries=1), batch_size=4)
+    assert_same(batches(episodic, range(1, 3), "cached"), batches(episodic, range(1, 3)))

@@ -101,7 +101,8 @@ def keep_compiled_programs() -> None:
         with contextlib.suppress(OSError):  # A home that cannot be written only costs time.
             folder = storage.cache_folder() / "compiled"
             compiled.keep_in(folder, compiled.prepare_bounded(folder, _CACHE_BYTES))
-            # So does a full disk, of which JAX would warn once for each program.
+            # So do a full disk and an outsized program, of which JAX would warn each time.
+            warnings.filterwarnings("ignore", "Cache value for key .* exceeds the maximum cache size")
             warnings.filterwarnings("ignore", "Error writing persistent compilation cache entry")
 
 
@@ -164,6 +165,8 @@ def start(args: argparse.Namespace) -> None:
         # An evaluation has nothing to save, so SIGTERM should end it. JAX's handler only records the signal.
         if getattr(args, "mode", "eval") == "eval":
             signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
+    else:  # Hosts that work together need one cache that they all share, which only the user can name.
+        keep_compiled_programs()
     maybe_on_pod = cluster.tpu_worker() == 0 and not (joining or alone)
     with _giving_up_on_pod() if maybe_on_pod else contextlib.nullcontext():
         hosts = jax.process_count()  # Starts the backend.

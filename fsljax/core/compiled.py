@@ -1,6 +1,7 @@
 """Turns on JAX's persistent compilation cache, so that later processes can reuse compiled programs."""
 
 import contextlib
+import os
 import pathlib
 import tempfile
 from typing import Any
@@ -22,9 +23,10 @@ def keep_in(folder: epath.PathLike, most_bytes: int | None = None) -> contextlib
     options: dict[str, Any] = {
         "jax_compilation_cache_dir": str(storage.locate(folder)),
         "jax_persistent_cache_min_compile_time_secs": 0,
+        # The limit of an earlier folder must not carry over. For JAX, -1 means none.
+        "jax_compilation_cache_max_size": most_bytes
+        or int(os.getenv("JAX_COMPILATION_CACHE_MAX_SIZE", "-1")),
     }
-    if most_bytes:
-        options["jax_compilation_cache_max_size"] = most_bytes
     # XLA would otherwise be given an autotuning folder in the bucket, which it cannot open.
     if storage.in_bucket(folder):
         options["jax_persistent_cache_enable_xla_caches"] = "none"

@@ -12,8 +12,9 @@ from gcsfs.retry import HttpError
 from PIL import Image
 
 from fsljax.core import resources, storage
-from fsljax.core.errors import OutOfMemory, StorageError
+from fsljax.core.errors import OutOfMemory, StorageError, UserError
 from fsljax.data import workers
+from fsljax.data.layout import Layout
 from fsljax.data.pixels import failures, images
 from fsljax.data.sources import open_dataset
 from fsljax.data.survey import survey
@@ -138,3 +139,13 @@ def test_tensorflows_errors_count_as_the_storages_when_epath_raises_them():
         with pytest.raises(unavailable) as raised:
             exec("raise error", {"__name__": caller, "error": unavailable()})
         assert storage.is_storage_error(raised.value) == expected
+
+
+def test_the_advice_for_parquet_rows_with_several_labels_works(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    labels = ["cat", "cat", "dog", "dog", "cat;dog"]
+    parquet.write_table(pyarrow.table({"image": [b"x"] * 5, "label": labels}), tmp_path / "data.parquet")
+    with pytest.raises(UserError, match="--skip-multi-label"):
+        open_dataset(str(tmp_path))
+    listed = open_dataset(str(tmp_path), Layout(skip_multi_label=True)).splits["all"]
+    assert (len(listed), listed.classes) == (4, ["cat", "dog"])

@@ -192,3 +192,10 @@ def test_only_a_host_without_an_accelerator_gets_one_malloc_arena(monkeypatch, p
     monkeypatch.setattr(process.ctypes, "CDLL", libc := mock.Mock())
     process.keep_freed_memory()
     assert (mock.call(-8, 1) in libc.return_value.mallopt.mock_calls) == one_arena
+
+
+@pytest.mark.parametrize(("words", "cached"), [("", True), ("--distributed", False)])
+def test_only_a_lone_host_keeps_compiled_programs_by_default(start, monkeypatch, words, cached):
+    monkeypatch.setattr(process, "keep_compiled_programs", keep := mock.Mock())
+    start(words)
+    assert keep.called == cached

@@ -4,6 +4,7 @@ import os
 import pwd
 from unittest import mock
 
+import jax
 from jax._src.lru_cache import LRUCache
 
 from fsljax.core import compiled, storage
@@ -29,3 +30,8 @@ def test_a_user_without_a_name_has_a_cache_that_stays_bounded(tmp_path, monkeypa
     assert size_on_disk(storage.locate(tmp_path)) == 120
     opened(tmp_path)
     assert os.listdir(tmp_path) == [".lockfile"]
+
+
+def test_a_runs_own_cache_does_not_inherit_the_limit(tmp_path):
+    with compiled.keep_in(tmp_path / "default", 100), compiled.keep_in(tmp_path / "own"):
+        assert jax.config.jax_compilation_cache_max_size == -1

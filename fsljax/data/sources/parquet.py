@@ -74,12 +74,16 @@ def _read_series(
     notes: list[str] = []
     place = columns.split_place(whole, -1, layout)
     labels = columns.classes(whole, [place], [""], layout, notes) or []
+    if layout.skip_multi_label:
+        several = set(label_checks.multi_labels(set(labels)))
+        labels = ["" if label in several else label for label in labels]
     names = [f"{file}/{n - 1:06d}" for file, each in zip(shards, tables, strict=True) for n, _ in each.rows]
     # The hub stores withheld labels as -1.
     kept = np.array([index for index, label in enumerate(labels) if label not in ("", "-1")], int)
     if len(kept) < len(names):
+        which = "no label, or several," if layout.skip_multi_label else "no label"
         notes.append(
-            f"Ignoring {len(names) - len(kept):,} images with no label in {abbreviate(list(shards), 2)}."
+            f"Ignoring {len(names) - len(kept):,} images with {which} in {abbreviate(list(shards), 2)}."
         )
     for note in notes:
         logger.warning("%s", note)

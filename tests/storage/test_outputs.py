@@ -173,5 +173,5 @@ def test_an_output_is_not_blamed_for_the_work_that_fills_it(tmp_path):
 def test_an_npz_holds_only_what_it_is_given_and_never_a_pickle(tmp_path):
     WRITERS["npz"](tmp_path / "file")
     assert sorted(storage.read_npz(tmp_path / "file", "features")) == ["header", "vectors"]
-    with pytest.raises(TypeError, match="pickle"):
+    with pytest.raises((TypeError, ValueError), match=r"pickle|references|object"):
         storage.write_arrays(tmp_path / "file", "features", {}, names=np.array([{}]))

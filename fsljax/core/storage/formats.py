@@ -95,14 +95,14 @@ def read_json(path: epath.PathLike) -> dict[str, Any]:
 def write_arrays(path: epath.PathLike, kind: str, header: dict[str, Any], **arrays: Any) -> None:
     """Writes an npz file that needs no pickle. Its entry `header` is JSON, with each array's checksum."""
     arrays = {name: np.asarray(array) for name, array in arrays.items()}
-    # NumPy 2.0's `savez` has no `allow_pickle`, and would store that keyword as one more array.
-    if pickled := [name for name, array in arrays.items() if array.dtype.hasobject]:
-        raise TypeError(f"The array {pickled[0]!r} holds Python objects, which only a pickle could store.")
     text = dumps_with_checksum(
         {"kind": kind, **header, "checksums": {name: checksum(a) for name, a in arrays.items()}}
     )
-    with files.writing(path) as stream:
-        np.savez(stream, header=text, **arrays)
+    # In NumPy 2.0, `savez` cannot refuse to pickle, and leaves its archive open if a write fails.
+    with files.writing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in {"header": np.asarray(text), **arrays}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, array, allow_pickle=False)
 
 
 def read_npz(path: epath.PathLike, kind: str) -> dict[str, np.ndarray]:

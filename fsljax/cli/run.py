@@ -91,10 +91,10 @@ def _run(args: argparse.Namespace) -> int:
 def _run_one(args: argparse.Namespace, overrides: dict[str, str]) -> int:
     from fsljax import pipeline
     from fsljax.core import sharding
-    from fsljax.evaluation.results import table
     from fsljax.pipeline import rehearsal
     from fsljax.pipeline.default_folder import default_folder, folder_to_evaluate
     from fsljax.pipeline.stages import DataCache
+    from fsljax.report.table import evaluation_text
 
     datasets, workdir = DataCache(), args.workdir
     if args.mode == "eval" and not workdir:
@@ -114,7 +114,7 @@ def _run_one(args: argparse.Namespace, overrides: dict[str, str]) -> int:
         text = rehearsal.table(rehearsal.rehearse(config, workdir))
     else:
         work = pipeline.evaluate_run if args.mode == "eval" else pipeline.run
-        text = table(work(config, workdir, datasets=datasets)["results"])
+        text = evaluation_text(work(config, workdir, datasets=datasets)["results"])
     if sharding.is_leader():
         print(text)
     return 0

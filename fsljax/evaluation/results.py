@@ -11,7 +11,7 @@ import fsljax
 from fsljax.config import EvalConfig
 from fsljax.core import sharding, storage
 from fsljax.core.statistics import mean_and_interval
-from fsljax.core.text import shot_name
+from fsljax.core.text import shot_name as shot_name
 from fsljax.data.episode_files import episode_arrays
 from fsljax.data.episodes import Episodes
 from fsljax.evaluation.compare import Outcome
@@ -115,84 +115,3 @@ def save_episodes(path: epath.PathLike, outcomes: Sequence[Outcome], source: Fea
         "images": list(source.names),
     }
     storage.write_arrays(path, "episodes", header, **arrays)
-
-
-def describe_episodes(row: ResultRow) -> str:
-    """Describes a row's episodes in words, apart from their shot and their number."""
-    if row.get("variable"):
-        return "Meta-Dataset's ways, shots and queries"
-    if concentration := row.get("imbalance"):
-        return (
-            f"{row['way']}-way, {row['way'] * row['queries']} queries in Dirichlet({concentration:g}) shares"
-        )
-    return f"{row['way']}-way, {row['queries']} queries a class"
-
-
-def table(results: Sequence[ResultRow]) -> str:
-    """Formats the results as a Markdown table with a caption and notes.
-
-    There is a line for each data set and method. Each shot has a column for the accuracy and, if methods are
-    compared, one for the paired difference.
-    """
-    shots = list(dict.fromkeys(row["shot"] for row in results))
-    several = len({row.get("data") for row in results}) > 1
-    against = next((row["paired"]["against"] for row in results if "paired" in row), None)
-    lines: dict[tuple[str, ...], list[str]] = {}
-    notes = []
-    for row in results:
-        label = f"{row['method']} (transductive)" if row["transductive"] else row["method"]
-        cells = lines.setdefault((row["data"], label) if several else (label,), [])
-        cells.append(f"{row['accuracy']:.2f} ± {row['ci95']:.2f}")
-        if against:
-            cells.append("{difference:+z.2f} ± {ci95:.2f}".format(**row["paired"]) if "paired" in row else "")
-        if "note" in row:
-            notes.append(f"{row['method']} {row['note']}.")
-        if "validation_trials" in row:
-            notes.append(f"{row['method']} at {shot_name(row['shot'])} chose {_spelled(row['params'])}.")
-        if "published" in row:
-            notes.append(published_note(row))
-    header = ["data", "method"] if several else ["method"]
-    for shot in shots:
-        header += [shot_name(shot), f"vs {against}"] if against else [shot_name(shot)]
-    body = [[*labels, *figures] for labels, figures in lines.items()]
-    return "\n".join([_caption(results), "", markdown(header, body), *dict.fromkeys(notes)])
-
-
-def published_note(row: ResultRow) -> str:
-    """Returns the sentence that quotes the published accuracy for a row's method."""
-    text = "Published for {method} at {shot}-shot, not measured here: {accuracy:.2f} ({source})."
-    return text.format(**row | row["published"])
-
-
-def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    """Formats a Markdown table with aligned columns."""
-    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
-    body = [header, ["-" * width for width in widths], *lines]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in body)
-
-
-def _caption(results: Sequence[ResultRow]) -> str:
-    first = results[0]
-    sets = dict.fromkeys(
-        f"{row.get('data')} ({'synthetic, ' if row.get('synthetic') else ''}split: {row['split']})"
-        for row in results
-    )
-    counts = " / ".join(dict.fromkeys(f"{row['episodes']:,}" for row in results))
-    episodes = "disjoint episodes" if first["disjoint"] else "episodes"
-    caption = (
-        f"{', '.join(sets)}: {describe_episodes(first)}, {counts} {episodes}, one backbone. "
-        "Accuracy in % with 95% intervals."
-    )
-    if any(row.get("seen_in_training") for row in results):
-        caption += " WARNING: the backbone was trained on some of these classes."
-    return caption
-
-
-def _spelled(params: dict[str, Any]) -> str:
-    """Writes the transform and the classifier as a user would type them, with their numeric settings."""
-
-    def spell(name: str, **settings: Any) -> str:
-        numbers = {k: v for k, v in settings.items() if type(v) in (int, float)}
-        return ":".join([name, *(f"{k}={v}" for k, v in numbers.items())])
-
-    return f"{spell(**params['transform'])}+{spell(**params['classifier'])}"

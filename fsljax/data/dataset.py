@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Protocol
@@ -10,13 +11,15 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from PIL import Image
 
-from fsljax.data import published
+from fsljax.core import threads
+from fsljax.data import copies, published
 from fsljax.data.pixels.images import Record, decode
 from fsljax.data.pixels.scale import Scale
 
 SPLITS = ("train", "val", "test")
 WHOLE = "all"  # The name of the only split of an unsplit data set.
 _OPTIONAL_ARRAYS = ("boxes", "sizes", "digests", "blank")  # `ImageSet`'s optional per-image arrays.
+_SIGNED_SIDE = 256  # For its signature, a large JPEG is decoded at a reduced size, but no smaller than this.
 
 
 class Records(Protocol):
@@ -72,6 +75,7 @@ class ImageSet:
     digests: np.ndarray | None = None  # A 64-bit hash of each image's stored content.
     scale: Scale | None = None  # Maps images that are not 8-bit to 8 bits. It is filled by `survey`.
     blank: Bool[np.ndarray, " image"] | None = None  # Marks single-colour images, once they have been read.
+    seek_copies: bool = True  # Whether `groups` looks for near copies.
 
     @classmethod
     def build(cls, names: Sequence[str], class_names: Sequence[str], records: Records) -> "ImageSet":
@@ -112,6 +116,23 @@ class ImageSet:
         """Decodes one image to upright RGB. A JPEG may come back up to `reduce` times smaller."""
         return decode(self.records[index], self.names[index], reduce, self.scale)
 
+    @functools.cached_property
+    def groups(self) -> Int[np.ndarray, " image"] | None:
+        """For each image, the index of the first image that shows the same picture. `survey` must have run.
+
+        The groups are found on first use, so a split that is only trained on never pays for them.
+        """
+        if not self.seek_copies:
+            return None
+        signatures = np.empty((len(self), copies.SIDE, copies.SIDE, 3), np.uint8)
+        reductions = np.maximum(np.asarray(self.sizes).min(axis=1) // _SIGNED_SIDE, 1).tolist()
+
+        def sign(index: int) -> None:
+            signatures[index] = copies.signature(self.open(index, reductions[index]))
+
+        threads.visit_all(sign, range(len(self)))
+        return copies.group_copies(signatures, self.digests)
+
     def take(self, indices: Int[np.ndarray, " chosen"]) -> "ImageSet":
         """Returns the images at `indices`, with the remaining classes renumbered from 0."""
         kept, labels = np.unique(self.labels[indices], return_inverse=True)
@@ -122,6 +143,7 @@ class ImageSet:
             classes=[self.classes[label] for label in kept],
             records=_Selection(self.records, indices),
             scale=self.scale,
+            seek_copies=self.seek_copies,
             **{name: value[indices] for name, value in extras.items() if value is not None},
         )
 

@@ -9,9 +9,11 @@ from jaxtyping import Int
 
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
+from fsljax.data.sides import Sides
 
 _BLOCK = 250  # Episodes are drawn this many at a time, so episode n does not depend on how many follow it.
 _STREAM = 1  # Separates these random numbers from those of the crops, which start from the same seed.
+_MENDING_STREAM = 3  # The random numbers of episodes that are drawn again because of near copies.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Sampler:
         what: str,
         digests: np.ndarray | None = None,
     ):
-        self.way, self.images = way, images
+        self.way, self.images, self._classes, self._what = way, images, classes, what
         kept = np.arange(len(labels)) if digests is None else _deduplicated(labels, np.asarray(digests))
         self.all = _Pool(labels, np.arange(len(labels)), len(classes))
         self.distinct = _Pool(labels, kept, len(classes))
@@ -128,6 +130,11 @@ class Sampler:
                 "--config.eval.shots, --config.eval.queries or a stage's validation.shot)."
             )
 
+    def sides(self, groups: np.ndarray, shot: int) -> Sides:
+        """Returns what keeps `groups` of near copies on one side of episodes with `shot` support images."""
+        members, queries = self.distinct.members, self.images - shot
+        return Sides(members, groups, self._classes, shot=shot, queries=queries, what=self._what)
+
     def draw(self, rng: np.random.Generator, count: int) -> Int[np.ndarray, "count way image"]:
         """Draws `count` independent episodes."""
         classes = _subsets(rng, np.full(count, len(self.all.counts)), self.way)
@@ -141,7 +148,7 @@ class Sampler:
 
     def draw_disjoint(self, rng: np.random.Generator, count: int) -> Int[np.ndarray, "drawn way image"]:
         """Draws up to `count` episodes, no two of which share an image."""
-        pools = [rng.permutation(pool) for pool in np.split(self.distinct.order, self.distinct.starts[1:])]
+        pools = [rng.permutation(pool) for pool in self.distinct.members]
         left = self.distinct.counts // self.images  # How many more episodes each class can take part in.
         episodes: list[list[np.ndarray]] = []
         while np.count_nonzero(left) >= self.way and len(episodes) < count:
@@ -158,6 +165,11 @@ class _Pool:
         self.counts = np.bincount(labels[chosen], minlength=classes)
         self.order = chosen[np.argsort(labels[chosen], kind="stable")]
         self.starts = self.counts.cumsum() - self.counts
+
+    @functools.cached_property
+    def members(self) -> list[Int[np.ndarray, " _"]]:
+        """The indices of each class's images."""
+        return np.split(self.order, self.starts[1:])
 
     def draw(
         self, rng: np.random.Generator, classes: Int[np.ndarray, "*batch"], images: int
@@ -178,13 +190,16 @@ def sample_episodes(
     disjoint: bool = False,
     what: str = "the data",
     digests: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
 ) -> Episodes:
     """Samples `count` balanced episodes, determined by `seed` and `repeat`.
 
     With `disjoint`, no two episodes share an image, so there may be fewer than `count`. `Sampler` explains
-    `what` and `digests`.
+    `what` and `digests`. `groups` has a value for each image, which is equal for near copies. An episode that
+    has a group on both of its sides is drawn again, and all other episodes stay as they are.
     """
     sampler = Sampler(labels, classes, way, shot + queries, what, digests)
+    sides = None if groups is None else sampler.sides(groups, shot)
     if disjoint:
         indices = sampler.draw_disjoint(np.random.default_rng([seed, repeat, 0, _STREAM]), count)
         if len(indices) < 2:
@@ -192,6 +207,26 @@ def sample_episodes(
     else:
         generators = (np.random.default_rng([seed, repeat, n, _STREAM]) for n in range(-(-count // _BLOCK)))
         indices = np.concatenate([sampler.draw(rng, _BLOCK) for rng in generators])[:count]
+    if sides:
+        drawn, kept = Episodes.of(indices, shot), np.ones(len(indices), bool)
+        for n in np.flatnonzero(sides.straddled(drawn.support, drawn.query)).tolist():
+            # A disjoint episode may only rearrange its own images, and is dropped if that does not help.
+            pools = (
+                list(indices[n])
+                if disjoint
+                else [sampler.distinct.members[c] for c in labels[indices[n, :, 0]]]
+            )
+            rng = np.random.default_rng([seed, repeat, n, _MENDING_STREAM])
+            support, query = sides.draw(rng, pools, [shot] * way, [queries] * way)
+            kept[n] = sum(map(len, [*support, *query])) == indices[n].size
+            if kept[n]:
+                indices[n] = np.hstack([np.stack(support), np.stack(query)])
+        indices = indices[kept]
+        if disjoint and len(indices) < 2:
+            raise UserError(
+                f"{what} has too many near copies or frames of one clip for two episodes that share no image "
+                "and keep such copies on one side. Leave out --disjoint, or add different pictures."
+            )
     return Episodes.of(indices.astype(np.int32), shot)
 
 

@@ -7,7 +7,7 @@ import hashlib
 import json
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,6 @@ class ReadResult:
     images: ImageSet  # The readable images, surveyed.
     kept: Int[np.ndarray, " image"]  # The index that each of them had in the set that was read.
     faults: list[str]  # An error message for each of the others.
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.images, self.faults))
 
 
 def survey(
@@ -135,7 +132,7 @@ def read_all(
 
     unsuited = [i for i in sorted(extents) if not blank[i] and not suits(given, *extents[i])]
     _warn(images, np.flatnonzero(blank), "Blank, one colour all over")
-    _warn(images, np.flatnonzero(partial), "Only the first of several pages, frames or bands is used")
+    _warn(images, np.flatnonzero(partial), "Only one of several pages, frames or bands is used")
     _warn(images, unsuited, f"Nearly black or much clipped on the scale already set, {json.dumps(given)}")
     kept = np.delete(np.arange(len(images)), list(faults))
     if faults:

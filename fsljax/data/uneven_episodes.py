@@ -37,6 +37,7 @@ def sample_imbalanced(
     repeat: int = 0,
     what: str = "the data",
     digests: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
 ) -> Episodes:
     """Samples episodes with a balanced support set and imbalanced queries (Veilleux et al. 2021).
 
@@ -52,12 +53,12 @@ def sample_imbalanced(
         return chosen, np.full(way, shot), share_out(shares, way * queries, sizes[chosen] - shot)
 
     sampler = Sampler(labels, classes, way, shot + queries, what, digests)
-    episodes = _sample(sampler, plan, count, seed, repeat, shot)
+    episodes = _sample(sampler, plan, count, seed, repeat, shot, groups)
     totals = (episodes.query_labels >= 0).sum(1)
     if short := np.count_nonzero(totals < way * queries):
         logger.warning(
-            "In %d of %d episodes, a class of %s is too small for its share of the %d queries. Those keep "
-            "their shares and have fewer queries, which leaves %.1f on average.",
+            "In %d of %d episodes, a class of %s is too small for its share of the %d queries. Those "
+            "episodes have fewer queries, which leaves %.1f on average.",
             short,
             count,
             what,
@@ -76,6 +77,7 @@ def sample_variable(
     repeat: int = 0,
     what: str = "the data",
     digests: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
 ) -> Episodes:
     """Samples episodes with Meta-Dataset's variable ways and shots (Triantafillou et al. 2020, section 3.2).
 
@@ -88,7 +90,7 @@ def sample_variable(
         return chosen, *variable_counts(sizes[chosen], rng.random(), 2 ** rng.uniform(-1, 1, way))
 
     sampler = Sampler(labels, classes, way=_MIN_WAY, images=2, what=what, digests=digests)
-    return _sample(sampler, plan, count, seed, repeat, shot=None)
+    return _sample(sampler, plan, count, seed, repeat, shot=None, groups=groups)
 
 
 def share_out(shares: Float[np.ndarray, " way"], total: int, limits: Counts) -> Counts:
@@ -116,8 +118,16 @@ def variable_counts(sizes: Counts, beta: float, weights: Float[np.ndarray, " way
 
 
 def _sample(
-    sampler: Sampler, plan: SizeSampler, count: int, seed: int, repeat: int, shot: int | None
+    sampler: Sampler,
+    plan: SizeSampler,
+    count: int,
+    seed: int,
+    repeat: int,
+    shot: int | None,
+    groups: np.ndarray | None,
 ) -> Episodes:
+    """Draws the episodes that `plan` sizes. One with a group of near copies on both sides is drawn again."""
+    sides = None if groups is None else sampler.sides(groups, shot or 1)
     pool, support, query = sampler.distinct, [], []
     for n in range(count):
         rng = np.random.default_rng([seed, repeat, n, _STREAM])
@@ -126,8 +136,13 @@ def _sample(
             pool.order[pool.starts[c] + rng.choice(pool.counts[c], size, replace=False)]
             for c, size in zip(chosen, shots + queries, strict=True)
         ]
-        support.append(_rows([images[:k] for images, k in zip(drawn, shots, strict=True)]))
-        query.append(_rows([images[k:] for images, k in zip(drawn, shots, strict=True)]))
+        shown = _rows([images[:k] for images, k in zip(drawn, shots, strict=True)])
+        asked = _rows([images[k:] for images, k in zip(drawn, shots, strict=True)])
+        if sides and sides.straddled(shown[:1], asked[:1])[0]:
+            pools = [pool.members[c] for c in chosen]
+            shown, asked = map(_rows, sides.draw(rng, pools, shots.tolist(), queries.tolist()))
+        support.append(shown)
+        query.append(asked)
     support_indices, support_labels = _padded(support)
     query_indices, query_labels = _padded(query)
     return Episodes(support_indices, support_labels, query_indices, query_labels, shot)

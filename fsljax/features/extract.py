@@ -65,6 +65,10 @@ class Extractor:
         return self.digests
 
     @property
+    def groups(self) -> Int[np.ndarray, " image"] | None:
+        return self.images.groups
+
+    @property
     def dim(self) -> int:
         return self.backbone.dim
 
@@ -111,7 +115,7 @@ class Extractor:
         )
 
     def as_bank(self) -> Features:
-        return self.extract(Center())
+        return self.extract(Center(), np.arange(len(self.images)))
 
     def take(self, rows: Int[np.ndarray, " row"], name: str) -> "Extractor":
         return dataclasses.replace(self, images=self.images.take(rows), name=name)
@@ -129,8 +133,10 @@ class Extractor:
         """Embeds `views` of the images at `rows`, or of all images, with any extras that `needs` asks for.
 
         An image's random crops depend on `seed` and on its index in the whole set, and not on which other
-        rows are extracted.
+        rows are extracted. Without `rows`, the features record the groups of near copies, so that evaluating
+        them gives the same episodes as evaluating the images.
         """
+        groups = self.groups if rows is None else None
         rows = np.arange(len(self.images)) if rows is None else rows
         views, dtype = views.at(self.precision, self.backbone)
         step = max(_SHARD // views.count, 1)  # The number of images in a shard.
@@ -150,6 +156,7 @@ class Extractor:
             name=self.name,
             origin=self.origin | {"views": views.describe(), "precision": dtype},
             digests=self.digests[rows],
+            groups=groups,
         )
 
     def _shard(

@@ -48,7 +48,11 @@ class FeatureSource(Protocol):
 
     @property
     def copies(self) -> np.ndarray:
-        """A value for each image, which is equal for copies of one image."""
+        """A value for each image, which is equal for exact copies of one image."""
+
+    @property
+    def groups(self) -> Int[np.ndarray, " image"] | None:
+        """A value for each image, which is equal for near copies and for frames of one clip, where known."""
 
     @property
     def dim(self) -> int: ...

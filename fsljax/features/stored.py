@@ -29,6 +29,7 @@ class Features:
     # What made the features, where known: `backbone`, `weights` (its fingerprint), `views`, `split`...
     origin: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     digests: np.ndarray | None = None  # A hash of each image's content, where known.
+    groups: Int[np.ndarray, " image"] | None = None  # Equal for near copies of one image, where known.
     backbone = None
 
     @classmethod
@@ -73,7 +74,7 @@ class Features:
 
     @functools.cached_property
     def copies(self) -> np.ndarray:
-        """A value for each image, which is equal for copies of one image.
+        """A value for each image, which is equal for exact copies of one image.
 
         It is the image's digest if that is recorded, and otherwise a hash of the feature of its first view.
         """
@@ -148,6 +149,7 @@ class Features:
             name=name,
             origin={key: value for key, value in self.origin.items() if key != "data_fingerprint"},
             digests=None if self.digests is None else self.digests[rows],
+            groups=None if self.groups is None else self.groups[rows],
         )
 
     def cached_in(self, folder: epath.Path) -> "Features":

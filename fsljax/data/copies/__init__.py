@@ -8,12 +8,13 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from fsljax.data.copies.candidates import Tree
-from fsljax.data.copies.signature import Signatures, descriptors, signature, signatures
+from fsljax.data.copies.signature import SIDE, Signatures, descriptors, signature, signatures
 from fsljax.data.copies.verify import same_picture
 
-__all__ = ["CopyIndex", "Signatures", "group_copies", "same_picture", "signature", "signatures"]
+__all__ = ["SIDE", "CopyIndex", "Signatures", "group_copies", "same_picture", "signature", "signatures"]
 
 _TREES = 8
+_DELEGATES = 16  # In every other tree, a group is represented by at most this many of its images.
 _BLOCK = 128  # This many pairs are verified at a time, so that their planes stay in the processor's cache.
 
 
@@ -32,7 +33,9 @@ def group_copies(signatures: Signatures, digests: np.ndarray | None = None) -> I
         groups = _first_alike(digests)
     vectors, tried = descriptors(signatures), np.empty(0, np.int64)
     for seed in range(_TREES):
-        pairs = np.sort(Tree(vectors, seed).pairs(groups), axis=1)
+        # A large group fills whole leaves, and would never meet its neighbours if it were always complete.
+        rows = _delegates(groups, seed) if seed % 2 else np.arange(count)
+        pairs = np.sort(rows[Tree(vectors[rows], seed).pairs(groups[rows])], axis=1)
         pairs = pairs[~np.isin(pairs @ [count, 1], tried)]
         # One match joins two groups, so only their most similar pair is tried in this round.
         pairs = pairs[np.unique(np.sort(groups[pairs], axis=1) @ [count, 1], return_index=True)[1]]
@@ -63,6 +66,13 @@ class CopyIndex:
             matched, best = np.unique(matches[:, 0], return_index=True)
             found[matched] = matches[best, 1]
         return found
+
+
+def _delegates(groups: Int[np.ndarray, " image"], seed: int) -> Int[np.ndarray, " chosen"]:
+    """Returns the indices of a few random images of each group."""
+    order = np.lexsort([np.random.default_rng(seed).random(len(groups)), groups])
+    position_in_group = np.arange(len(groups)) - groups[order].searchsorted(groups[order])
+    return order[position_in_group < _DELEGATES]
 
 
 def _verified(

@@ -18,9 +18,10 @@ class Tree:
     def __init__(self, descriptors: Float[np.ndarray, "image dim"], seed: int):
         self._descriptors = descriptors
         depth = (max(len(descriptors) - 1, 0) // _LEAF).bit_length()
-        self._directions = np.random.default_rng(seed).normal(size=(depth, descriptors.shape[1]))
+        rng = np.random.default_rng(seed)
+        self._directions = rng.normal(size=(depth, descriptors.shape[1]))
         self._medians: list[np.ndarray] = []  # For each level, the value at which each node is split.
-        self._leaves = [np.arange(len(descriptors))]
+        self._leaves = [rng.permutation(len(descriptors))]  # Each seed splits equal descriptors differently.
         for direction in self._directions:
             position = descriptors @ direction
             nodes = [node[np.argsort(position[node], kind="stable")] for node in self._leaves]

@@ -17,6 +17,7 @@ _COLOUR_BLUR = 1.3  # Colour is blurred further, because JPEG stores it at half 
 _STEPS = ((16, 0.6), (16, 0.4), (32, 0.5))
 _MAX_MOTION = 2.5  # The shift, plus how far the zoom and the rotation move the picture's edge.
 _MAX_EXPOSURE = 20.0  # The change in the brightness of black or of white.
+_MAX_TINT = 4.0  # The change in the picture's mean colour.
 _MAX_ERROR = 0.2  # The size of the remaining difference, relative to that of the picture's gradient.
 # A picture whose detail covers less than this share of it is a small object on a plain ground. Moving or
 # brightening one such object can turn it into another, so these pictures must match as they are.
@@ -77,7 +78,8 @@ def _match_closely(first: Signatures, second: Signatures, shifts: Shifts) -> Boo
     share = np.interp(motion, [0, 0.25], [_STILL_SHARE, _MOVED_SHARE])
     near_edges = share[:, None, None] * np.sqrt(_largest_nearby(energy))
     allowed = (_FLOOR + _NOISE_FACTOR * noise)[..., None, None] + near_edges[:, None]
-    return close & (differences < allowed).all(axis=(1, 2, 3))
+    tint = np.linalg.norm(left[:, 1:].mean(axis=(2, 3)), axis=1)
+    return close & (tint < _MAX_TINT) & (differences < allowed).all(axis=(1, 2, 3))
 
 
 class _Overlay:

@@ -80,7 +80,7 @@ def _images(X: Images) -> Images:
     """
     if getattr(X, "ndim", 0) == 2 and np.issubdtype(np.asarray(X).dtype, np.number):
         raise UserError(
-            f"X is a matrix of shape {np.asarray(X).shape}. Give images, not features or flattened pixels, and put a "
-            "lone image in a list."
+            f"X is a matrix of shape {np.asarray(X).shape}. Give images, not features or flattened pixels, "
+            "and put a lone image in a list."
         )
     return X

@@ -102,5 +102,8 @@ def _migrate(header: Header, arrays: Arrays) -> None:
     Format 1 stored no fitted state, and the method only as it was typed. The method's defaults must therefore
     stay as they were, which tests/release checks.
     """
-    header |= {"params": parse_method(header["method"]).describe(), "code": "", "pixel_scale": FULL_RANGE}
+    method = parse_method(header["method"])
+    if method.views.name == "focus":  # Only later releases have these views. `adapt` then implied `whole`.
+        method = parse_method(f"whole+{header['method']}")
+    header |= {"params": method.describe(), "code": "", "pixel_scale": FULL_RANGE}
     arrays |= {"vectors": arrays["features"], "bank_labels": np.zeros(len(arrays["bank"]), int)}

@@ -23,7 +23,7 @@ from fsljax.evaluation.sets import set_of_images
 from fsljax.evaluation.tabulate import evaluate_sets
 from fsljax.features import save_features
 from fsljax.features.extract import Extractor
-from fsljax.learners.driver import Fitted
+from fsljax.learners.driver import FittedLearner
 from fsljax.models import Backbone
 from fsljax.models.precision import extraction_dtype
 from fsljax.pipeline.published import add_published
@@ -127,7 +127,7 @@ def _picture_of_matches(source: Extractor, outcomes: Sequence[Outcome], seed: in
     rows = source.extract(method.views, indices.ravel(), (seed, 0), method.needs).rows
     labels, position_in_class = np.divmod(np.arange(len(rows)), indices.shape[1])
     support = position_in_class < shot
-    fitted = Fitted(method.learner, rows[support], labels[support])
+    fitted = FittedLearner.fit(method.learner, rows[support], labels[support])
     views = fitted(rows).views  # The best view of each image for each class.
     if views is None:
         return None

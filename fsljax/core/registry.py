@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fsljax.core.errors import UserError, check_choice
-from fsljax.core.plugins import load_entry_points, load_plugin  # noqa: F401
+from fsljax.core.plugins import load_entry_points
 from fsljax.core.user_code import hash_code, is_ours
 
 T = TypeVar("T")

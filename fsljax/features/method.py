@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from fsljax.core.errors import UserError, check_choice
 from fsljax.core.parts import Part
-from fsljax.core.registry import code_fingerprint, load_entry_points
+from fsljax.core.plugins import load_entry_points
+from fsljax.core.registry import code_fingerprint
 from fsljax.features import grid, guided  # noqa: F401  (They register their names.)
 from fsljax.features.views import Views
 from fsljax.learners import Learner, Needs, Resources, Transform, TransformedLearner

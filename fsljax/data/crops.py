@@ -17,6 +17,7 @@ MAX_ASPECT = 4 / 3  # The largest ratio of a random crop's longer side to its sh
 MIN_AREA = 0.08  # The smallest share of an image that a random crop covers, by default.
 _TRIES = 10  # A random crop takes the first of this many shapes that fits, as in torchvision.
 DRAWS = 2 * _TRIES + 2  # The random numbers for one crop: an area and an aspect for each try, then x and y.
+_LEAST_CROP = 0.2  # For a smaller share of an image, resizing the whole would waste too much time.
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
@@ -61,12 +62,22 @@ def spread_boxes(count: int, min_area: float = MIN_AREA) -> Float[np.ndarray, "c
     return np.concatenate([corner, corner + side], -1).astype(np.float32)
 
 
-def center_boxes(sizes: Sizes, fraction: float, squash: bool) -> Boxes:
+def center_boxes(sizes: Sizes, fraction: float, squash: bool, size: int = 0, rounding: str = "none") -> Boxes:
     """Returns each image's centre view.
 
     With `squash`, it is the middle `fraction` of each side. Without, it is a square whose side is that
-    fraction of the image's shorter side.
+    fraction of the image's shorter side. With a `rounding` of `BackboneConfig.crop_rounding`, the box is the
+    one that a library keeps when it resizes the image to whole pixels and then crops `size` of them.
     """
+    if rounding != "none":
+        shorter = int(size / fraction + 1e-6)  # The constant undoes the rounding error of a stored ratio.
+        scaled = (
+            np.full(sizes.shape, shorter)
+            if squash
+            else shorter * sizes.astype(int) // sizes.min(-1, keepdims=True)
+        )
+        margin = (np.floor if rounding == "down" else np.round)((scaled - size) / 2)
+        return np.concatenate([margin / scaled, (margin + size) / scaled], -1).astype(np.float32)
     side = fraction * (np.ones(sizes.shape) if squash else sizes.min(-1, keepdims=True) / sizes)
     return np.concatenate([(1 - side) / 2, (1 + side) / 2], -1).astype(np.float32)
 
@@ -116,9 +127,23 @@ def cut(
     image: Image.Image, boxes: Iterable[Float[np.ndarray, "4"]], size: int, interpolation: str = "bilinear"
 ) -> UInt8[np.ndarray, "box size size 3"]:
     """Resizes each box to a square on the host. `fsljax.data.resize` does the same on the device."""
-    return np.stack(
-        [np.asarray(resized(image, box, (size, size), interpolation)) for box in np.asarray(boxes)]
-    )
+    return np.stack([np.asarray(_square(image, box, size, interpolation)) for box in np.asarray(boxes)])
+
+
+def _square(image: Image.Image, box: Float[np.ndarray, "4"], size: int, interpolation: str) -> Image.Image:
+    """Resizes a box to a square. A crop of whole pixels from a resized image is made in just that way.
+
+    For a tall image, Pillow may order its two passes differently for a box than for the whole, and it rounds
+    after each. The pixels would then differ from those of PyTorch's libraries.
+    """
+    sides = box[2:].astype(float) - box[:2]
+    if image.height > image.width and sides.min() > 0 and sides.prod() > _LEAST_CROP:
+        edges = np.concatenate([box[:2], (1, 1)]) * np.tile(size / sides, 2)  # In the resized whole.
+        if np.abs(edges - edges.round()).max() < 1e-3:
+            left, top, width, height = edges.round().astype(int).tolist()
+            whole = image.resize((width, height), _FILTERS[interpolation])
+            return whole.crop((left, top, left + size, top + size))
+    return resized(image, box, (size, size), interpolation)
 
 
 def resized(

@@ -10,9 +10,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fsljax.models.layers import Linear, Map, ShapesOnly, TrainContext, normal
+from fsljax.models.backbone import BackboneConfig
+from fsljax.models.layers import Linear, Map, ShapesOnly, TrainContext, normal, project_patches
 
-# The class token, if there is one, and then the patches. Tokens are shaped as a feature map of one row, so
+# Any class token and registers, and then the patches. Tokens are shaped as a feature map of one row, so
 # that they pass through a backbone's stages like any other map.
 Tokens = Float[Array, "batch 1 token channel"]
 Attention = Float[Array, "batch head token context"]
@@ -25,9 +26,16 @@ def gelu(x: Array) -> Array:
     return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 
 
+def quick_gelu(x: Array) -> Array:
+    return x * jax.nn.sigmoid(1.702 * x)
+
+
 def swiglu(x: Array) -> Array:
     gate, x = jnp.split(x, 2, -1)
     return jax.nn.silu(gate) * x
+
+
+ACTIVATIONS: dict[str, Activation] = {"gelu": gelu, "gelu_tanh": jax.nn.gelu, "quick_gelu": quick_gelu}
 
 
 class LayerNorm(nnx.Module):
@@ -35,7 +43,7 @@ class LayerNorm(nnx.Module):
         self.scale, self.bias = nnx.Param(jnp.ones(channels)), nnx.Param(jnp.zeros(channels))
         self.epsilon = epsilon
 
-    def __call__(self, x: Tokens) -> Tokens:
+    def __call__(self, x: Float[Array, "*batch channel"]) -> Float[Array, "*batch channel"]:
         y = x.astype(jnp.float32)
         y = y - y.mean(-1, keepdims=True)
         y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
@@ -43,50 +51,58 @@ class LayerNorm(nnx.Module):
 
 
 class Embedding(nnx.Module):
-    """Projects an image's patches to tokens, adds position embeddings, and prepends any class token.
+    """Projects an image's patches to tokens, adds position embeddings, and prepends any other tokens.
 
-    The position embeddings are stored for `grid` by `grid` patches, and are resized to fit the input.
+    The position embeddings are stored for `config.grid` patches a side, and are resized to fit the input.
+    Registers (Darcet et al. 2024) are learnt tokens that follow the class token, and have no position.
     """
 
-    def __init__(self, width: int, patch: int, grid: int, class_token: bool, *, rngs: nnx.Rngs):
+    def __init__(
+        self, width: int, config: BackboneConfig, class_token: bool, norm: LayerNorm | None, *, rngs: nnx.Rngs
+    ):
         def small(*shape: int) -> nnx.Param:
             drawn = not isinstance(rngs, ShapesOnly)
             return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape) if drawn else jnp.zeros(shape))
 
-        self.kernel, self.bias = small(patch, patch, 3, width), nnx.Param(jnp.zeros(width))
+        self.patch, self.grid, self.antialias = config.patch, config.grid, config.antialias
+        self.kernel, self.bias = small(self.patch, self.patch, 3, width), nnx.Param(jnp.zeros(width))
         self.token = small(1, 1, width) if class_token else None
-        self.positions = small(1, int(class_token) + grid**2, width)
-        self.patch, self.grid = patch, grid
+        self.positions = small(1, int(class_token) + self.grid**2, width)
+        self.registers = small(1, config.registers, width) if config.registers else None
+        self.norm = norm
 
     def __call__(self, x: Map, train: TrainContext | None) -> Tokens:
-        patch, grid = self.patch, self.grid
-        batch, rows, columns = len(x), x.shape[1] // patch, x.shape[2] // patch
-        # Pixels past the last whole patch are dropped, as transformers' strided convolution drops them.
-        x = x[:, : rows * patch, : columns * patch].reshape(batch, rows, patch, columns, patch * 3)
-        x = x.swapaxes(2, 3).reshape(batch, rows * columns, -1)
-        x = x @ self.kernel[...].reshape(x.shape[-1], -1).astype(x.dtype)
+        grid, rows, columns = self.grid, x.shape[1] // self.patch, x.shape[2] // self.patch
+        x = project_patches(x, self.kernel[...])
         stored = self.positions[0, -(grid**2) :].reshape(grid, grid, -1)
-        positions = jnp.einsum(
-            "ri,cj,ijd->rcd", bicubic(grid, rows), bicubic(grid, columns), stored, precision="highest"
-        )
+        down, across = (bicubic(grid, side, self.antialias) for side in (rows, columns))
+        positions = jnp.einsum("ri,cj,ijd->rcd", down, across, stored, precision="highest")
         x = x + (positions.reshape(rows * columns, -1) + self.bias[...]).astype(x.dtype)
-        if self.token is not None:
-            token = (self.token[...] + self.positions[0, :1]).astype(x.dtype)
-            x = jnp.concatenate([token.repeat(batch, 0), x], 1)
-        return x[:, None]
+        leading = [] if self.token is None else [self.token[...] + self.positions[0, :1]]
+        if self.registers is not None:
+            leading.append(self.registers[...])
+        x = jnp.concatenate([*(tokens.astype(x.dtype).repeat(len(x), 0) for tokens in leading), x], 1)
+        return (x if self.norm is None else self.norm(x))[:, None]
 
 
-def bicubic(old: int, new: int) -> Float[np.ndarray, "new old"]:
+def bicubic(old: int, new: int, antialias: bool = False) -> Float[np.ndarray, "new old"]:
     """Returns the matrix of PyTorch's bicubic resize from `old` samples to `new`.
 
-    `jax.image.resize` uses another kernel, and treats the border differently.
+    With `antialias`, PyTorch takes Pillow's kernel, widens it when shrinking, and leaves out the taps beyond
+    the border. Without, it takes a sharper kernel and repeats the border.
     """
-    a = -0.75
     centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    if antialias:
+        weights = _cubic(np.abs(np.arange(old) - centres) / max(old / new, 1), a=-0.5)
+        return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
     taps = np.floor(centres).astype(int) + np.arange(-1, 3)
-    d = np.abs(taps - centres)
-    weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4))
+    weights = _cubic(np.abs(taps - centres), a=-0.75)
     return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)]).astype(np.float32)
+
+
+def _cubic(d: np.ndarray, a: float) -> np.ndarray:
+    """Evaluates Keys's cubic kernel at the distances `d`."""
+    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4) * (d < 2))
 
 
 class Attending(nnx.Module):

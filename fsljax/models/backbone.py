@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from fsljax.core.errors import UserError, check_choice
 from fsljax.core.registry import Registry
-from fsljax.core.settings import Between, Count, Fraction, Natural, Positive, Suggested
+from fsljax.core.settings import Between, Count, Fraction, Natural, Positive, Suggested, Weight
 from fsljax.methods.sphere import normalize
 from fsljax.models.flax_layers import in_mode
 from fsljax.models.layers import Map, TrainContext, rematerialized
@@ -35,7 +35,7 @@ class BackboneConfig:
     widths: tuple[Width, ...] = ()  # The channels of each stage. Empty means the architecture's usual ones.
     # How the last feature map becomes a vector. "mean" averages over its positions. "unit" first scales each
     # position to unit length, as COSOC's authors do. "flatten" keeps the whole map. "token" takes a
-    # transformer's class token, or SigLIP's attention pooling.
+    # transformer's class token, or SigLIP's attention pooling. `vit.py` describes the rarer ones.
     pooling: str = Suggested("mean")
     # The dropout rate of ResNet-12 and WRN. ResNet-12's last two blocks apply it as DropBlock.
     dropout: Annotated[float, Between(0, 0.99)] = 0.0
@@ -48,14 +48,27 @@ class BackboneConfig:
     # If true, the centre view keeps that share of each side, and is squashed to a square. If false, it is a
     # square whose side is that share of the shorter side.
     squash: bool = True
-    # The rest describe transformers only.
+    # The next four describe transformers only.
     heads: Natural = 0  # The number of attention heads. 0 means one for every 64 channels.
     patch: Annotated[int, Between(1, 256)] = 14  # The side of a patch, in pixels.
     grid: Annotated[int, Between(1, 256)] = 37  # The side of the stored position embeddings, in patches.
     swiglu: bool = False  # Uses a gated MLP, as DINOv2's giant model does.
-    hidden: Annotated[int, Between(0, 32_768)] = 0  # The MLP's width. 0 means the usual one.
+    # The width of a transformer's MLP, or inside the first blocks of a ResNet. 0 means the usual one.
+    hidden: Annotated[int, Between(0, 32_768)] = 0
     # Training sets this to the names and shapes of `Backbone.learner_weights`, as in "feat_query:640x640".
     learner_weights: tuple[str, ...] = ()
+    # The libraries resize an image to whole pixels and then crop it, with the margin rounded "down"
+    # (transformers) or to the "nearest" pixel (torchvision). With "none", the view is exactly central.
+    crop_rounding: Literal["none", "down", "nearest"] = "none"
+    depths: tuple[Count, ...] = ()  # The blocks in each stage of a ResNet or ConvNeXt. Empty means the usual.
+    stem: Annotated[int, Between(0, 8192)] = 0  # The channels of a ResNet's stem. 0 means the usual number.
+    epsilon: Weight = 0.0  # That of a transformer's LayerNorms, or of ConvNeXt's last. 0 means the usual one.
+    # The rest describe transformers only.
+    activation: Literal["usual", "gelu", "gelu_tanh", "quick_gelu"] = "usual"  # That of an MLP with no gate.
+    layer_scale: bool = False  # Gives each residual branch a gain for each channel, which DINOv2 always has.
+    registers: Annotated[int, Between(0, 256)] = 0  # The number of learnt tokens after the class token.
+    antialias: bool = False  # Whether the position embeddings are resized with antialiasing.
+    projection: Annotated[int, Between(0, 8192)] = 0  # The width that CLIP projects its class token to.
 
     def adjustments(self) -> dict[str, Any]:
         """Returns the arguments of `Backbone.adjust` for loaded weights, which bring their own architecture.
@@ -80,6 +93,8 @@ class Backbone(nnx.Module):
     min_size = 1  # The smallest input size that leaves a feature map of at least one pixel.
     frozen_stages = 0  # This many of the first stages run as in inference, even in training.
     rematerialize = False  # If true, training keeps only each stage's input, and recomputes the rest.
+    # The config with which release 0.2 read the same files, if it differs. See `weights.match_fingerprint`.
+    earlier_config: BackboneConfig | None = None
     quick_in_bfloat16 = False  # Whether a CPU with bfloat16 instructions trains it faster with them.
 
     def __init__(self, config: BackboneConfig):

@@ -9,5 +9,5 @@ class DinoV2(VisionTransformer):
     """A vision transformer whose residual branches have a learnt gain for each channel (LayerScale)."""
 
     default_widths = (384,) * 12
-    epsilon = 1e-6
+    default_epsilon = 1e-6
     gains = True

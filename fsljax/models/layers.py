@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fsljax.methods.sphere import HIGHEST
 from fsljax.models.convolution import convolve
-from fsljax.models.maps import Map, Moments
+from fsljax.models.maps import Kernel, Map, Moments
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -72,6 +72,18 @@ class Conv(nnx.Module):
     def __call__(self, x: Map) -> Map:
         y = convolve(x, self.kernel[...].astype(x.dtype), self.stride)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+
+
+def project_patches(x: Map, kernel: Kernel) -> Float[Array, "batch patch outputs"]:
+    """Cuts a map into patches of the kernel's size, row by row, and multiplies each by the kernel.
+
+    Pixels past the last whole patch are dropped, as PyTorch's strided convolution drops them.
+    """
+    side = len(kernel)
+    batch, rows, columns = len(x), x.shape[1] // side, x.shape[2] // side
+    x = x[:, : rows * side, : columns * side].reshape(batch, rows, side, columns, -1)
+    x = x.swapaxes(2, 3).reshape(batch, rows * columns, -1)
+    return x @ kernel.reshape(x.shape[-1], -1).astype(x.dtype)
 
 
 class Linear(nnx.Module):

@@ -1,4 +1,4 @@
-"""ResNet-18 and ResNet-50 in the ImageNet layout (He et al. 2016), for any input size."""
+"""ResNets of any depth in the ImageNet layout (He et al. 2016), for any input size."""
 
 import functools
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Residual(nnx.Module):
     The shortcut is the identity, or a 1×1 convolution with BatchNorm if the block changes the shape.
     """
 
-    expansion = 1  # The ratio of the block's output channels to its inner channels.
+    expansion = 1  # The ratio of the block's output channels to its usual inner channels.
 
     def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
         projects = stride != 1 or inputs != outputs
@@ -39,10 +39,10 @@ class Residual(nnx.Module):
 class Basic(Residual):
     """The block of ResNet-18, with two 3×3 convolutions."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
+    def __init__(self, inputs: int, inner: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
         super().__init__(inputs, outputs, stride, rngs=rngs)
-        self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride=stride, rngs=rngs), BatchNorm(outputs)
-        self.conv2, self.bn2 = Conv(outputs, outputs, 3, rngs=rngs), BatchNorm(outputs)
+        self.conv1, self.bn1 = Conv(inputs, inner, 3, stride=stride, rngs=rngs), BatchNorm(inner)
+        self.conv2, self.bn2 = Conv(inner, outputs, 3, rngs=rngs), BatchNorm(outputs)
 
     def branch(self, x: Map, train: TrainContext | None) -> Map:
         x = jax.nn.relu(self.bn1(self.conv1(x), train))
@@ -54,9 +54,8 @@ class Bottleneck(Residual):
 
     expansion = 4
 
-    def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
+    def __init__(self, inputs: int, inner: int, outputs: int, stride: int, *, rngs: nnx.Rngs):
         super().__init__(inputs, outputs, stride, rngs=rngs)
-        inner = outputs // self.expansion
         self.conv1, self.bn1 = Conv(inputs, inner, 1, rngs=rngs), BatchNorm(inner)
         self.conv2, self.bn2 = Conv(inner, inner, 3, stride=stride, rngs=rngs), BatchNorm(inner)
         self.conv3, self.bn3 = Conv(inner, outputs, 1, rngs=rngs), BatchNorm(outputs)
@@ -68,24 +67,27 @@ class Bottleneck(Residual):
 
 
 class ResNet(Backbone):
-    """A 7×7 stem and four stages of residual blocks. The stem counts as part of the first stage."""
+    """A 7×7 stem and stages of residual blocks. The stem counts as part of the first stage."""
 
-    block: type[Residual]
-    depths: tuple[int, ...]  # The number of blocks in each stage.
+    block: type[Basic | Bottleneck]
+    depths: tuple[int, ...]  # The number of blocks in each stage, unless `config.depths` gives others.
     quick_in_bfloat16 = True
 
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config)
-        expansion = self.block.expansion
+        expansion, depths = self.block.expansion, config.depths or self.depths
         widths = config.widths or tuple(width * expansion for width in (64, 128, 256, 512))
-        if len(widths) != 4 or min(widths) < expansion:
-            raise UserError(f"{config.name} needs four widths of at least {expansion}, not {widths}.")
-        inputs = widths[0] // expansion
+        if len(widths) != len(depths) or min(widths) < expansion:
+            raise UserError(
+                f"{config.name} needs {len(depths)} widths of at least {expansion}, not {widths}."
+            )
+        inputs = config.stem or widths[0] // expansion
         self.conv, self.bn = Conv(3, inputs, 7, stride=2, rngs=rngs), BatchNorm(inputs)
         self.groups: nnx.List = nnx.List()
-        for width, depth, stride in zip(widths, self.depths, (1, 2, 2, 2), strict=True):
-            first = self.block(inputs, width, stride, rngs=rngs)
-            rest = [self.block(width, width, 1, rngs=rngs) for _ in range(depth - 1)]
+        for index, (width, depth) in enumerate(zip(widths, depths, strict=True)):
+            inner = max(width * config.hidden // widths[0], 1) if config.hidden else width // expansion
+            first = self.block(inputs, inner, width, 2 if index else 1, rngs=rngs)
+            rest = [self.block(width, inner, width, 1, rngs=rngs) for _ in range(depth - 1)]
             self.groups.append(nnx.List([first, *rest]))
             inputs = width
         self.channels = widths[-1]
@@ -108,6 +110,44 @@ class ResNet18(ResNet):
     block, depths = Basic, (2, 2, 2, 2)
 
 
+@register("resnet34")
+class ResNet34(ResNet):
+    block, depths = Basic, (3, 4, 6, 3)
+
+
 @register("resnet50")
 class ResNet50(ResNet):
     block, depths = Bottleneck, (3, 4, 6, 3)
+
+
+@register("resnet101")
+class ResNet101(ResNet):
+    block, depths = Bottleneck, (3, 4, 23, 3)
+
+
+@register("resnet152")
+class ResNet152(ResNet):
+    block, depths = Bottleneck, (3, 8, 36, 3)
+
+
+@register("resnet_basic")
+class BasicResNet(ResNet):
+    """A ResNet of basic blocks, whose `config.depths` are not those of a standard model."""
+
+    block, depths = Basic, (2, 2, 2, 2)
+
+
+@register("resnet_bottleneck")
+class BottleneckResNet(ResNet):
+    """A ResNet of bottleneck blocks, whose `config.depths` are not those of a standard model."""
+
+    block, depths = Bottleneck, (2, 2, 2, 2)
+
+
+def resnet_name(block: type[Residual], depths: tuple[int, ...]) -> str:
+    """Returns the name of the standard ResNet with these blocks and depths, or else the general name."""
+    layers = sum(depths) * (2 if block is Basic else 3) + 2  # The convolutions in a row, and the head.
+    for kind in ResNet18, ResNet34, ResNet50, ResNet101, ResNet152:
+        if (kind.block, kind.depths) == (block, depths):
+            return f"resnet{layers}"
+    return "resnet_basic" if block is Basic else "resnet_bottleneck"

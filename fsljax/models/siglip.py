@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
 from fsljax.core.registry import register
 from fsljax.models.attention import AttentionPool, Tokens
-from fsljax.models.backbone import BackboneConfig, FeatureBatch, Pixels
+from fsljax.models.backbone import Backbone, BackboneConfig, FeatureBatch, Pixels
 from fsljax.models.layers import Map
 from fsljax.models.vit import VisionTransformer
 
@@ -17,9 +16,10 @@ from fsljax.models.vit import VisionTransformer
 class SigLip(VisionTransformer):
     """A vision transformer with no class token. Attention pooling over the patches replaces it."""
 
-    epsilon = 1e-6
+    poolings = (*Backbone.poolings, "token")
+    default_epsilon = 1e-6
     class_token = False
-    activation = staticmethod(jax.nn.gelu)  # The tanh approximation.
+    default_activation = "gelu_tanh"
 
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs):
         super().__init__(config, rngs=rngs)

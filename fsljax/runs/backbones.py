@@ -11,7 +11,7 @@ from fsljax import weights
 from fsljax.config import Config
 from fsljax.core import sharding, storage
 from fsljax.core.errors import UserError
-from fsljax.models import Backbone, build_backbone
+from fsljax.models import Backbone, BackboneConfig, build_backbone
 from fsljax.runs.folder import Run
 from fsljax.runs.lineage import find_run, training_splits
 from fsljax.weights import hub
@@ -36,7 +36,8 @@ def load_backbone(source: epath.PathLike, image_size: int | None = None) -> Back
 def first_backbone(config: Config, run: Run | None = None) -> Backbone:
     """Returns the backbone that a run starts from: the weights in `config.init`, or else random ones.
 
-    If `run` already exists, the weights have the Hugging Face revision and the pooling that it began with.
+    If `run` already exists, the weights have the Hugging Face revision, the pooling and the preprocessing
+    that it began with.
     """
     if not config.init:
         return build_backbone(config.backbone, config.seed)
@@ -49,12 +50,22 @@ def first_backbone(config: Config, run: Run | None = None) -> Backbone:
     backbone = (
         weights.load_weights(config.init, revision=revision) if revision else load_backbone(config.init)
     )
+    if run and run.exists():
+        _keep_preprocessing(backbone, run.config().backbone)
     backbone.adjust(**adjustments)
     about = backbone.config
     logger.info(
         "Start:   %s (%s, %s pooling, %d px)", config.init, about.name, about.pooling, about.image_size
     )
     return backbone
+
+
+def _keep_preprocessing(backbone: Backbone, began: BackboneConfig) -> None:
+    """Gives newly loaded weights the preprocessing that an earlier release read for them in a run."""
+    now, earlier = backbone.config, backbone.earlier_config
+    if earlier and (now.mean, now.std) != (began.mean, began.std) == (earlier.mean, earlier.std):
+        backbone.config = dataclasses.replace(earlier, pooling=now.pooling)
+    backbone.config = dataclasses.replace(backbone.config, crop_rounding=began.crop_rounding)
 
 
 def origin(config: Config, run: Run) -> dict[str, Any]:

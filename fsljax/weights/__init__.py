@@ -1,15 +1,17 @@
-"""Loads backbones from Hugging Face models, published PyTorch checkpoints and exports, and saves exports."""
+"""Loads backbones from Hugging Face models, PyTorch checkpoints and exports, and saves exports."""
 
 import os
+
+from etils import epath
 
 from fsljax.core import storage
 from fsljax.core.errors import UserError, check_choice
 from fsljax.models import Backbone
-from fsljax.weights import export, hub, hub_models, published
+from fsljax.weights import export, hub, hub_models, layouts, model_files, published
 from fsljax.weights.export import save_weights
-from fsljax.weights.tensors import assemble, fingerprint, same_fingerprint
+from fsljax.weights.tensors import Weights, assemble, fingerprint, match_fingerprint, same_fingerprint
 
-__all__ = ["fingerprint", "load_weights", "same_fingerprint", "save_weights"]
+__all__ = ["fingerprint", "load_weights", "match_fingerprint", "same_fingerprint", "save_weights"]
 
 
 def load_weights(
@@ -22,10 +24,10 @@ def load_weights(
 ) -> Backbone:
     """Loads a trained backbone, together with the preprocessing that it was trained with.
 
-    `source` is a Hugging Face name, a folder with such a model's files, a file from `save_weights`, or a
-    published few-shot checkpoint. A published checkpoint does not record its training data, so `dataset`
-    names that. `publisher` names the code base that wrote the checkpoint, where two use the same layout.
-    `revision` is the commit of a Hugging Face model.
+    `source` is a Hugging Face name, a folder with such a model's files, a file from `save_weights`, a
+    PyTorch state dict, or a published few-shot checkpoint. A published checkpoint does not record its
+    training data, so `dataset` names that. `publisher` names the code base that wrote the checkpoint, where
+    two use the same layout. `revision` is the commit of a Hugging Face model.
     """
     check_choice("dataset", dataset, published.DATASETS)
     name = os.fspath(source)
@@ -35,14 +37,18 @@ def load_weights(
             f"There is no file or folder {name!r}. Give the path of a weights file or a model's "
             "folder, or a Hugging Face name such as facebook/dinov2-small."
         )
+    return assemble(_read(path, name, dataset, publisher), name).adjust(image_size)
+
+
+def _read(path: epath.Path, name: str, dataset: str, publisher: str | None) -> Weights:
+    """Reads a folder or a file in whichever of the known forms it has."""
     if storage.is_dir(path):
-        weights = hub_models.read_folder(path, name)
-    elif path.suffix.lower() != export.SUFFIX:
-        weights = published.read_checkpoint(storage.local_copy(path), dataset, publisher)
-    elif header := export.read_header(path):
-        weights = export.read_export(path, header)
-    elif storage.exists(path.parent / hub_models.CONFIG):
-        weights = hub_models.read_folder(path.parent, name, path.name)
-    else:
-        raise UserError(f"{name} is not an fsljax export. Put the model's {hub_models.CONFIG} beside it.")
-    return assemble(weights, name).adjust(image_size)
+        return hub_models.read_model(model_files.find_weights(path, name), name)
+    if path.suffix.lower() == export.SUFFIX and (header := export.read_header(path)):
+        return export.read_export(path, header)
+    if not publisher and hub_models.has_config(path):
+        return hub_models.read_model(path, name)
+    entries = model_files.read_entries(path)
+    if not publisher and (weights := layouts.read_state_dict(entries, name)):
+        return weights
+    return published.read_checkpoint(path, entries, dataset, publisher)

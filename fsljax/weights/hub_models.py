@@ -1,189 +1,213 @@
-"""Reads the supported timm and transformers models from a folder that holds their files."""
+"""Reads a model of timm or transformers: its config.json, its preprocessing and its tensors."""
 
-import json
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
 from etils import epath
 
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.models import BackboneConfig
-from fsljax.weights import names
-from fsljax.weights.export import read_safetensors
-from fsljax.weights.tensors import Tensors, Weights
-
-CONFIG, PREPROCESSOR, TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
-
-Settings = dict[str, Any]
-
-
-class HubModel(NamedTuple):
-    """Describes how to read one type of model."""
-
-    read: Callable[[Settings, Settings, Tensors], Weights]  # Takes the config, preprocessor and tensors.
-    prefix: str = ""  # The prefix of the backbone's tensors in a model with a head or a text encoder.
-    fixed: tuple[tuple[str, Any], ...] = ()  # Settings for which fsljax supports only the given value.
+from fsljax.weights import preprocessing
+from fsljax.weights.architectures import Fields
+from fsljax.weights.layouts import FAMILIES, LAYOUTS, Network, find_network
+from fsljax.weights.model_files import (
+    CONFIG,
+    PREPROCESSOR,
+    PROCESSOR,
+    optional_settings,
+    read_entries,
+    read_settings,
+)
+from fsljax.weights.preprocessing import Settings, UnsupportedSetting
+from fsljax.weights.tensors import WAY_OUT, Weights
 
 
-def read_folder(folder: epath.Path, source: str, file: str = TENSORS) -> Weights:
-    """Reads the config, preprocessing and tensors of a model. `source` names the model in messages."""
-    for needed in CONFIG, file:
-        if not storage.exists(folder / needed):
-            raise UserError(
-                f"{source} has no {needed}. Give a run, or a model's folder with {CONFIG} and {TENSORS}."
-            )
-    settings = read_settings(folder / CONFIG, source)
-    kind = _kind(settings)
-    model = MODELS[kind]
-    tensors = read_safetensors(folder / file, skip="text_model.")
-    tensors = {name.removeprefix(model.prefix): value for name, value in tensors.items()}
-    preprocessor = _read_json(folder / PREPROCESSOR) if storage.exists(folder / PREPROCESSOR) else {}
+class ModelType(NamedTuple):
+    """Describes one `model_type` of transformers."""
+
+    layout: str  # Its key in `LAYOUTS`.
+    processor: str  # Its usual image processor.
+    fixed: Settings  # Settings for which fsljax supports only the given value.
+    # A transformer's defaults for `layer_norm_eps` and `hidden_act`, which are also those of fsljax's class.
+    epsilon: float = 0.0
+    activation: str = ""
+
+
+_BIASED = {"qkv_bias": True}
+_STRIDES = {"downsample_in_first_stage": False, "downsample_in_bottleneck": False}
+_DINOV2 = ModelType("dinov2", "Bit", _BIASED, 1e-6, "gelu")
+_SIGLIP = ModelType("siglip", "Siglip", {"vision_use_head": True}, 1e-6, "gelu_tanh")
+_CLIP = ModelType("clip", "CLIP", {}, 1e-5, "quick_gelu")
+MODEL_TYPES = {
+    "resnet": ModelType("resnet", "ConvNext", {"hidden_act": "relu"} | _STRIDES),
+    "convnext": ModelType("convnext", "ConvNext", {"hidden_act": "gelu", "patch_size": 4}),
+    "vit": ModelType("vit", "ViT", _BIASED, 1e-12, "gelu"),
+    "deit": ModelType("vit", "DeiT", _BIASED, 1e-12, "gelu"),
+    "dinov2": _DINOV2,
+    "dinov2_with_registers": _DINOV2,
+    "siglip": _SIGLIP,
+    "siglip_vision_model": _SIGLIP,
+    "clip": _CLIP,
+    "clip_vision_model": _CLIP,
+}
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
+
+# The number of attention heads of timm's transformers, by the size in their names.
+_TIMM_HEADS = {"tiny": 3, "small": 6, "medium": 8, "base": 12, "large": 16, "huge": 16, "giant": 16}
+# The layouts of timm's architectures, by patterns for their names. Others have layers that fsljax lacks.
+_TIMM_LAYOUTS = {
+    r"resnet\d+|wide_resnet\d+_2": "torchvision_resnet",
+    "convnext_(atto|femto|pico|nano|tiny|small|base|large|xlarge)": "timm_convnext",
+    rf"(vit|deit3?)_({'|'.join(_TIMM_HEADS)})(_distilled)?_patch\d+(_clip(_quickgelu)?)?_\d+": "timm_vit",
+    "vit_(small|base|large)_patch14(_reg4)?_dinov2": "timm_vit",
+}
+# timm's `model_args` that are read below, that the tensors show, or that matter only in training.
+_TIMM_ARGUMENTS = re.compile(
+    r"num_heads|global_pool|fc_norm|img_size|dynamic_img_size|strict_img_size|num_classes|in_chans|layers|channels"
+    r"|base_width|depths?|dims|conv_mlp|embed_dim|patch_size|mlp_ratio|reg_tokens|no_embed_class|pre_norm"
+    r"|(ls_)?init_values?|zero_init_last|weight_init|head_init_scale|\w*drop\w*_rate"
+)
+
+
+def has_config(file: epath.Path) -> bool:
+    """Returns whether the config.json beside a weights file is the model's, and not a training script's."""
+    if not storage.exists(file.parent / CONFIG):
+        return False
+    if file.suffix.lower() in (".safetensors", ".bin", ".json"):
+        return True
+    with contextlib.suppress(UserError):
+        return not {"pretrained_cfg", "transformers_version"}.isdisjoint(read_settings(file.parent / CONFIG))
+    return False
+
+
+def read_config(path: epath.PathLike, source: str) -> tuple[Settings, str]:
+    """Returns a model's config and the name of its layout, or raises an error if fsljax lacks that model."""
+    settings = read_settings(path)
+    kind = str(settings.get("architecture") or settings.get("model_type"))
+    with _checked(source):
+        if "architecture" in settings:
+            for pattern, layout in _TIMM_LAYOUTS.items():
+                if re.fullmatch(pattern, kind):
+                    return settings, layout
+        elif kind in MODEL_TYPES:
+            for name, needed in MODEL_TYPES[kind].fixed.items():
+                if (found := _vision(settings).get(name, needed)) != needed:
+                    raise UnsupportedSetting(name, found, repr(needed))
+            return settings, MODEL_TYPES[kind].layout
+    raise UserError(
+        f"{source} holds a model of type {kind!r}. fsljax reads {FAMILIES}, in its plain form. {WAY_OUT}"
+    )
+
+
+def read_model(file: epath.Path, source: str) -> Weights:
+    """Reads the weights in `file`, with the settings that lie beside it. `source` names them in messages."""
+    settings, layout = read_config(file.parent / CONFIG, source)
+    network = find_network(read_entries(file), [LAYOUTS[layout]], source)
+    if network is None:
+        raise UserError(
+            f"{source} does not hold the model that its {CONFIG} describes: it lacks "
+            f"{' or '.join(LAYOUTS[layout].marks)}. Give each model a folder of its own."
+        )
+    with _checked(source):
+        if "architecture" in settings:
+            return network.weights(_timm_fields(settings, network.fields))
+        return _transformers_weights(settings, network, file.parent)
+
+
+@contextlib.contextmanager
+def _checked(source: str) -> Iterator[None]:
+    """Turns the errors that a model's settings can cause into messages."""
     try:
-        return model.read(settings.get("vision_config", settings), preprocessor, tensors)
+        yield
     except UserError:
         raise
+    except UnsupportedSetting as error:
+        raise UserError(f"{source} {error}. {WAY_OUT}") from error
     except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise UserError(f"{source} is not a whole {kind} model: {error} is missing or wrong.") from error
+        raise UserError(f"The settings of {source} are damaged: {error} is missing or wrong.") from error
 
 
-def read_settings(path: epath.PathLike, source: str) -> Settings:
-    """Reads a model's config, and raises an error if fsljax does not support that model."""
-    settings = _read_json(path)
-    if (kind := _kind(settings)) not in MODELS:
-        raise UserError(
-            f"{source} holds a model of type {kind!r}. fsljax reads timm's resnet18 and resnet50, and "
-            "transformers' resnet, vit, siglip and dinov2 without registers: facebook/dinov2-small, say."
-        )
-    for key, value in MODELS[kind].fixed:
-        if (found := settings.get("vision_config", settings).get(key, value)) != value:
-            raise UserError(f"{source} has {key}={found!r}. fsljax's {kind} needs {value!r}.")
-    return settings
-
-
-def _kind(settings: Settings) -> str:
-    return str(settings.get("architecture") or settings.get("model_type"))
-
-
-def _timm(settings: Settings, _: Settings, tensors: Tensors) -> Weights:
+def _timm_fields(settings: Settings, found: Fields) -> Fields:
+    arguments = settings.get("model_args") or {}
+    for name, value in arguments.items():
+        if not _TIMM_ARGUMENTS.fullmatch(name):
+            raise UnsupportedSetting(f"model_args.{name}", value, "timm's default")
     view = settings.get("pretrained_cfg", settings)
-    config = BackboneConfig(
-        settings["architecture"],
-        widths=tuple(len(tensors[f"layer{i}.1.conv1.weight"][0]) for i in (1, 2, 3, 4)),
-        image_size=view["input_size"][-1],
-        mean=tuple(view["mean"]),
-        std=tuple(view["std"]),
-        interpolation="bilinear" if view["interpolation"] == "bilinear" else "bicubic",
-        crop_fraction=view["crop_pct"],
-        squash=view.get("crop_mode") == "squash",
+    fields = preprocessing.from_timm(view)
+    if arguments.get("img_size"):
+        size = preprocessing.square_side("model_args.img_size", arguments["img_size"])
+        fields["image_size"] = size if view.get("fixed_input_size") else fields["image_size"]
+    poolings = {"": found.get("pooling", "mean"), "avg": found.get("pooling", "mean")}
+    if "heads" in found:
+        fields["heads"] = arguments.get("num_heads") or _TIMM_HEADS[settings["architecture"].split("_")[1]]
+        if "quickgelu" in settings["architecture"]:
+            fields["activation"] = "usual"
+        poolings["token"] = "two_tokens" if found["pooling"] == "two_tokens" else "token"
+        poolings["avg"] = "mean_then_norm" if found["pooling"] == "mean_then_norm" else "mean"
+    pool = arguments.get("global_pool") or settings.get("global_pool") or ""
+    if pool not in poolings:
+        raise UnsupportedSetting("global_pool", pool, " or ".join(filter(None, poolings)))
+    return fields | {"pooling": poolings[pool]}
+
+
+def _transformers_weights(settings: Settings, network: Network, folder: epath.Path) -> Weights:
+    model, vision = MODEL_TYPES[settings["model_type"]], _vision(settings)
+    fields = (
+        _transformer_fields(vision, model) if model.activation else _convolutional_fields(vision, network)
     )
-    return Weights(config, tensors, names.TORCHVISION)
-
-
-def _resnet(settings: Settings, preprocessor: Settings, tensors: Tensors) -> Weights:
-    size = preprocessor.get("size", 224)
-    size = size if isinstance(size, int) else size["shortest_edge"]
-    # ConvNeXt's preprocessor, which this model borrows, squashes the whole image from 384 px up.
-    side = {"shortest_edge": int(size / preprocessor.get("crop_pct", 0.875))} if size < 384 else size
-    crop = {"size": side, "crop_size": size, "do_center_crop": True}
-    view = _preprocessing({"resample": 2} | preprocessor | crop)
-    name = {"basic": "resnet18", "bottleneck": "resnet50"}[settings.get("layer_type", "bottleneck")]
-    return Weights(BackboneConfig(name, tuple(settings["hidden_sizes"]), **view), tensors, names.RESNET)
-
-
-def _dinov2(settings: Settings, preprocessor: Settings, tensors: Tensors) -> Weights:
-    usual = {"size": {"shortest_edge": 256}, "crop_size": 224, "do_center_crop": True}
-    config = _transformer("dinov2", settings, usual | preprocessor, tensors["embeddings.position_embeddings"])
-    config.swiglu = settings.get("use_swiglu_ffn", False)
-    return Weights(config, tensors, names.DINOV2_SWIGLU if config.swiglu else names.DINOV2)
-
-
-def _vit(settings: Settings, preprocessor: Settings, tensors: Tensors) -> Weights:
-    settings = _BASE | settings
-    usual = _HALVES | {"size": settings["image_size"], "resample": 2}
-    config = _transformer("vit", settings, usual | preprocessor, tensors["embeddings.position_embeddings"])
-    config.hidden = settings["intermediate_size"]
-    return Weights(config, tensors, names.VIT)
-
-
-def _siglip(settings: Settings, preprocessor: Settings, tensors: Tensors) -> Weights:
-    settings = _BASE | settings
-    positions = "embeddings.position_embedding.weight"
-    tensors[positions] = tensors[positions][None]
-    # PyTorch stores the query, key and value projections of the pooling head as one tensor.
-    for leaf in "weight", "bias":
-        fused = tensors.pop(f"head.attention.in_proj_{leaf}")
-        for letter, part in zip("qkv", np.split(fused, 3), strict=True):
-            tensors[f"head.attention.{letter}_proj.{leaf}"] = part
-    usual = _HALVES | {"size": settings["image_size"]}
-    config = _transformer("siglip", settings, usual | preprocessor, tensors[positions])
-    config.hidden = settings["intermediate_size"]
-    return Weights(config, tensors, names.SIGLIP)
-
-
-def _transformer(
-    name: str, settings: Settings, preprocessor: Settings, positions: np.ndarray
-) -> BackboneConfig:
-    return BackboneConfig(
-        name,
-        widths=(settings["hidden_size"],) * settings["num_hidden_layers"],
-        pooling="token",
-        heads=settings["num_attention_heads"],
-        patch=settings["patch_size"],
-        grid=math.isqrt(positions.shape[1]),  # Rounding down leaves out any class token.
-        **_preprocessing(preprocessor),
+    preprocessor = optional_settings(folder / PREPROCESSOR)
+    # transformers 5 saves the settings of a processor that also reads text in one file, which comes first.
+    stored = optional_settings(folder / PROCESSOR).get("image_processor") or preprocessor
+    weights = network.weights(
+        fields | preprocessing.from_transformers(stored, model.processor, network.fields)
     )
+    if not stored:
+        weights.note = f"has no {PREPROCESSOR}, so fsljax assumes {preprocessing.describe(weights.config)}."
+    with contextlib.suppress(UnsupportedSetting):
+        weights.earlier_config = _earlier_config(weights.config, preprocessor, model, network)
+    return weights
 
 
-def _preprocessing(preprocessor: Settings) -> Settings:
-    """Converts the preprocessor settings of transformers to fields of `BackboneConfig`."""
+def _vision(settings: Settings) -> Settings:
+    """Returns the settings of the image encoder, which a model with a text encoder keeps apart."""
+    return settings.get("vision_config_dict") or settings.get("vision_config") or settings
 
-    def side(size: Any) -> int:
-        return size if isinstance(size, int) else size.get("shortest_edge") or size["height"]
 
-    resize, normalizes = preprocessor["size"], preprocessor.get("do_normalize", True)
-    size = side(preprocessor["crop_size"] if preprocessor.get("do_center_crop") else resize)
+def _transformer_fields(settings: Settings, model: ModelType) -> Fields:
+    preprocessing.square_side("image_size", settings.get("image_size", preprocessing.USUAL_SIZE))
+    epsilon = settings.get("layer_norm_eps", model.epsilon)
+    activation = _ACTIVATIONS.get(settings["hidden_act"]) if "hidden_act" in settings else model.activation
+    if activation is None:
+        raise UnsupportedSetting("hidden_act", settings["hidden_act"], " or ".join(_ACTIVATIONS))
+    # The numbers are transformers' defaults, which a config may leave out.
     return {
-        "image_size": size,
-        "mean": tuple(preprocessor.get("image_mean", BackboneConfig.mean)) if normalizes else (0, 0, 0),
-        "std": tuple(preprocessor.get("image_std", BackboneConfig.std)) if normalizes else (1, 1, 1),
-        # `resample` holds the number of a Pillow filter.
-        "interpolation": "bilinear" if preprocessor.get("resample") == 2 else "bicubic",
-        "crop_fraction": min(size / side(resize), 1.0),
-        "squash": isinstance(resize, int) or not resize.get("shortest_edge"),
+        "widths": (settings.get("hidden_size", 768),) * settings.get("num_hidden_layers", 12),
+        "heads": settings.get("num_attention_heads", 12),
+        "epsilon": 0.0 if epsilon == model.epsilon else epsilon,
+        "activation": "usual" if activation == model.activation else activation,
     }
 
 
-def _read_json(path: epath.PathLike) -> Settings:
-    content = storage.read_bytes(path)
-    try:
-        return dict(json.loads(content))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"Cannot read {path} as a model's settings: {error}.") from error
+def _convolutional_fields(settings: Settings, network: Network) -> Fields:
+    depths = list(network.fields["depths"])
+    if settings.get("depths", depths) != depths:
+        raise UnsupportedSetting("depths", settings["depths"], f"those of its tensors, {depths}")
+    return {"epsilon": settings.get("layer_norm_eps", 1e-12)} if network.layout is LAYOUTS["convnext"] else {}
 
 
-# These are the defaults of transformers, which a config may leave out.
-_BASE = {
-    "hidden_size": 768,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "image_size": 224,
-    "patch_size": 16,
-}
-_HALVES = {"image_mean": (0.5,) * 3, "image_std": (0.5,) * 3}
-_GELU = ("hidden_act", "gelu"), ("qkv_bias", True)
-_STRIDES = ("downsample_in_first_stage", False), ("downsample_in_bottleneck", False)
-_SIGLIP = HubModel(_siglip, "vision_model.", (("hidden_act", "gelu_pytorch_tanh"), ("layer_norm_eps", 1e-6)))
-
-MODELS = {
-    "resnet18": HubModel(_timm),
-    "resnet50": HubModel(_timm),
-    "resnet": HubModel(_resnet, "resnet.", (("hidden_act", "relu"), *_STRIDES)),
-    "dinov2": HubModel(_dinov2, "dinov2.", (*_GELU, ("layer_norm_eps", 1e-6), ("mlp_ratio", 4))),
-    "vit": HubModel(_vit, "vit.", (*_GELU, ("layer_norm_eps", 1e-12))),
-    "siglip": _SIGLIP,
-    "siglip_vision_model": _SIGLIP,
-}
+def _earlier_config(
+    config: BackboneConfig, preprocessor: Settings, model: ModelType, network: Network
+) -> BackboneConfig:
+    """Returns the config that release 0.2 read, which ignored heads, rescaling and processor_config.json."""
+    unscaled = preprocessor | {"do_rescale": None, "rescale_factor": None}
+    fields = preprocessing.from_transformers(unscaled, model.processor, network.fields)
+    return dataclasses.replace(config, **fields, pooling="token" if model.activation else config.pooling)

@@ -3,14 +3,15 @@
 import logging
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
+
+from etils import epath
 
 from fsljax.core.errors import UserError, check_choice
 from fsljax.models import BackboneConfig
 from fsljax.weights import names
-from fsljax.weights.tensors import Tensors, Weights
-from fsljax.weights.torch_file import read_torch
+from fsljax.weights.layouts import FAMILIES, find_prefix, without_prefix
+from fsljax.weights.tensors import WAY_OUT, Tensors, Weights
 
 DATASETS = ("mini", "tiered", "cifar")
 
@@ -99,8 +100,10 @@ LAYOUTS = [
 ]
 
 
-def read_checkpoint(path: Path, dataset: str, publisher: str | None = None) -> Weights:
-    """Reads a checkpoint, recognising its publisher and architecture from the names of its tensors.
+def read_checkpoint(
+    path: epath.Path, entries: dict[str, Tensors], dataset: str, publisher: str | None = None
+) -> Weights:
+    """Reads the `entries` of a checkpoint, whose tensors' names show its publisher and architecture.
 
     `dataset` is the training data, which selects the preprocessing. `publisher` is needed only if the file
     fits several layouts that preprocess differently.
@@ -109,7 +112,6 @@ def read_checkpoint(path: Path, dataset: str, publisher: str | None = None) -> W
     if publisher:
         check_choice("publisher", publisher.lower(), {layout.publisher.lower(): 0 for layout in LAYOUTS})
         layouts = [layout for layout in LAYOUTS if layout.publisher.lower() == publisher.lower()]
-    entries = read_torch(path)
     modules = {part for state in entries.values() for name in state for part in name.split(".")}
     if "relation_module" in modules:
         raise UserError(
@@ -118,9 +120,11 @@ def read_checkpoint(path: Path, dataset: str, publisher: str | None = None) -> W
     fitting = [layout for layout in layouts if _tensors(entries, layout)]
     if not fitting:
         first = (f"its first tensor is {name}" for state in entries.values() for name in state)
-        known = ", ".join(f"{layout.publisher}'s {layout.name}" for layout in layouts)
+        publishers = ", ".join(dict.fromkeys(layout.publisher for layout in layouts))
+        families = "" if publisher else f"the state dict of {FAMILIES}, and "
         raise UserError(
-            f"{path} has no backbone in a known layout ({next(first, 'no tensors')}). fsljax reads {known}."
+            f"{path} has no backbone in a known layout ({next(first, 'no state dict')}). fsljax reads "
+            f"{families}the checkpoints of {publishers}. {WAY_OUT}"
         )
     layout, *others = [layout for layout in fitting if layout.sign in modules] or fitting
     if any(other.settings != layout.settings for other in others):
@@ -139,11 +143,8 @@ def read_checkpoint(path: Path, dataset: str, publisher: str | None = None) -> W
 
 def _tensors(entries: dict[str, Tensors], layout: CheckpointLayout) -> Tensors:
     """Returns the backbone's tensors without their prefix, or an empty dict if `layout` does not fit."""
-    state, mark = entries.get(layout.entry, {}), layout.widths[0]
-    # A file may hold both `backbone.` and the momentum encoder `backbone_m.`. The shortest prefix is taken.
-    prefixes = [name.removesuffix(mark) for name in state if f".{name}".endswith(f".{mark}")]
-    prefix = min(prefixes, key=len, default="")
-    tensors = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+    state = entries.get(layout.entry, {})
+    tensors = without_prefix(state, find_prefix(state, layout.widths[:1]) or "")
     return tensors if all(name in tensors for name in layout.widths) else {}
 
 

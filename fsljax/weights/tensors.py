@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -18,9 +19,20 @@ from fsljax.weights.names import RenameRule, torch_name
 
 Tensors = dict[str, np.ndarray]
 
-# PyTorch backbones store these tensors, but features do not depend on them. The last pattern matches the
-# aliases in Conv-4.
-UNUSED = re.compile(r"num_batches_tracked$|mask_token$|position_ids$|^trunk\.\d\.trunk\.")
+# PyTorch backbones store these tensors, but features do not depend on them. The second line matches the
+# aliases in Conv-4, and the heads that timm and torchvision keep beside ConvNeXt's last norm.
+UNUSED = re.compile(
+    r"num_batches_tracked$|mask_token$|position_ids$"
+    r"|^trunk\.\d\.trunk\.|^head\.fc\.|^classifier\.[1-9]"
+)
+# These are parts of networks that fsljax lacks. They lie beside the layers that it reads, and are no heads.
+FOREIGN = re.compile(r"(attn_pool|pre_logits|rope|storage_tokens|heads\.pre_logits)\b")
+WAY_OUT = (
+    "For any other model, save its features as a feature file for `fsljax evaluate`, or add its "
+    "architecture as a backbone plugin (docs/extending.md)."
+)
+# The fields that change the computation and no tensor. They count in a fingerprint only where they are set.
+_SILENT_FIELDS = ("epsilon", "activation", "antialias")
 
 
 @dataclasses.dataclass
@@ -29,11 +41,12 @@ class Weights:
 
     config: BackboneConfig
     tensors: Tensors
-    rules: Sequence[RenameRule] | None = (
-        None  # Maps fsljax's names to PyTorch's. None for fsljax's names and axes.
-    )
+    # Maps fsljax's names to PyTorch's. It is None if the tensors have fsljax's names and axes.
+    rules: Sequence[RenameRule] | None = None
     trained_size: int = 0  # The input size in training. 0 means `config.image_size`.
     flaw: str = ""  # A reason to refuse these weights, even if their names and shapes fit.
+    note: str = ""  # A warning of what was assumed, to give if the weights are accepted.
+    earlier_config: BackboneConfig | None = None  # See `match_fingerprint`.
 
 
 def assemble(weights: Weights, source: str) -> Backbone:
@@ -48,19 +61,22 @@ def assemble(weights: Weights, source: str) -> Backbone:
     except UserError as error:
         raise UserError(f"Cannot use {source}: {error}") from error
     backbone.trained_size = weights.trained_size or config.image_size
-    misfit = f"{source} does not hold the {config.name} that it seems to"
     used = set()
+
+    def misfit(reason: str) -> UserError:
+        return UserError(f"{source} does not hold the {config.name} that it seems to: {reason}. {WAY_OUT}")
 
     def fill(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> jax.Array:
         name = _name(path)
         stored = name if rules is None else torch_name(name, rules)
         if stored not in weights.tensors:
-            raise UserError(f"{misfit}: it lacks {stored}.")
+            raise misfit(f"it lacks {stored}")
         value = weights.tensors[stored]
         if rules is not None and name.endswith("kernel"):
             value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
-        if value.shape != (wanted.shape or (1,)):
-            raise UserError(f"{misfit}: {stored} has the shape {weights.tensors[stored].shape}.")
+        # The libraries differ in axes of size 1, as between a linear layer and a 1×1 convolution.
+        if value.squeeze().shape != tuple(side for side in wanted.shape if side != 1):
+            raise misfit(f"{stored} has the shape {weights.tensors[stored].shape}")
         value = np.array(value, np.float32, order="C")
         if not np.isfinite(value).all():
             raise UserError(f"{stored} in {source} is not finite. Use a checkpoint from before it diverged.")
@@ -71,10 +87,15 @@ def assemble(weights: Weights, source: str) -> Backbone:
     # Unused heads are harmless, but an unused layer inside the backbone would mean silently wrong features.
     parts = {name.partition(".")[0] for name in used}
     for name in weights.tensors:
-        if name not in used and name.partition(".")[0] in parts and not UNUSED.search(name):
-            raise UserError(f"{misfit}: it also has {name}.")
+        inside = name.partition(".")[0] in parts or FOREIGN.match(name)
+        if inside and name not in used and not UNUSED.search(name):
+            raise misfit(f"it also has {name}")
     if weights.flaw:
         raise UserError(f"{source} {weights.flaw}")
+    if weights.note:
+        logging.getLogger(__name__).warning("%s %s", source, weights.note)
+    if weights.earlier_config not in (None, config):
+        backbone.earlier_config = weights.earlier_config
     return backbone
 
 
@@ -94,6 +115,8 @@ def fingerprint(backbone: Backbone) -> str:
     shapes = {name: value.shape for name, value in tensors.items()}
     statistics = [float(value) for value in (*config.mean, *config.std)]
     design = [config.name, config.pooling, statistics, getattr(backbone, "heads", None), shapes]
+    if changed := [name for name in _SILENT_FIELDS if getattr(config, name) != getattr(BackboneConfig, name)]:
+        design.append({name: getattr(config, name) for name in changed})
     digest = hashlib.sha256(json.dumps(design, sort_keys=True).encode())
     for name in sorted(tensors):
         digest.update(tensors[name].data)
@@ -108,6 +131,23 @@ def same_fingerprint(stored: str, current: str) -> bool:
     matches.
     """
     return stored == current or stored == str(current).partition("+")[0]
+
+
+def match_fingerprint(backbone: Backbone, stored: str) -> bool:
+    """Returns whether `backbone` computes the features that have this fingerprint, or can be made to.
+
+    Release 0.2 ignored a model's classification head and some of its preprocessing. If the stored features
+    were computed in that way, the backbone is changed in place to compute them so again.
+    """
+    if same_fingerprint(stored, fingerprint(backbone)):
+        return True
+    if backbone.earlier_config is None:
+        return False
+    earlier = nnx.clone(backbone)
+    earlier.config = dataclasses.replace(backbone.earlier_config, image_size=backbone.config.image_size)
+    if matches := same_fingerprint(stored, fingerprint(earlier)):
+        backbone.config = earlier.config
+    return matches
 
 
 def _name(path: tuple[Any, ...]) -> str:

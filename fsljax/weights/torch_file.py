@@ -8,6 +8,7 @@ import collections
 import io
 import pickle
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -29,6 +30,8 @@ DTYPES: dict[str, Any] = {
     "LongStorage": np.int64,
     "ShortStorage": np.int16,
 }
+
+Allowed = Mapping[tuple[str, str], Any]  # What a pickle gets for a module and a name that it asks for.
 
 
 class Inert(dict):
@@ -58,11 +61,14 @@ class View(NamedTuple):
 class Unpickler(pickle.Unpickler):
     """Loads tensors as `View`s and unknown objects as `Inert`, and records the dtype of each storage."""
 
-    def __init__(self, file: IO[bytes]):
+    def __init__(self, file: IO[bytes], allowed: Allowed | None = None):
         super().__init__(file, encoding="latin1")
+        self.allowed = allowed or {}
         self.dtypes: dict[str, np.dtype] = {}
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in self.allowed:
+            return self.allowed[module, name]
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
@@ -80,26 +86,35 @@ class Unpickler(pickle.Unpickler):
 
 def read_torch(path: Path) -> dict[str, dict[str, np.ndarray]]:
     """Returns the named tensors of each top-level entry. Tensors at the top level have the entry name ""."""
+    content = load_torch(path)
+    entries = {**content, "": content} if isinstance(content, dict) else {"": {}}
+    return {
+        str(entry): {str(name): x for name, x in state.items() if isinstance(x, np.ndarray)}
+        for entry, state in entries.items()
+        if isinstance(state, dict)
+    }
+
+
+def load_torch(path: Path, allowed: Allowed | None = None) -> Any:
+    """Returns a file's content, with a NumPy array for each tensor. The file may use what is `allowed`."""
     try:
         with path.open("rb") as file:
             zipped = file.read(2) == b"PK"
             file.seek(0)
-            content, storages = _read_zip(file) if zipped else _read_legacy(file)
-        return {
-            entry: {name: _array(view, storages) for name, view in state.items() if isinstance(view, View)}
-            for entry, state in {**content, "": content}.items()
-            if isinstance(state, dict)
-        }
+            content, storages = _read_zip(file, allowed) if zipped else _read_legacy(file, allowed)
+        return _with_arrays(content, storages, {})
+    except MemoryError:
+        raise
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
     except Exception as error:  # A damaged pickle can raise almost anything.
         raise UserError(f"{path} is not a PyTorch checkpoint, or is damaged. Is it a whole copy?") from error
 
 
-def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, np.ndarray]]:
+def _read_zip(file: IO[bytes], allowed: Allowed | None) -> tuple[Any, dict[str, np.ndarray]]:
     with zipfile.ZipFile(file) as archive:
         root = archive.namelist()[0].partition("/")[0]
-        unpickler = Unpickler(io.BytesIO(archive.read(f"{root}/data.pkl")))
+        unpickler = Unpickler(io.BytesIO(archive.read(f"{root}/data.pkl")), allowed)
         content = unpickler.load()
         return content, {
             key: np.frombuffer(archive.read(f"{root}/data/{key}"), dtype)
@@ -107,7 +122,7 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, np.ndarray]]:
         }
 
 
-def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, np.ndarray]]:
+def _read_legacy(file: IO[bytes], allowed: Allowed | None) -> tuple[Any, dict[str, np.ndarray]]:
     """Reads the format from before PyTorch 1.6.
 
     It has five pickles (magic number, version, platform, content and storage keys), followed by each storage.
@@ -116,12 +131,28 @@ def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, np.ndarray]]:
         raise ValueError("no magic number")
     for _ in range(2):
         Unpickler(file).load()
-    unpickler = Unpickler(file)
+    unpickler = Unpickler(file, allowed)
     content, storages = unpickler.load(), {}
     for key in Unpickler(file).load():
         count, dtype = int.from_bytes(file.read(8), "little"), unpickler.dtypes[key]
         storages[key] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
     return content, storages
+
+
+def _with_arrays(value: Any, storages: dict[str, np.ndarray], done: dict[int, Any]) -> Any:
+    """Replaces each `View` in nested dicts, lists and tuples. `done` has the results so far, by `id`.
+
+    A container that is reached twice, or that holds itself, is converted once.
+    """
+    if isinstance(value, View):
+        return _array(value, storages)
+    if id(value) not in done:
+        done[id(value)] = value
+        if isinstance(value, dict):
+            done[id(value)] = {key: _with_arrays(x, storages, done) for key, x in value.items()}
+        elif type(value) in (list, tuple):
+            done[id(value)] = type(value)(_with_arrays(x, storages, done) for x in value)
+    return done[id(value)]
 
 
 def _array(view: View, storages: dict[str, np.ndarray]) -> np.ndarray:

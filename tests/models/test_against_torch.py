@@ -54,7 +54,11 @@ def test_gradients_and_running_statistics(name):
 
 
 @pytest.mark.parametrize(("old", "new"), [(37, 1), (37, 16), (37, 37), (37, 50), (1, 3), (2, 7)])
-def test_bicubic_is_torchs(old, new):
+@pytest.mark.parametrize("antialias", [False, True])
+def test_bicubic_is_torchs(old, new, antialias):
     x = np.random.default_rng(0).normal(size=(old, old))
-    expected = F.interpolate(torch.tensor(x)[None, None], (new, new), mode="bicubic")[0, 0]
-    np.testing.assert_allclose(bicubic(old, new) @ x @ bicubic(old, new).T, expected, atol=1e-5)
+    expected = F.interpolate(torch.tensor(x)[None, None], (new, new), mode="bicubic", antialias=antialias)[
+        0, 0
+    ]
+    matrix = bicubic(old, new, antialias)
+    np.testing.assert_allclose(matrix @ x @ matrix.T, expected, atol=1e-5)

@@ -12,7 +12,13 @@ from fsljax.core.errors import UserError
 from fsljax.models import BACKBONES, BackboneConfig
 from fsljax.models.layers import TrainContext
 
-NARROW = {"resnet18": (4, 4, 8, 8), "resnet50": (4, 8, 8, 8), "wrn28_10": (4, 6, 8), "dinov2": (8, 8)}
+NARROW = {
+    "convnext": (4, 4, 8, 8),
+    "resnet18": (4, 4, 8, 8),
+    "resnet50": (4, 8, 8, 8),
+    "wrn28_10": (4, 6, 8),
+    "dinov2": (8, 8),
+}
 
 
 def abstract(name, **fields):
@@ -25,7 +31,10 @@ def abstract(name, **fields):
         ("conv4", 113_088, 64),
         ("resnet12", 12_424_320, 640),
         ("resnet18", 11_176_512, 512),
+        ("resnet34", 21_284_672, 512),
         ("resnet50", 23_508_032, 2048),
+        ("resnet101", 42_500_160, 2048),
+        ("convnext", 27_820_128, 768),
         ("wrn28_10", 36_472_784, 640),
         ("dinov2", 22_056_576 - 384, 384),  # Less the mask token, which only pre-training uses.
     ],
@@ -38,7 +47,7 @@ def test_parameter_counts_are_the_published_ones(name, count, dim):
 
 @pytest.mark.parametrize(
     ("name", "size", "side"),
-    [("resnet18", 84, 3), ("resnet50", 1, 1), ("wrn28_10", 84, 21), ("dinov2", 128, 9)],
+    [("resnet18", 84, 3), ("resnet50", 1, 1), ("wrn28_10", 84, 21), ("dinov2", 128, 9), ("convnext", 70, 2)],
 )
 def test_training_in_bfloat16_stays_in_it_until_the_feature_map(name, size, side):
     backbone, dtypes = abstract(name, widths=NARROW[name], dropout=0.1), {}

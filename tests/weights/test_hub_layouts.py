@@ -74,11 +74,12 @@ def test_a_bfloat16_classifier_given_by_its_file_loads_as_its_backbone(tmp_path)
 @pytest.mark.parametrize(
     ("config", "size", "message"),
     [
-        ({"architecture": "resnet34"}, None, "type 'resnet34'"),
-        (DINOV2 | {"model_type": "dinov2_with_registers"}, None, "without registers"),
+        ({"architecture": "resnet50d"}, None, "type 'resnet50d'.*feature file.*backbone plugin"),
+        (DINOV2 | {"model_type": "resnet"}, None, "not hold the model that its config.json describes"),
+        (DINOV2 | {"image_size": [256, 64]}, None, r"image_size=\[256, 64\], and fsljax needs a square"),
         (DINOV2 | {"hidden_act": "relu"}, None, "hidden_act='relu'"),
         (DINOV2 | {"num_hidden_layers": 1}, None, r"also has encoder\.layer\.1"),
-        ({"model_type": "dinov2"}, None, "'hidden_size' is missing"),
+        ({"model_type": "dinov2"}, None, "has the shape"),
         (DINOV2, 13, "at least 14, not 13"),
     ],
 )

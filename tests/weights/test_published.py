@@ -7,7 +7,6 @@ import pytest
 
 from fsljax.core.errors import UserError
 from fsljax.weights import fingerprint, load_weights
-from fsljax.weights.published import read_checkpoint
 from fsljax.weights.torch_file import read_torch
 from tests.models import reference
 from tests.models.reference import IMAGENET, F, torch
@@ -69,13 +68,13 @@ def test_each_layout_gives_torchs_features(
     ],
 )
 def test_the_data_set_picks_statistics_and_size(tmp_path, build, entry, dataset, statistics, size):
-    config = read_checkpoint(save(tmp_path / "a.pth", build(), entry), dataset).config
+    config = load_weights(save(tmp_path / "a.pth", build(), entry), dataset=dataset).config
     assert ((config.mean, config.std), config.image_size) == (statistics, size)
 
 
 def test_feat_and_deepemd_are_told_apart_or_asked_about(tmp_path):
-    def view(path, *arguments):
-        config = read_checkpoint(path, *arguments).config
+    def view(path, dataset, publisher=None):
+        config = load_weights(path, dataset=dataset, publisher=publisher).config
         return (*config.mean, *config.std, config.crop_fraction, config.squash)
 
     pretrained = save(tmp_path / "a.pth", nested(), "params", "encoder.")

@@ -1,23 +1,17 @@
-"""Our export, fingerprints, and telling paths from Hub names. The Hub here is a server on loopback."""
+"""Our export, and fingerprints."""
 
 import dataclasses
-import hashlib
-import http.server
 import json
-import threading
 
-import huggingface_hub.constants
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 from flax import nnx
 
-from fsljax.config import Config
 from fsljax.core.errors import UserError
 from fsljax.models import BackboneConfig, build_backbone
-from fsljax.runs import Run, first_backbone, origin
-from fsljax.weights import fingerprint, hub, load_weights, names, save_weights
+from fsljax.weights import fingerprint, load_weights, save_weights
 from fsljax.weights.export import read_training_splits
 from fsljax.weights.tensors import named_tensors
 from tests.bucket import Bucket
@@ -106,7 +100,7 @@ def test_a_format_1_export_opens_without_checksums(backbone, tmp_path):
 def test_bad_files_are_named(backbone, tmp_path):
     path = tmp_path / "a.safetensors"
     for metadata, message in [
-        (None, "not an fsljax export"),
+        (None, "no backbone in a known layout"),
         ({"fsljax": '{"format": 99}'}, "newer than this fsljax"),
         ({"fsljax": "{"}, "damaged"),
     ]:
@@ -122,106 +116,3 @@ def test_bad_files_are_named(backbone, tmp_path):
         save_weights(backbone, tmp_path / "a.pth")
     with pytest.raises(UserError, match="Did you mean 'tiered'"):
         load_weights(path, dataset="teired")
-
-
-@pytest.fixture
-def server(backbone, tmp_path, monkeypatch):
-    """Serves the model `lab/tiny`. It hangs up while `down` is set, and lists its `requests`."""
-    tensors = {
-        names.torch_name(name, names.DINOV2): np.ascontiguousarray(
-            x if not name.endswith("kernel") else x.T if x.ndim == 2 else x.transpose(3, 2, 0, 1)
-        )
-        for name, x in named_tensors(backbone).items()
-    }
-    config = {"model_type": "dinov2", "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    files = {
-        "config.json": json.dumps(config | {"patch_size": 14}).encode(),
-        "preprocessor_config.json": json.dumps({"image_mean": CONFIG.mean}).encode(),
-        "model.safetensors": safetensors.numpy.save(tensors),
-    }
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            if "/resolve/" in self.path:
-                server.requests.append(self.path)
-            if server.down:
-                return
-            body = files.get(self.path.rpartition("/")[2], b"") if self.path.startswith("/lab/tiny/") else b""
-            self.send_response(200 if body else 404)
-            self.send_header("X-Repo-Commit", server.commit)
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.down, server.commit = [], False, "a" * 40
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        for name, value in {
-            "ENDPOINT": endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.chdir(tmp_path)
-        huggingface_hub.close_session()
-        yield server
-        server.shutdown()
-    huggingface_hub.close_session()
-
-
-def test_a_model_downloaded_once_needs_no_network(server, backbone):
-    assert fingerprint(load_weights("lab/tiny")) == fingerprint(backbone)
-    server.requests, server.down = [], True
-    assert fingerprint(load_weights("lab/tiny")) == fingerprint(backbone)
-    assert server.requests == []
-
-
-def test_a_listed_name_means_its_pinned_commit_in_any_folder(server, backbone, tmp_path, monkeypatch):
-    (tmp_path / "lab").mkdir()
-    assert hub.is_name("lab/tiny")
-    (tmp_path / "lab" / "tiny").mkdir()
-    monkeypatch.setitem(hub.REVISIONS, "lab/tiny", server.commit)
-    assert fingerprint(load_weights("lab/tiny")) == fingerprint(backbone)
-    assert {request.split("/")[4] for request in server.requests} == {server.commit}
-
-
-def test_a_run_resumes_on_a_new_machine_with_the_commit_that_it_began_with(server, tmp_path, monkeypatch):
-    config, run = Config(init="lab/tiny"), Run(tmp_path / "run")
-    config.backbone = first_backbone(config, run).config
-    with run.claimed(config, {"path": "", "splits": {}} | origin(config, run)):
-        server.requests = []
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
-    first_backbone(config, run)
-    assert {request.split("/")[4] for request in server.requests} == {server.commit}
-
-
-def test_with_no_network_one_try_ends_in_advice(server):
-    server.down = True
-    with pytest.raises(UserError, match="hf download lab/tiny --local-dir DIR"):
-        load_weights("lab/tiny")
-    assert len(server.requests) == 1
-
-
-def test_an_unknown_name_may_be_either_mistake(server):
-    with pytest.raises(
-        UserError, match="no file or folder 'lab/tinny', and Hugging Face offers no such model"
-    ):
-        hub.download("lab/tinny")
-
-
-@pytest.mark.parametrize(
-    "source", ["runs/typo", "weights/best.tar", "./a/b", "a/b/c", "~/none", "resnet", ""]
-)
-def test_a_mistyped_path_never_reaches_the_hub(server, source):
-    with pytest.raises(UserError, match=f"no file or folder '{source}'. Give the path"):
-        load_weights(source)
-    assert server.requests == []

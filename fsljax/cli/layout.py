@@ -1,7 +1,6 @@
 """The flags that say where a data set keeps its classes, for every command that takes data."""
 
 import argparse
-import dataclasses
 
 from fsljax.data.layout import Layout
 
@@ -30,6 +29,5 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def layout_of(args: argparse.Namespace) -> Layout:
-    """Returns the layout that the flags describe, and notes whether `--support` adds to a classifier."""
-    adding = getattr(args, "classifier", None) and getattr(args, "support", None)
-    return dataclasses.replace(Layout.of(args), known_classes=() if adding else None)
+    """Returns the layout that the flags describe."""
+    return Layout.of(args)

@@ -19,6 +19,7 @@ _NAMES = re.compile(
     r"|(to|needs)(label|labels|labell?ing|sort|tag|classify|annotate))"
     r"(yet)?(images?|photos?|pictures?|data|set)?"
 )
+_NOT_LETTERS = re.compile(r"[^\w/]|[\d_]")
 
 
 def among(names: Collection[str], layout: Layout) -> set[str]:
@@ -26,10 +27,10 @@ def among(names: Collection[str], layout: Layout) -> set[str]:
     if layout.keep_unlabelled or layout.original_rules:
         return set()
     found = {
-        name for name in names if any(_NAMES.fullmatch("".join(words_in(part))) for part in name.split("/"))
+        name for name in names if any(map(_NAMES.fullmatch, _NOT_LETTERS.sub("", name.lower()).split("/")))
     }
     # Beside `torn_label`, the name `no_label` is a class: the photos are of things that carry labels.
-    if any("label" in words_in(name) for name in names if name not in found):
+    if found and any("label" in words_in(name) for name in names if name not in found):
         return {name for name in found if "label" not in words_in(name)}
     return found
 

@@ -13,6 +13,7 @@ import pytest
 from fsljax.config import DataConfig
 from fsljax.core.errors import UserError
 from fsljax.data.benchmark import Benchmark
+from fsljax.data.labels import table_choice
 from fsljax.data.layout import Layout
 from fsljax.data.sources import open_dataset
 from tests.data.test_labels import advised, make
@@ -235,6 +236,19 @@ def test_a_cvat_projects_subsets_are_splits(tmp_path):
     splits = open_dataset(make(tmp_path, images, {"annotations.xml": cvat_xml(tag, subset)})).splits
     assert splits["train"].names == ["images/Train/a.jpg", "images/Train/b.jpg"]
     assert splits["test"].classes == ["red fox"]
+
+
+@pytest.mark.parametrize(("form", "folder"), [("CVAT tags", "images"), ("FiftyOne numbers", "data")])
+def test_each_of_several_exports_labels_the_images_beside_it(tmp_path, form, folder):
+    for task in "may", "june":
+        make(tmp_path / task, [f"{folder}/{stem}.jpg" for stem in STEMS], OTHER_TOOLS[form])
+    names = open_dataset(str(tmp_path)).splits["all"].names
+    assert sorted(names) == sorted(f"{task}/{folder}/{s}.jpg" for task in ("may", "june") for s in TRUTH)
+
+
+def test_a_large_export_still_overrides_project_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr(table_choice, "_MAX_TABLE_BYTES", 10)
+    assert labels(studio(tmp_path, "p.csv", images=[*PHOTOS, "4/other.jpg"])) == TRUTH
 
 
 def test_a_cvat_attribute_can_be_the_class(tmp_path):

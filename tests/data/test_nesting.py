@@ -1,11 +1,9 @@
 """A folder becomes a class only if it is one: not if it holds unlabelled photos, or a part of a class."""
 
-import argparse
 import dataclasses
 
 import pytest
 
-from fsljax.cli.layout import add_layout_flags, layout_of
 from fsljax.core.errors import UserError
 from fsljax.data.layout import Layout
 from fsljax.data.sources import open_dataset
@@ -92,15 +90,9 @@ def test_a_new_classifier_is_asked_about_conditions_and_warned_otherwise(tmp_pat
         (["lark/day/1.jpg", "lark/night/2.jpg", "owl/day/3.jpg"], {"lark": 2, "owl": 1}),
         ([f"images/{path}" for path in FOLDERS], PETS),
         ([f"more/{path}" for path in FOLDERS], PETS),
+        (["may/wren/day/1.jpg", "may/wren/night/2.jpg"], {"wren": 2}),
         (["may/heron/1.jpg", "may/owl/2.jpg"], {"heron": 1, "owl": 1}),
     ],
 )
 def test_an_addition_that_has_one_reading_needs_no_flag(tmp_path, paths, expected):
     assert counts(make(tmp_path / "more", paths), ADDED) == expected
-
-
-def test_the_command_line_knows_when_it_adds():
-    add_layout_flags(parser := argparse.ArgumentParser())
-    given = argparse.Namespace(classifier="birds.npz", support="more")
-    assert layout_of(parser.parse_args([], given)).known_classes is not None
-    assert layout_of(parser.parse_args([])).known_classes is None

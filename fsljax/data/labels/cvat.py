@@ -44,7 +44,8 @@ def read_xml(path: epath.Path, finder: Finder) -> Export:
             if value := cell_text(attribute.text):
                 labels[attribute.get("name", "")].append(value)
         subset, name = image.get("subset", ""), cell_text(image.get("name"))
-        file = f"{subset}/{name}" if finder.has_class(subset) else name
+        in_subset = f"{subset}/{name}" if finder.has_class(subset) else name
+        file = f"images/{in_subset}" if finder.has_image(f"images/{in_subset}") else in_subset
         split = splits[subset] if has_splits else None
         annotations.append(Annotation(file, f"{path}, image {number}", labels, split))
     return Export(str(path), _TOOL, annotations, frozenset({"shapes"}))

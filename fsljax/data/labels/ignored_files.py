@@ -71,7 +71,7 @@ def notes(tree: Tree, used: Collection[str] = ()) -> list[str]:
 
 def advice(file: epath.Path) -> str:
     """Returns advice on how to make a file of this type usable, or an empty string for an unknown type."""
-    return _ADVICE.get(file.suffix.lower(), "")
+    return _TABLE if file.name == "annotations.xml" else _ADVICE.get(file.suffix.lower(), "")
 
 
 def about_archives(tree: Tree) -> str:

@@ -2,8 +2,11 @@
 
 import dataclasses
 import os
+import re
 import shlex
 from collections.abc import Sequence
+
+from etils import epath
 
 from fsljax.core import storage
 from fsljax.core.errors import StorageError, UserError
@@ -21,6 +24,7 @@ from fsljax.data.tree import Tree
 
 _MAX_TABLES = 20  # At most this many tables are opened to see whether they hold labels.
 _MAX_TABLE_BYTES = 64 * 2**20  # Beside class folders, a table of more bytes is reported but not opened.
+_EXPORT_SIGNS = re.compile(rb'completed_by|annotation_id|<annotations>|"filepath"')
 
 
 @dataclasses.dataclass
@@ -66,7 +70,7 @@ def choose(finder: Finder, layout: Layout) -> list[LabelTable]:
     column_named = layout.image_column or layout.split_column or layout.label_column
     has_classes = tree.without(unlabelled.folders(tree, layout)).names_classes() and not column_named
     names = ignored_files.tables(tree, layout)
-    opened = [name for name in names[:_MAX_TABLES] if not (has_classes and _is_large(tree, name))]
+    opened = [name for name in names[:_MAX_TABLES] if not (has_classes and _is_too_large(tree.root / name))]
     candidates = [_open(sheet, finder, layout) for name in opened for sheet in sheets_of(name, tree)]
     usable = {each.name: each.table for each in candidates if each.table}
     for each in candidates:
@@ -113,8 +117,13 @@ def split_of(name: str) -> str | None:
     return next(filter(None, map(split_in, reversed(parts))), None)
 
 
-def _is_large(tree: Tree, name: str) -> bool:
-    return (storage.files.look_up(tree.root / name) or (0, 0))[1] > _MAX_TABLE_BYTES
+def _is_too_large(path: epath.Path) -> bool:
+    """Returns whether a file is too large to open only for a comparison with the class folders.
+
+    An export is opened at any size, since it would override the folders.
+    """
+    size = (storage.files.look_up(path) or (0, 0))[1]
+    return size > _MAX_TABLE_BYTES and not _EXPORT_SIGNS.search(storage.read_bytes(path, 2**16))
 
 
 def _open(name: str, finder: Finder, layout: Layout) -> _Candidate:

@@ -66,7 +66,7 @@ def _read(data: str, layout: Layout) -> Dataset:
     if layout.class_pattern:
         return filenames.read(scan(given), layout)
     if layout.levels == [0]:
-        return folders.read_as_one_class(folders.without_unlabelled(scan(given), layout))
+        return folders.read_as_one_class(folders.without_unlabelled(scan(given), layout), layout)
     if layout.labels not in ("", NONE):
         return label_files.read_named(scan(given), layout)
     tree = None
@@ -119,9 +119,8 @@ def _ask_for_classes(tree: Tree, layout: Layout, unread: str, may_have_labels: b
         possible = (one_class or others) and not any(map(split_named, first))
         as_they_are = " If the folders are the classes, give --class-level 1." if possible else ""
         if layout.top_folders and nesting.enclosing_names(tree):
-            as_they_are += (
-                f" If they are all one class, {nesting.one_class_name(tree)}, give --class-level 0."
-            )
+            name = nesting.one_class_name(tree, layout)
+            as_they_are += f" If they are all one class, {name}, give --class-level 0."
         layout.raise_if_ambiguous(
             f"{tree.root} has images but no class folders.{unread}{patterns}\nGive each class a folder, or "
             f"name a table of file names and labels with --labels FILE.{as_they_are}"

@@ -96,12 +96,19 @@ def classes_under(tree: Tree, top: Parts, layout: Layout) -> ImageSet:
             )
         unlabelled.warn(count, placeholders, root)
     if layout.top_folders and not layout.levels:
-        nesting.check_outer_folder(tree, sorted(set(classes.values())), levels[0], layout)
+        found = sorted(set(classes.values()))
+        if nesting.is_known_class(tree, found, layout):
+            classes = dict.fromkeys(classes, nesting.one_class_name(tree, layout))
+            logger.info(
+                "Taking all of %s for the known class %s.", root, nesting.one_class_name(tree, layout)
+            )
+        else:
+            nesting.check_outer_folder(tree, found, levels[0], layout)
     names = ["/".join((*parts, file)) for parts in classes for file in below[parts]]
     return of_files(root, names, [classes[parts] for parts in classes for _ in below[parts]])
 
 
-def read_as_one_class(tree: Tree) -> Dataset:
+def read_as_one_class(tree: Tree, layout: Layout) -> Dataset:
     """Reads all the images as one class, which is named after the folder around them."""
     if not (names := tree.images()):
         raise UserError(f"Found no images in {tree.root}.")
@@ -110,7 +117,7 @@ def read_as_one_class(tree: Tree) -> Dataset:
             "Ignoring images in %s that are in no class folder: %s.", tree.root, abbreviate(tree[()])
         )
         names = [name for name in names if "/" in name]
-    images = of_files(tree.root, names, [nesting.one_class_name(tree)] * len(names))
+    images = of_files(tree.root, names, [nesting.one_class_name(tree, layout)] * len(names))
     return Dataset(str(tree.root), "one class", {WHOLE: images})
 
 

@@ -29,15 +29,26 @@ def enclosing_names(tree: Tree) -> list[str]:
 
     Images that lie loose in the folder that the user gave do not count.
     """
-    paths = [(*tree.outer, *parts) for parts, files in tree.items() if files]
-    named = [[name for name in path if not _is_generic(name)] for path in paths if path]
-    shared = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*named, strict=False))
-    return [level[0] for level in shared]
+    shared: list[str] | None = None
+    for path in ((*tree.outer, *parts) for parts, files in tree.items() if files and (parts or tree.outer)):
+        names = [name for name in path if not _is_generic(name)]
+        pairs = zip(names if shared is None else shared, names, strict=False)
+        shared = [name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        if not shared:
+            break
+    return shared or []
 
 
-def one_class_name(tree: Tree) -> str:
-    """Returns the name that the images get if they are all one class."""
-    return next(iter(enclosing_names(tree)), tree.given_name)
+def one_class_name(tree: Tree, layout: Layout) -> str:
+    """Returns the name that the images get if they are all one class. A known class's name is preferred."""
+    names = enclosing_names(tree) or [tree.given_name]
+    return next((name for name in names if name in (layout.known_classes or ())), names[0])
+
+
+def is_known_class(tree: Tree, classes: Sequence[str], layout: Layout) -> bool:
+    """Returns whether the classifier has a class named like the outer folder, and none of `classes`."""
+    known = set(layout.known_classes or ())
+    return one_class_name(tree, layout) in known and known.isdisjoint(classes)
 
 
 def check_outer_folder(tree: Tree, classes: Sequence[str], level: int, layout: Layout) -> None:
@@ -47,7 +58,7 @@ def check_outer_folder(tree: Tree, classes: Sequence[str], level: int, layout: L
     night. Classes that the classifier already has need no question.
     """
     known = set(layout.known_classes or ())
-    outer = one_class_name(tree)
+    outer = one_class_name(tree, layout)
     if outer in classes or (outer not in known and 2 * len(known.intersection(classes)) >= len(classes)):
         return
     adding, conditions = layout.known_classes is not None, all(map(_is_condition, classes))

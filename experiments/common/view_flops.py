@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from fsljax.data.dataset import ImageSet
+from fsljax.features.cutters import Cut
 from fsljax.features.embed import Embedder, Readout
 from fsljax.features.flops import pass_flops, read_out
 from fsljax.features.views import Views
@@ -34,7 +35,12 @@ class _Meter(Embedder):
         return self  # Rounding changes no count.
 
     def __call__(
-        self, images: ImageSet, boxes: np.ndarray, size: int = 0, readout: Readout | None = None
+        self,
+        images: ImageSet,
+        boxes: np.ndarray,
+        size: int = 0,
+        readout: Readout | None = None,
+        cut: Cut | None = None,
     ) -> Any:
         size = size or self.backbone.config.image_size
         self.costs.append(int(np.isfinite(boxes[..., 0]).sum()) * pass_flops(self.backbone, size, readout))

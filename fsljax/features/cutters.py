@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
+from PIL import Image
 
 from fsljax.core import sharding
 from fsljax.data import crops
@@ -21,6 +22,8 @@ from fsljax.data.resize import crop_views
 
 Slots = Int[np.ndarray, " slot"]  # A slot numbers one box: view v of image i has the slot i * views + v.
 CropBatch = UInt8[Array, "batch size size 3"]
+# Resizes boxes of an image to squares, given their side and the interpolation, as `crops.cut` does.
+Cut = Callable[[Image.Image, Float[np.ndarray, "box 4"], int, str], UInt8[np.ndarray, "box size size 3"]]
 
 
 class Job(NamedTuple):
@@ -31,6 +34,7 @@ class Job(NamedTuple):
     size: int  # The side of each resized crop, in pixels.
     interpolation: str
     batch: int  # The number of slots in a batch, over all devices.
+    cut: Cut = crops.cut  # Only the host's cutter uses this.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +50,7 @@ class HostCutter:
         for index in np.unique(image_of).tolist():
             image_rows = np.flatnonzero(image_of == index)
             boxes = job.boxes[index, view_of[image_rows]]
-            pixels[image_rows] = crops.cut(job.images.open(index), boxes, job.size, job.interpolation)
+            pixels[image_rows] = job.cut(job.images.open(index), boxes, job.size, job.interpolation)
         return pixels
 
     def pixels(self, loaded: np.ndarray) -> CropBatch:

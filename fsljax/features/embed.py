@@ -14,9 +14,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, UInt8
 
 from fsljax.core import resources, sharding, threads
+from fsljax.core.progress import unwatched
+from fsljax.data import crops
 from fsljax.data.canvases import shape_for_crops
 from fsljax.data.dataset import ImageSet
-from fsljax.features.cutters import DeviceCutter, HostCutter, Job
+from fsljax.features.cutters import Cut, DeviceCutter, HostCutter, Job
 from fsljax.models import Backbone
 from fsljax.models.layers import with_bfloat16_products
 from fsljax.models.precision import computing_in
@@ -26,10 +28,6 @@ Readout = Callable[[Backbone, Array], Any]
 
 _STREAMS = 4  # The most batches that a CPU runs, and so holds in memory, at once.
 _FEW = 7  # A CPU embeds up to this many views one by one, which is quicker than padding them to a batch.
-
-
-def unwatched(images: int) -> None:
-    """Ignores a report of progress. Unlike a lambda, this default for `Embedder.advance` can be pickled."""
 
 
 def feature(backbone: Backbone, pixels: Array) -> Array:
@@ -83,14 +81,15 @@ class Embedder:
         boxes: Float[np.ndarray, "image view 4"],
         size: int = 0,
         readout: Readout = feature,
+        cut: Cut = crops.cut,
     ) -> Any:
         """Returns the result of `readout` for each box, as float32 arrays of shape [image, view, ...].
 
-        Each box is resized to `size` pixels a side, where 0 means the backbone's own size. A box of NaN is
+        `cut` resizes each box to `size` pixels a side, where 0 means the backbone's own size. A box of NaN is
         skipped, and its result is zeros.
         """
         features = None
-        for slots, result in self.batches(images, boxes, size, readout):
+        for slots, result in self.batches(images, boxes, size, readout, cut):
             if features is None:
                 features = jax.tree.map(lambda x: np.zeros(boxes.shape[:2] + x.shape[1:], "float32"), result)
             for whole, part in zip(jax.tree.leaves(features), jax.tree.leaves(result), strict=True):
@@ -103,6 +102,7 @@ class Embedder:
         boxes: Float[np.ndarray, "image view 4"],
         size: int = 0,
         readout: Readout = feature,
+        cut: Cut = crops.cut,
     ) -> Iterator[tuple[Int[np.ndarray, " slot"], Any]]:
         """Yields the slots of each batch, and its results, which are still on the devices.
 
@@ -114,7 +114,7 @@ class Embedder:
         batch = batch_size(size, len(slots))
         groups = np.split(slots, range(batch, len(slots), batch))
         interpolation = self.backbone.config.interpolation
-        job = Job(images=images, boxes=boxes, size=size, interpolation=interpolation, batch=batch)
+        job = Job(images=images, boxes=boxes, size=size, interpolation=interpolation, batch=batch, cut=cut)
         cutter = HostCutter(job) if self.canvas is None else DeviceCutter(job, self.canvas)
         forward, lone_cpu = self._forward, sharding.on_lone_cpu()
         # A CPU runs several batches side by side. XLA's threads wait for each other after every layer, but

@@ -1,4 +1,4 @@
-"""Says what the backbone gives for each box: its feature or all readouts, with or without zooms."""
+"""Says what the backbone gives for each box: its feature, or its readouts under some window."""
 
 import dataclasses
 
@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from fsljax.features.colour import colour_histogram
+from fsljax.features.window import is_grid, object_window, window_on
 from fsljax.models import Backbone
-from fsljax.models.readouts import Readouts
+from fsljax.models.readouts import Readouts, correlations
 from fsljax.models.zooms import ImageBatch, over_zooms
 
 _ROUNDING = 1e-3  # Correlations that differ by no more than this are taken to differ by rounding alone.
@@ -30,6 +32,20 @@ class ReadoutSpec:
         if not self.zoomed:
             return read(pixels).flat()
         return pooled_over_turns(over_zooms(read, pixels, pixels.shape[1], turned=True))
+
+
+def focused_readouts(backbone: Backbone, pixels: ImageBatch) -> tuple[Float[Array, "batch _"], ...]:
+    """Returns the readouts with their correlations taken where the object is, and with the object's colours.
+
+    The colour histogram comes just before the output feature. The means stay those of the whole maps, so
+    they still describe a scene that has no single object.
+    """
+    maps, feature = backbone.maps_and_feature(pixels)
+    maps = [x.astype(jnp.float32) for x in maps]
+    window = object_window([x for x in maps if is_grid(x)], len(pixels))
+    focused = tuple(correlations(x, window_on(window, x.shape[1:3]) if is_grid(x) else None) for x in maps)
+    *summaries, feature = Readouts.of(maps, feature)._replace(correlations=focused).flat()
+    return *summaries, colour_histogram(pixels, window), feature
 
 
 def pooled_over_turns(zooms: Readouts) -> tuple[Float[Array, "batch _"], ...]:

@@ -19,8 +19,10 @@ from fsljax.core.registry import Registry, register
 from fsljax.core.settings import Between, Fraction, Share
 from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
-from fsljax.features.embed import Embedder
-from fsljax.features.readouts import ReadoutSpec
+from fsljax.features.cutters import Cut
+from fsljax.features.embed import Embedder, Readout
+from fsljax.features.folding import cut_folded
+from fsljax.features.readouts import ReadoutSpec, focused_readouts
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 from fsljax.learners import Needs, Rows
 from fsljax.models import Backbone, BackboneConfig
@@ -42,6 +44,9 @@ class Views(Part):
     kinds = Registry("views")
     true_boxes: ClassVar[bool] = False  # Whether these views need the data's boxes.csv.
     zoomed: ClassVar[bool] = False  # Whether a box's features are averaged over rotated zooms into it.
+    # Whether the script in docs/onnx.md can cut these views. The export ignores an inherited value, since a
+    # subclass may choose other boxes.
+    exportable: ClassVar[bool] = False
     # The input size, and the number of views of an image. Annotating one in a subclass makes it a setting.
     size = 0
     count = 1
@@ -68,28 +73,40 @@ class Views(Part):
         """Returns each image's boxes as (x0, y0, x1, y1), from 0 to 1. A box with x0 > x1 is mirrored."""
         raise NotImplementedError
 
+    def readout(self, needs: Needs) -> Readout:
+        """Returns the function that gives a tuple of arrays for a box's pixels, with the feature last."""
+        return ReadoutSpec(needs.readouts, self.zoomed)
+
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
         """Embeds these views of each image, with any readouts and pixels that `needs` asks for."""
-        return rows_at(embed, images, self.boxes(embed, images, seeds), self.size, needs, self.zoomed)
+        return rows_at(embed, images, self.boxes(embed, images, seeds), self.size, needs, self.readout(needs))
 
 
 def rows_at(
-    embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int, needs: Needs, zoomed: bool = False
+    embed: Embedder,
+    images: ImageSet,
+    boxes: ViewBoxes,
+    size: int,
+    needs: Needs,
+    readout: Readout | None = None,
+    cut: Cut = crops.cut,
 ) -> Rows:
     """Embeds the given boxes. Readouts are averaged over each image's boxes, leaving out those of NaN."""
-    *early, last = embed(images, boxes, size, ReadoutSpec(needs.readouts, zoomed))
+    *early, last = embed(images, boxes, size, readout or ReadoutSpec(needs.readouts, zoomed=False), cut)
     counts = np.isfinite(boxes[..., :1]).sum(1, dtype=np.float32)
     readouts = [layer.sum(1) / counts for layer in (*early, last)] if needs.readouts else ()
-    return Rows.of(last, boxes, readouts, _pixels(embed, images, boxes, size) if needs.pixels else None)
+    return Rows.of(last, boxes, readouts, _pixels(embed, images, boxes, size, cut) if needs.pixels else None)
 
 
-def _pixels(embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int) -> np.ndarray:
+def _pixels(
+    embed: Embedder, images: ImageSet, boxes: ViewBoxes, size: int, cut: Cut = crops.cut
+) -> np.ndarray:
     """Returns the resized pixels of each image's first box."""
     config = embed.backbone.config
     size = size or config.image_size
     return np.concatenate(
         [
-            crops.cut(images.open(i), image_boxes[:1], size, config.interpolation)
+            cut(images.open(i), image_boxes[:1], size, config.interpolation)
             for i, image_boxes in enumerate(boxes)
         ]
     )
@@ -117,6 +134,7 @@ class Center(Views):
     """Embeds the centre view that the backbone's own preprocessing takes."""
 
     size: Size = 0
+    exportable = True
 
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
         return crops.center_boxes(np.asarray(images.sizes), *self.frame(embed.backbone.config))[:, None]
@@ -126,12 +144,10 @@ class Center(Views):
         return config.crop_fraction, config.squash
 
 
-@register("whole")
-class Whole(Center):
-    """Embeds the centre view of an ordinary photo, and averages square tiles of a longer one."""
+class ViewsWithPrecision(Views):
+    """The base class of views that have their precision as a setting, so that a saved classifier keeps it."""
 
-    # A photo is tiled if the ratio of its longer side to its shorter exceeds this. Cameras give up to 3:2.
-    ordinary: Annotated[float, Between(1)] = 1.6
+    size: Size = 0
     precision: Precision = "auto"  # On a CPU, this applies only to a transformer's linear layers.
 
     @classmethod
@@ -152,8 +168,37 @@ class Whole(Center):
     def embedder(self, embed: Embedder, images: ImageSet, dtype: str) -> Embedder:
         return embed  # These views apply their own precision, as they do in `predict`.
 
+    def at_own_precision(self, embed: Embedder) -> Embedder:
+        return embed.in_bfloat16 if self.precision == "bfloat16" else embed
+
+
+@register("focus")
+class Focus(ViewsWithPrecision):
+    """Embeds all of the photo in one pass, and takes the readouts and the colours where the object is."""
+
+    exportable = True
+
+    def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
+        return np.tile(crops.WHOLE_IMAGE, (len(images), 1, 1))
+
+    def readout(self, needs: Needs) -> Readout:
+        return focused_readouts if needs.readouts else super().readout(needs)
+
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
-        embed = embed.in_bfloat16 if self.precision == "bfloat16" else embed
+        embed, boxes = self.at_own_precision(embed), self.boxes(embed, images, seeds)
+        return rows_at(embed, images, boxes, self.size, needs, self.readout(needs), cut_folded)
+
+
+@register("whole")
+class Whole(ViewsWithPrecision, Center):
+    """Embeds the centre view of an ordinary photo, and averages square tiles of a longer one."""
+
+    # A photo is tiled if the ratio of its longer side to its shorter exceeds this. Cameras give up to 3:2.
+    ordinary: Annotated[float, Between(1)] = 1.6
+    exportable = True
+
+    def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
+        embed = self.at_own_precision(embed)
         centres, sizes = self.boxes(embed, images, seeds), np.asarray(images.sizes)
         long = (sizes.max(1) > self.ordinary * sizes.min(1))[:, None, None]
         tiles = _tiles(sizes)
@@ -161,7 +206,9 @@ class Whole(Center):
         # the rest.
         tiles = np.where(long, tiles, np.where(np.arange(tiles.shape[1])[:, None] == 0, centres, np.nan))
         without_pixels = needs._replace(pixels=False)
-        rows = rows_at(embed, images, tiles.astype(np.float32), self.size, without_pixels, self.zoomed)
+        rows = rows_at(
+            embed, images, tiles.astype(np.float32), self.size, without_pixels, self.readout(needs)
+        )
         mean = rows.views.sum(1) / np.isfinite(tiles[..., :1]).sum(1, dtype=np.float32)
         # The mean counts as one view. For a long photo, that view's box and pixels are the whole image.
         boxes = np.where(long, crops.WHOLE_IMAGE, centres)
@@ -177,6 +224,7 @@ class Zooms(Whole):
     """
 
     zoomed = True
+    exportable = True
 
     def frame(self, config: BackboneConfig) -> tuple[float, bool]:
         return 1.0, True

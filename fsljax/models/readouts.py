@@ -52,20 +52,26 @@ def _means(x: Float[Array, "batch *place channel"]) -> Float[Array, "batch chann
     return x.mean(range(1, x.ndim - 1))
 
 
-def correlations(x: Float[Array, "batch *place channel"]) -> Float[Array, "batch pair"]:
+def correlations(
+    x: Float[Array, "batch *place channel"], window: Float[Array, "batch *place"] | None = None
+) -> Float[Array, "batch pair"]:
     """Returns the correlation, over the map's positions, of each channel with each of the next two channels.
 
     A channel's mean says whether a pattern is present. A correlation says whether two patterns occur in the
-    same places, as in bilinear pooling (Lin et al. 2015). The positions are weighted by a Gaussian window on
-    the middle of the map, where most subjects are.
+    same places, as in bilinear pooling (Lin et al. 2015). The positions are weighted by `window`, which sums
+    to 1 for each image. The default is a Gaussian on the middle of the map, where most subjects are.
     """
-    offsets = np.meshgrid(*((np.arange(side) + 0.5) / side - 0.5 for side in x.shape[1:-1]), indexing="ij")
-    window = np.exp(-np.square(offsets).sum(0) / 2 / _SPREAD**2).reshape(-1, 1)
-    window = (window / window.sum()).astype(np.float32)
+    weights = _centre_weights(x.shape[1:-1]) if window is None else window.reshape(len(x), -1, 1)
     x = x.reshape(len(x), -1, x.shape[-1])
     x = x - x[:, :1]  # A constant channel is then exactly zero, and not rounding noise.
     # Standardise each channel under the window, so that the mean of a product is a correlation.
-    x = x - (window * x).sum(1, keepdims=True)
-    x = x * jax.lax.rsqrt((window * x * x).sum(1, keepdims=True) + _EPSILON)
-    pairs = [(window * x * jnp.roll(x, -step, 2)).sum(1) for step in range(1, _NEIGHBOURS + 1)]
+    x = x - (weights * x).sum(1, keepdims=True)
+    x = x * jax.lax.rsqrt((weights * x * x).sum(1, keepdims=True) + _EPSILON)
+    pairs = [(weights * x * jnp.roll(x, -step, 2)).sum(1) for step in range(1, _NEIGHBOURS + 1)]
     return jnp.concatenate(pairs, 1)
+
+
+def _centre_weights(shape: Sequence[int]) -> Float[np.ndarray, "place 1"]:
+    offsets = np.meshgrid(*((np.arange(side) + 0.5) / side - 0.5 for side in shape), indexing="ij")
+    weights = np.exp(-np.square(offsets).sum(0) / 2 / _SPREAD**2).reshape(-1, 1)
+    return (weights / weights.sum()).astype(np.float32)

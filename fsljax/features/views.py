@@ -6,7 +6,7 @@ A view is one box of an image, resized to the backbone's input, and it gives one
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from flax import nnx
@@ -21,7 +21,7 @@ from fsljax.data import crops
 from fsljax.data.dataset import ImageSet
 from fsljax.features.cutters import Cut
 from fsljax.features.embed import Embedder, Readout
-from fsljax.features.folding import cut_folded
+from fsljax.features.folding import FOLD_ABOVE, cut_folded
 from fsljax.features.readouts import ReadoutSpec, focused_readouts
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 from fsljax.learners import Needs, Rows
@@ -38,14 +38,23 @@ FEATURES_ONLY = Needs()
 _MOST_TILES = 15
 
 
+class Framing(NamedTuple):
+    """How an image is cut and resized, for views that do this by its shape alone."""
+
+    crop_fraction: float = 1.0  # The share of a side that is kept.
+    squash: bool = True  # Whether that share of each side is kept, rather than a central square.
+    tile_above: float | None = None  # A picture whose aspect ratio exceeds this is covered by tiles.
+    fold_above: float | None = None  # A picture whose aspect ratio exceeds this is folded.
+
+
 class Views(Part):
     """The base class of the ways to choose views. A subclass usually implements only `boxes`."""
 
     kinds = Registry("views")
     true_boxes: ClassVar[bool] = False  # Whether these views need the data's boxes.csv.
     zoomed: ClassVar[bool] = False  # Whether a box's features are averaged over rotated zooms into it.
-    # Whether the script in docs/onnx.md can cut these views. The export ignores an inherited value, since a
-    # subclass may choose other boxes.
+    # Whether `framing` and `readout` describe these views in full, so that they can be exported to ONNX. The
+    # export ignores an inherited value, since a subclass may choose other boxes.
     exportable: ClassVar[bool] = False
     # The input size, and the number of views of an image. Annotating one in a subclass makes it a setting.
     size = 0
@@ -71,6 +80,10 @@ class Views(Part):
 
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
         """Returns each image's boxes as (x0, y0, x1, y1), from 0 to 1. A box with x0 > x1 is mirrored."""
+        raise NotImplementedError
+
+    def framing(self, config: BackboneConfig) -> Framing:
+        """Returns how an image is cut for this backbone. Only `exportable` views implement it."""
         raise NotImplementedError
 
     def readout(self, needs: Needs) -> Readout:
@@ -137,11 +150,11 @@ class Center(Views):
     exportable = True
 
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
-        return crops.center_boxes(np.asarray(images.sizes), *self.frame(embed.backbone.config))[:, None]
+        framing = self.framing(embed.backbone.config)
+        return crops.center_boxes(np.asarray(images.sizes), framing.crop_fraction, framing.squash)[:, None]
 
-    def frame(self, config: BackboneConfig) -> tuple[float, bool]:
-        """Returns the share of a side that is kept, and whether the image is squashed to a square."""
-        return config.crop_fraction, config.squash
+    def framing(self, config: BackboneConfig) -> Framing:
+        return Framing(crop_fraction=config.crop_fraction, squash=config.squash)
 
 
 class ViewsWithPrecision(Views):
@@ -181,6 +194,9 @@ class Focus(ViewsWithPrecision):
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
         return np.tile(crops.WHOLE_IMAGE, (len(images), 1, 1))
 
+    def framing(self, config: BackboneConfig) -> Framing:
+        return Framing(fold_above=FOLD_ABOVE)
+
     def readout(self, needs: Needs) -> Readout:
         return focused_readouts if needs.readouts else super().readout(needs)
 
@@ -196,6 +212,9 @@ class Whole(ViewsWithPrecision, Center):
     # A photo is tiled if the ratio of its longer side to its shorter exceeds this. Cameras give up to 3:2.
     ordinary: Annotated[float, Between(1)] = 1.6
     exportable = True
+
+    def framing(self, config: BackboneConfig) -> Framing:
+        return super().framing(config)._replace(tile_above=self.ordinary)
 
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
         embed = self.at_own_precision(embed)
@@ -226,8 +245,8 @@ class Zooms(Whole):
     zoomed = True
     exportable = True
 
-    def frame(self, config: BackboneConfig) -> tuple[float, bool]:
-        return 1.0, True
+    def framing(self, config: BackboneConfig) -> Framing:
+        return Framing(tile_above=self.ordinary)
 
 
 def _tiles(sizes: Int[np.ndarray, "image 2"]) -> ViewBoxes:

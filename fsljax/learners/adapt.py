@@ -3,7 +3,8 @@
 The backbone stays frozen, and everything is estimated from the support set:
 
 1. An image is described by several vectors, called layers here: summaries of intermediate feature maps (see
-   `models/readouts.py`), and last the backbone's output feature. Each is scaled to unit length.
+   `models/readouts.py`), a colour histogram if the views give one, and last the backbone's output feature.
+   Each is scaled to unit length.
 2. Each layer gets a weight that says how well it separates the support's classes, relative to the output
    feature. Early layers help on images that are unlike natural photos, but can be distracted by backgrounds.
 3. The weighted layers are concatenated, and a Gaussian classifier with one shared, shrunk covariance is
@@ -44,7 +45,7 @@ class Adapt(Learner):
     needs = Needs(readouts=True)
     normalizes = True
     logits = True
-    implies: ClassVar = {"views": "whole"}
+    implies: ClassVar = {"views": "focus"}
 
     def fit(self, task: Task) -> Adapted:
         # With few shots, a prior decides the weights: the more alike the output feature finds all the
@@ -76,7 +77,7 @@ class Adapt(Learner):
 
 
 def _layers(rows: Rows) -> list[Float[Array, "row _"]]:
-    """Returns the summaries of the intermediate maps and then the output feature, each at unit length."""
+    """Returns the intermediate readouts and then the output feature, each at unit length."""
     # `rows.features` is used, and not `rows.untransformed`, so that the method's transform has an effect.
     return [normalize(x) for x in (*rows.intermediate, rows.features)]
 

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-from typing import Any, cast
 
 from etils import epath
 from jaxtyping import Array, Float, UInt8
@@ -11,10 +10,8 @@ from fsljax.classifier.fitted import FittedClassifier
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.features.method import Method
-from fsljax.features.readouts import ReadoutSpec
-from fsljax.features.views import Center, Whole
 from fsljax.learners import Rows
-from fsljax.models import Backbone, BackboneConfig
+from fsljax.models import Backbone
 from fsljax.models.maps import PLAIN
 
 FORMAT = 1  # The version of the file's input, output and metadata.
@@ -39,12 +36,13 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
 
     if reason := _obstacle(method):
         raise _refusal(method, reason)
-    views = cast(Center, method.views)
+    views = method.views
     size, needs = views.size or backbone.config.image_size, method.needs
+    framing = views.framing(backbone.config)
 
     def probabilities(image: UInt8[Array, "size size 3"]) -> Float[Array, " way"]:
         pixels = image[None]
-        read = ReadoutSpec(needs.readouts, views.zoomed)(backbone, pixels / 255)
+        read = views.readout(needs)(backbone, pixels / 255)
         readouts = read if needs.readouts else ()
         query = Rows.of(read[-1][:, None], None, readouts, pixels if needs.pixels else None)
         return fit.traced_probabilities(query)[0]
@@ -58,7 +56,14 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
     metadata = {
         "format": FORMAT,
         "classes": fit.photos.classes,
-        "resize": _resize(views, backbone.config, size),
+        "resize": {
+            "size": size,
+            "interpolation": backbone.config.interpolation,
+            "crop_fraction": framing.crop_fraction,
+            "squash": framing.squash,
+            "tile_above": framing.tile_above,
+        },
+        "fold_above": framing.fold_above,
         "pixel_scale": fit.photos.pixel_scale,
         "method": method.describe(),
     }
@@ -73,24 +78,10 @@ def _obstacle(method: Method) -> str | None:
         return "its answer for one image depends on the other queries"
     if method.needs.views:
         return "it compares several views of an image, and the file is given one"
-    if views.boxes is not Center.boxes or views.__call__ not in (Center.__call__, Whole.__call__):
-        return (
-            f"the views `{views.name}` choose their own boxes in an image, and the file is given its centre"
-        )
+    if not vars(views).get("exportable"):
+        return f"the views `{views.name}` choose their own boxes in an image, and the file is given just one"
     return None
 
 
 def _refusal(method: Method, reason: str) -> UserError:
     return UserError(f"Cannot export {method.text}: {reason}. adapt, proto and tune export on our backbones.")
-
-
-def _resize(views: Center, config: BackboneConfig, size: int) -> dict[str, Any]:
-    """Returns the metadata that tells the file's user how to resize and crop an image."""
-    crop_fraction, squash = views.frame(config)
-    return {
-        "size": size,
-        "interpolation": config.interpolation,
-        "crop_fraction": crop_fraction,
-        "squash": squash,
-        "tile_above": views.ordinary if isinstance(views, Whole) else None,
-    }

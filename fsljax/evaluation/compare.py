@@ -10,7 +10,7 @@ from jaxtyping import Float
 from fsljax.config import EvalConfig
 from fsljax.core.errors import UserError
 from fsljax.core.settings import checked
-from fsljax.data.episodes import Episodes, sample_episodes, stacked
+from fsljax.data.episodes import Episodes, Sampler, sample_episodes, stacked
 from fsljax.data.uneven_episodes import MOST_IMAGES, sample_imbalanced, sample_variable
 from fsljax.evaluation.runner import Predictions, accuracies, evaluate
 from fsljax.evaluation.sets import EvalSet
@@ -107,6 +107,7 @@ class Comparison:
             self.protocol, episodes=2, shots=(max(self.protocol.shots),), imbalance=0
         )
         draw_episodes(source, sample)
+        _announce_copies(source, sample)
         for method in self.methods:
             if method.needs.bank and base is None:
                 raise no_bank(method.text)
@@ -172,11 +173,19 @@ class Comparison:
         return outcomes
 
 
+def _announce_copies(source: FeatureSource, protocol: EvalConfig) -> None:
+    """Tells the user of any near copies in `source`, and how the protocol's episodes treat them."""
+    if source.groups is not None:
+        shot, queries = (1, 1) if protocol.variable else (max(protocol.shots), protocol.queries)
+        sampler = Sampler(source.labels, source.classes, 1, shot + queries, source.name, source.copies)
+        sampler.sides(source.groups, shot).announce()
+
+
 def draw_episodes(source: FeatureSource, protocol: EvalConfig, repeat: int = 0) -> list[Episodes]:
     """Draws the episodes of one repeat: a set for each shot, or a single set if the shots are variable."""
     labels, classes = source.labels, source.classes
     options: dict[str, Any] = {"count": protocol.episodes, "seed": protocol.seed, "repeat": repeat}
-    options |= {"what": source.name, "digests": source.copies}
+    options |= {"what": source.name, "digests": source.copies, "groups": source.groups}
     if protocol.variable:
         return [sample_variable(labels, classes, **options)]
     options |= {"way": protocol.way, "queries": protocol.queries}

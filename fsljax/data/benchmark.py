@@ -66,6 +66,9 @@ class Benchmark:
         if split not in self._read:
             splits, skip = self.dataset.splits, self.config.skip_unreadable
             self._read[split] = survey.survey(splits[split], skip_unreadable=skip, among=splits.values())
+            if split == "val" and self._rules == 1:
+                # The run began before near copies were sought, and its validations must stay comparable.
+                self._read[split] = dataclasses.replace(self._read[split], seek_copies=False)
         return self._read[split]
 
     def with_boxes(self, split: str) -> ImageSet:

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from PIL import Image
 
 from fsljax.core import threads
+from fsljax.core.progress import progress
 from fsljax.data import copies, published
 from fsljax.data.pixels.images import Record, decode
 from fsljax.data.pixels.scale import Scale
@@ -129,8 +130,10 @@ class ImageSet:
 
         def sign(index: int) -> None:
             signatures[index] = copies.signature(self.open(index, reductions[index]))
+            advance(1)
 
-        threads.visit_all(sign, range(len(self)))
+        with progress("Looking for near copies", len(self), "images") as advance:
+            threads.visit_all(sign, range(len(self)))
         return copies.group_copies(signatures, self.digests)
 
     def take(self, indices: Int[np.ndarray, " chosen"]) -> "ImageSet":

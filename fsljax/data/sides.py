@@ -152,7 +152,10 @@ class Sides:
         )
         flags, fields = f"--queries {queries}", f"--config.eval.queries={queries}"
         if shot < self._shot:
-            flags, fields = f"--shot {shot} {flags}", f"--config.eval.shots={shot} {fields}"
+            flags, fields = (
+                f"--shot {shot} {flags}",
+                f"--config.eval.shots={shot} {fields}, and no higher validation.shot",
+            )
         listing = [f"{name!r} ({sum(sizes)} images in {len(sizes)} groups)" for name, sizes in short.items()]
         return UserError(
             f"Near copies and frames of one clip must stay on one side of an episode. In {self._what}, that "

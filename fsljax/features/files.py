@@ -21,7 +21,12 @@ _KEYS = {
 
 def save_features(features: Features, path: epath.PathLike) -> None:
     header = {"classes": list(features.classes), "names": list(features.names), "origin": features.origin}
-    arrays = {"labels": features.labels, "digests": features.digests, **features.rows.arrays()}
+    arrays = {
+        "labels": features.labels,
+        "digests": features.digests,
+        "groups": features.groups,
+        **features.rows.arrays(),
+    }
     storage.write_arrays(path, "features", header, **{k: v for k, v in arrays.items() if v is not None})
 
 
@@ -54,6 +59,7 @@ def load_features(path: epath.PathLike) -> Features:
         origin=header["origin"],
         labels=arrays["labels"],
         digests=arrays.get("digests"),
+        groups=arrays.get("groups"),
     )
 
 

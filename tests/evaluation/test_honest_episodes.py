@@ -73,7 +73,7 @@ def test_the_files_and_the_report_agree_with_a_loop(flags, shot, caption, tmp_pa
 
 def test_only_the_images_that_uneven_episodes_use_are_embedded():
     class Recorded(Extractor):
-        labels, classes, copies, dim = LABELS, FEATURES.classes, FEATURES.copies, 6
+        labels, classes, copies, groups, dim = LABELS, FEATURES.classes, FEATURES.copies, None, 6
 
         def __post_init__(self):
             self.asked = []

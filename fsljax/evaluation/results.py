@@ -11,7 +11,6 @@ import fsljax
 from fsljax.config import EvalConfig
 from fsljax.core import sharding, storage
 from fsljax.core.statistics import mean_and_interval
-from fsljax.core.text import shot_name as shot_name
 from fsljax.data.episode_files import episode_arrays
 from fsljax.data.episodes import Episodes
 from fsljax.evaluation.compare import Outcome

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fsljax.core.text import shot_name
 from fsljax.evaluation import results
 from fsljax.evaluation.compare import Comparison, Outcome
 from fsljax.evaluation.sets import EvalSet
@@ -47,7 +48,5 @@ def _mark_leaks(
             row["transductive"] = True
             what = "validation set" if in_tuning and outcome.trials else "bank"
             message = "%s at %s: its %s holds images of %s itself, so the row is marked transductive."
-            logger.warning(
-                message, row["method"], results.shot_name(row["shot"]), what, evaluated.source.name
-            )
+            logger.warning(message, row["method"], shot_name(row["shot"]), what, evaluated.source.name)
     return rows

@@ -1,10 +1,14 @@
 """The published accuracies of each recipe, which a run on the same benchmark shows beside its own."""
 
+import re
 from typing import Any
 
 from fsljax.config import Config, EvalConfig
 from fsljax.config_files import load_config
+from fsljax.core.errors import UserError
 from fsljax.presets import PUBLISHED
+from fsljax.report.table.model import Estimate
+from fsljax.report.table.published import PublishedRow
 
 _COSOC, _COSOC_CODE = "Luo et al. 2021", "the code of Luo et al. 2021"
 _TCPR, _TCPR_CODE = "Xu et al. 2022", "the code of Xu et al. 2022"
@@ -65,6 +69,30 @@ def add_published(rows: list[dict[str, Any]], config: Config, benchmark: str) ->
         one_shot, five_shot, source = figures.get(row["method"], (None, None, ""))
         if accuracy := {1: one_shot, 5: five_shot}.get(row["shot"]):
             row["published"] = {"accuracy": accuracy, "source": source}
+
+
+def benchmark_figures(benchmark: str) -> list[PublishedRow]:
+    """Returns the figures that fsljax quotes for a benchmark, such as "miniimagenet", in any letter case."""
+    presets = {PUBLISHED[preset].lower(): preset for preset in _FIGURES}
+    preset = presets.get(re.sub(r"[\W_]", "", benchmark.lower()))
+    if preset is None:
+        raise UserError(
+            f"There is no file {benchmark}. --published takes a CSV file, or one of: {', '.join(presets)}."
+        )
+    rows: dict[tuple[object, ...], PublishedRow] = {}  # Several recipes or methods may quote one figure.
+    for recipe, figures in _FIGURES[preset].items():
+        backbone = load_config(f"{recipe}:{preset}").backbone.name
+        for method, (one_shot, five_shot, source) in figures.items():
+            by_shot: dict[int | None, float | None] = {1: one_shot, 5: five_shot}
+            row = PublishedRow(
+                method=" with ".join(dict.fromkeys([recipe, method.removesuffix("@reference")])),
+                source=source,
+                figures={shot: Estimate(accuracy, None) for shot, accuracy in by_shot.items() if accuracy},
+                backbone=backbone,
+                data=PUBLISHED[preset],
+            )
+            rows.setdefault((one_shot, five_shot, source), row)
+    return list(rows.values())
 
 
 def _model(config: Config) -> tuple[Any, ...]:

@@ -105,7 +105,7 @@ def _plot(axes: "Axes", logs: Logs, stage: str, metric: str) -> None:
             last = max([last, *(line["step"] for line in lines)])
             if points := [(line["step"], line[metric]) for line in lines if metric in line]:
                 steps, values = zip(*points, strict=True)
-                marker = "o" if len(points) < 40 else ""
+                marker = "o" if len(points) < 15 else ""
                 alpha = 1 if len(own) == 1 else 0.7
                 axes.plot(steps, values, marker=marker, markersize=3, alpha=alpha, **_style(index))
     axes.set(xlabel="step", xlim=(0, 1.03 * last))

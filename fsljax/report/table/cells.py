@@ -1,6 +1,7 @@
 """Pools the results of one method at one shot over seeds, and compares them with another method's."""
 
-import dataclasses
+import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,33 +21,24 @@ class Difference(NamedTuple):
     over: str  # What the interval is taken over: "seeds" or "episodes".
 
 
-@dataclasses.dataclass
 class Cell:
     """The results of one backbone recipe and method at one shot, which differ only in their seeds."""
 
-    entries: list[ResultEntry] = dataclasses.field(default_factory=list)
+    def __init__(self, entries: Iterable[ResultEntry]):
+        """Keeps one entry for each backbone and seed of episodes, preferring per-episode accuracies."""
+        draws: dict[tuple[object, ...], ResultEntry] = {}
+        for entry in entries:
+            draw = entry.protocol.get("weights_fingerprint"), entry.protocol["seed"]
+            if draw not in draws or (entry.scored and not draws[draw].scored):
+                draws[draw] = entry
+        self.entries = list(draws.values())
 
-    def add(self, entry: ResultEntry) -> None:
-        """Adds an entry, unless the cell has one with the same weights and the same seed of episodes.
-
-        Of two such entries, the cell prefers one that has per-episode accuracies.
-        """
-
-        def draw(entry: ResultEntry) -> tuple[object, ...]:
-            return entry.protocol.get("weights_fingerprint"), entry.protocol["seed"]
-
-        duplicate = next((i for i, other in enumerate(self.entries) if draw(other) == draw(entry)), None)
-        if duplicate is None:
-            self.entries.append(entry)
-        elif entry.scored and not self.entries[duplicate].scored:
-            self.entries[duplicate] = entry
-
-    @property
+    @functools.cached_property
     def trainings(self) -> int:
         """The number of distinct training seeds."""
         return len({entry.recipe.seed for entry in self.entries})
 
-    @property
+    @functools.cached_property
     def by_seed(self) -> Float[np.ndarray, " seed"]:
         """The accuracy for each training seed or, if there is only one, for each seed of the episodes."""
         seeds = np.array([e.recipe.seed if self.trainings > 1 else e.protocol["seed"] for e in self.entries])
@@ -57,7 +49,7 @@ class Cell:
     def accuracy(self) -> float:
         return float(self.by_seed.mean())
 
-    @property
+    @functools.cached_property
     def spread(self) -> float | None:
         """The sample standard deviation over seeds, or None if there is only one seed."""
         return float(self.by_seed.std(ddof=1)) if len(self.by_seed) > 1 else None

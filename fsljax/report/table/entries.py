@@ -14,7 +14,7 @@ from jaxtyping import Float
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.core.run_files import RunFiles
-from fsljax.data.episode_files import stored_episodes
+from fsljax.data.episode_files import episode_arrays, stored_episodes
 from fsljax.report.table.recipes import Recipe, RecipeFinder
 
 logger = logging.getLogger(__name__)
@@ -96,9 +96,10 @@ def _scored(file: epath.Path, rows: Sequence[ResultRow]) -> Sequence[Scored | No
         return [None] * len(rows)
 
     def digest(shot: int | None) -> str:
-        episodes = stored_episodes(arrays, shot)
-        columns = episodes.support, episodes.support_labels, episodes.query, episodes.query_labels
-        return hashlib.sha256(np.hstack(columns).astype(np.int32).tobytes()).hexdigest()
+        hashed = hashlib.sha256()
+        for array in episode_arrays(stored_episodes(arrays, shot)).values():
+            hashed.update(np.ascontiguousarray(array, np.int32).data)
+        return hashed.hexdigest()
 
     digests = {shot: digest(shot) for shot in {row["shot"] for row in rows}}
     return [Scored(digests[row["shot"]], arrays[f"accuracies_{i}"]) for i, row in enumerate(rows)]

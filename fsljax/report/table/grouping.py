@@ -24,9 +24,7 @@ class Line:
 
     @classmethod
     def of(cls, backbone: Label, method: Label, entries: Iterable[ResultEntry]) -> "Line":
-        cells: dict[int | None, Cell] = {}
-        for entry in entries:
-            cells.setdefault(entry.row["shot"], Cell()).add(entry)
+        cells = {own[0].row["shot"]: Cell(own) for own in grouped(entries, lambda entry: entry.row["shot"])}
         return cls(backbone=backbone, method=method, cells=cells)
 
     @property

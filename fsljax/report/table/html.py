@@ -7,8 +7,7 @@ from fsljax.report.table.model import Estimate, ResultsTable
 
 def as_html(table: ResultsTable) -> Html:
     rows = (
-        [*row.names, *(_cell(figure) for shot in row.figures for figure in shot)]
-        for row in table.measured + table.published
+        [*row.names, *(_cell(figure) for shot in row.figures for figure in shot)] for row in table.marked_rows
     )
     notes = (tag("p", note) for note in table.notes)
     return page.join([tag("p", table.caption), page.table(table.header, rows), *notes])

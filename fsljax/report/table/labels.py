@@ -121,7 +121,7 @@ def _spell(key: str, value: object, shown: Sequence[str]) -> str:
         return dotted.removesuffix(".name").rpartition(".")[2]
 
     items = value if isinstance(value, list) else [value]
-    text = ",".join(f"{item:g}" if isinstance(item, float) else str(item) for item in items)
+    text = ",".join(f"{item:.5g}" if isinstance(item, float) else str(item) for item in items)
     if value in ("", None, [], "none"):
         text = "none"
     # The second stage is the usual one, so only the first is named.

@@ -14,7 +14,7 @@ from fsljax.report.table.model import Estimate, ResultsTable, TableRow
 
 # Widths are in em of the table's font. In a 12 pt document `\small` has an em of 10.95 pt, so this is 16 cm.
 _WIDTH = 41.5
-_GAP = 0.8  # The space between two columns.
+_GAP = 1.0  # The space between two columns.
 _NAMES_AT_LEAST = 13.0  # The width that the names are granted, if they need it, before another shot is added.
 _LINES = 36  # The lines of text in one float, apart from its header.
 
@@ -37,8 +37,12 @@ def as_latex(tables: Sequence[ResultsTable]) -> str:
     return "% Needs \\usepackage{booktabs}.\n" + "\n\n".join(floats)
 
 
+def _rows(table: ResultsTable) -> list[TableRow]:
+    return [*table.measured, *(row.with_remark(row.source) for row in table.published)]
+
+
 def _blocks(table: ResultsTable) -> Iterator[_Block]:
-    rows = table.measured + table.published
+    rows = _rows(table)
     columns = zip(table.name_titles, *(row.names for row in rows), strict=True)
     natural = [max(map(width_of, column)) for column in columns]
     widest_shot = max(_shot_width(table, shot) for shot in range(len(table.shots)))
@@ -66,10 +70,10 @@ def _shot_width(table: ResultsTable, shot: int) -> float:
         if figure is None:
             return 0
         # A bold digit is 0.575 em wide, and a digit of the margin 0.39 em.
-        margin = 0 if figure.margin is None else 0.9 + 0.37 * len(f"{figure.margin:.2f}")
+        margin = 0.9 + 0.37 * len(f"{figure.margin or 0:.2f}")
         return 0.54 * len(figure.mean_text) + margin + 0.5 * len(figure.mark)
 
-    figures = zip(*(row.figures[shot] for row in table.measured + table.published), strict=True)
+    figures = zip(*(row.figures[shot] for row in _rows(table)), strict=True)
     titles = ["accuracy", table.difference_title] if table.difference_title else [table.shots[shot]]
     widths = [max(width_of(title), *map(width, own)) for title, own in zip(titles, figures, strict=True)]
     return max(sum(widths) + _GAP * len(widths), width_of(table.shots[shot]) + _GAP)
@@ -100,7 +104,7 @@ def _float(table: ResultsTable, block: _Block, caption: str, notes: Sequence[str
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{_justified(caption)}}}",
-        rf"\smallskip\small\setlength{{\tabcolsep}}{{{_GAP / 2}em}}",
+        rf"\medskip\small\setlength{{\tabcolsep}}{{{_GAP / 2}em}}",
         rf"\begin{{tabular}}{{@{{}}{names}{'r' * per_shot * len(block.shots)}@{{}}}}",
         r"\toprule",
         *_header(table, block),
@@ -133,13 +137,18 @@ def _header(table: ResultsTable, block: _Block) -> list[str]:
 
 def _body(table: ResultsTable, block: _Block) -> Iterator[str]:
     """Yields the rows. A backbone with several methods is named once, with some space above it."""
-    rows = table.measured + table.published
+    rows = _rows(table)
     above: TableRow | None = None
     for index in block.rows:
         row = rows[index]
         names = list(row.names)
         if above is None or index == len(table.measured):
             yield r"\midrule"
+            if index >= len(table.measured):
+                columns = len(names) + sum(len(row.figures[shot]) for shot in block.shots)
+                yield _line(
+                    [rf"\multicolumn{{{columns}}}{{@{{}}l}}{{\emph{{Published, not measured here}}}}"]
+                )
         elif len(names) > 1 and index < len(table.measured):
             if names[0] == above.names[0]:
                 names[0] = ""
@@ -162,8 +171,9 @@ def _figure(figure: Estimate | None) -> str:
     text = figure.mean_text.replace("-", "$-$").replace("+", "$+$")
     if figure.best:
         text = rf"\textbf{{{text}}}"
-    if figure.margin is not None:
-        text += rf"{{\scriptsize\,$\pm${figure.margin:.2f}}}"
+    margin = rf"\scriptsize\,$\pm${figure.margin or 0:.2f}"
+    # Where there is no margin, its place is left blank, to keep the column aligned.
+    text += rf"\phantom{{{margin}}}" if figure.margin is None else f"{{{margin}}}"
     # The mark comes first, so that the digits of a right-aligned column stay aligned.
     return rf"\textsuperscript{{{figure.mark}}}{text}" if figure.mark else text
 

@@ -156,10 +156,12 @@ def _with_best(column: list[Estimate | None]) -> list[Estimate | None]:
 def _published_row(
     row: PublishedRow, titles: Sequence[str], shots: Sequence[int | None], compared: bool
 ) -> TableRow:
-    method = f"{row.method} (published: {row.source})" if row.source else f"{row.method} (published)"
-    names = [row.backbone, method] if len(titles) == 2 else [", ".join(filter(None, [row.backbone, method]))]
+    names = [row.backbone, row.method]
+    if len(titles) == 1:
+        names = [f"{row.method}, {row.backbone}" if row.backbone else row.method]
     accuracies = [row.figures.get(shot) for shot in shots]
-    return TableRow(names, [[figure, None] if compared else [figure] for figure in accuracies])
+    figures = [[figure, None] if compared else [figure] for figure in accuracies]
+    return TableRow(names=names, figures=figures, source=row.source)
 
 
 def _notes(lines: Sequence[Line]) -> Iterator[str]:

@@ -27,6 +27,11 @@ class TableRow(NamedTuple):
 
     names: list[str]
     figures: list[list[Estimate | None]]
+    source: str = ""  # Where a published row's figures come from.
+
+    def with_remark(self, remark: str) -> "TableRow":
+        """Returns the row with a remark in brackets after its last name."""
+        return self._replace(names=[*self.names[:-1], f"{self.names[-1]} ({remark})"]) if remark else self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,3 +51,9 @@ class ResultsTable:
         """The title of every column, for formats whose header is a single row."""
         differences = [self.difference_title] if self.difference_title else []
         return [*self.name_titles, *(title for shot in self.shots for title in (shot, *differences))]
+
+    @property
+    def marked_rows(self) -> list[TableRow]:
+        """All rows, with each published one named as such, for formats that have no heading above those."""
+        marked = (row.with_remark(f"published: {row.source}".removesuffix(": ")) for row in self.published)
+        return [*self.measured, *marked]

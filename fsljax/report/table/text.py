@@ -26,6 +26,6 @@ def _grid(table: ResultsTable, escape: Callable[[str], str], bold: str) -> str:
 
     rows = (
         [*map(escape, row.names), *(cell(figure) for shot in row.figures for figure in shot)]
-        for row in table.measured + table.published
+        for row in table.marked_rows
     )
     return markdown_table([escape(title) for title in table.header], rows)

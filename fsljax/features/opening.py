@@ -42,7 +42,10 @@ def open_source(
 def required(backbone: Backbone | None, path: str) -> Backbone:
     """Returns the backbone that is to embed the images at `path`, or raises `UserError` if there is none."""
     if backbone is None:
-        raise UserError(f"{path} needs a --backbone, unless it is a feature file: .npz, .plk, .pkl or .hdf5.")
+        raise UserError(
+            f"{path} needs a --backbone, unless it is a feature file: .npz, .pt, .pth, .plk, .pkl, .hdf5, or "
+            "Parquet with a column of features and no images."
+        )
     return backbone
 
 

@@ -32,7 +32,7 @@ def grad_cam(
 
 def _split(backbone: Backbone, pixels: Pixels) -> tuple[Map, Head]:
     """Returns the last map that the feature depends on, and the function from that map to the feature."""
-    if isinstance(backbone, VisionTransformer) and backbone.config.pooling == "token":
+    if isinstance(backbone, VisionTransformer) and backbone.pools_by_attention:
         return backbone.last_attended(pixels)
     if backbone.config.pooling == "unit":
         # This pooling ignores the lengths of the map's vectors, so the heat map must ignore them too.

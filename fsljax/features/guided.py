@@ -110,7 +110,7 @@ def look(backbone: Backbone, pixels: Pixels) -> tuple[Float[Array, "batch dim"],
     with the map's mean. Mean pooling is then weighted by the heat, as attention has already weighted a class
     token.
     """
-    if isinstance(backbone, VisionTransformer) and backbone.config.pooling == "token":
+    if isinstance(backbone, VisionTransformer) and backbone.pools_by_attention:
         return backbone.token_and_attention(pixels)
     grid = backbone.feature_map(pixels)
     places = grid.reshape(len(grid), -1, grid.shape[-1])

@@ -97,9 +97,13 @@ def _cached(name: str, revision: str | None) -> Path | None:
 def _fetch(name: str, revision: str | None) -> Path:
     """Downloads the config, checks it, and then downloads the preprocessing and the weights."""
     import huggingface_hub as hf
+    from huggingface_hub import utils
 
     # This request has no retries, so it fails fast offline, where `hf_hub_download` would keep trying.
-    hf.get_hf_file_metadata(hf.hf_hub_url(name, CONFIG, revision=revision), timeout=TIMEOUT)
+    url = hf.hf_hub_url(name, CONFIG, revision=revision)
+    answer = utils.get_session().head(url, headers=utils.build_hf_headers(), timeout=TIMEOUT)
+    if answer.status_code >= 400:
+        utils.hf_raise_for_status(answer)
     config = Path(hf.hf_hub_download(name, CONFIG, revision=revision))
     (settings, _), commit = read_config(config, name), config.parent.name
     logger.info("Downloading %s from Hugging Face.", name)

@@ -11,6 +11,7 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import safetensors.numpy
+from huggingface_hub import file_download
 
 from fsljax.config import Config
 from fsljax.core.errors import UserError
@@ -79,6 +80,9 @@ def server(backbone, tmp_path, monkeypatch):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
+        # Before version 1, this module keeps a copy of the template.
+        template = huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr("time.sleep", lambda seconds: None)

@@ -76,7 +76,7 @@ def chosen_names(
         place = None if found else storage.locate(old)
         return [places[place]] if place and place in places else found
 
-    chosen = {}
+    chosen: dict[str, str] = {}
     for flag in flags:
         splits = [(flag[:at].strip(), flag[at + 1 :].strip()) for at, sign in enumerate(flag) if sign == "="]
         fitting = [(found, new) for old, new in splits if old and new and (found := find(old))]

@@ -62,7 +62,8 @@ def _normalised(text: str) -> str:
 
 def _word(word: str, longest: float) -> str:
     breakable = width_of(word) > longest
-    pieces, unbroken = [], 0.0
+    pieces: list[str] = []
+    unbroken = 0.0
     for before, character in zip(" " + word, word, strict=False):
         natural = before in _BREAK_AFTER and not character.isdigit()
         if breakable and pieces and (natural or unbroken + _width(character) > longest):
@@ -79,7 +80,7 @@ def _printed(character: str) -> str | None:
     """Returns the LaTeX that prints a character, or None if there is none."""
     if character in _SYMBOLS:
         return _SYMBOLS[character]
-    base, *accents = unicodedata.normalize("NFD", character)
+    base, *accents = list(unicodedata.normalize("NFD", character))
     if not (" " <= base <= "~" and all(accent in _ACCENTS for accent in accents) and len(accents) < 2):
         return None
     if accents:

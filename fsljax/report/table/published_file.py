@@ -102,7 +102,7 @@ def _figure(cell: str, where: str) -> Estimate | None:
     if title_key(cell) in _NO_FIGURE:
         return None
     if match := _FIGURE.fullmatch(cell):
-        mean, margin = (number and float(number.replace(",", ".")) for number in match.groups())
+        mean, *margin = (float(number.replace(",", ".")) for number in match.groups() if number)
         if 1 < mean <= 100:  # A smaller number is far more likely a fraction than a percentage.
-            return Estimate(mean, margin)
+            return Estimate(mean, margin[0] if margin else None)
     raise UserError(f"{where}: {cell!r} is not an accuracy in %. Write it as 69.28 or 69.28 ± 0.49.")

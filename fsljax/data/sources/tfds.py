@@ -13,7 +13,7 @@ from fsljax.core.errors import UserError
 from fsljax.core.storage import exists, locate
 from fsljax.data.dataset import SPLITS, WHOLE, Dataset, ImageSet
 from fsljax.data.naming import by_split, kept_apart
-from fsljax.data.sources.shards import Shards
+from fsljax.data.sources.shards import Shards, array_record
 
 
 def read_named(name: str) -> Dataset:
@@ -117,6 +117,7 @@ def _prepare(name: str) -> str:
 
 
 def _import_tfds() -> Any:
+    array_record()  # On Windows this refuses, where installing the extra would not help.
     try:
         import tensorflow_datasets
     except ImportError as error:

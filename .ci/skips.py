@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 
-_EXCUSED = re.compile("needs real images|set FSLJAX_TEST_|only root can|root may write")
+# timm needs torchvision, which works only beside the very build of PyTorch that it was made for.
+_EXCUSED = re.compile(
+    "needs real images|set FSLJAX_TEST_|only root can|root may write|could not import '(timm|torchvision)'"
+)
 
 
 def pytest_addoption(parser):

@@ -175,3 +175,11 @@ def test_an_npz_holds_only_what_it_is_given_and_never_a_pickle(tmp_path):
     assert sorted(storage.read_npz(tmp_path / "file", "features")) == ["header", "vectors"]
     with pytest.raises((TypeError, ValueError), match=r"pickle|references|object"):
         storage.write_arrays(tmp_path / "file", "features", {}, names=np.array([{}]))
+
+
+def test_skipped_arrays_are_neither_read_nor_checked(tmp_path):
+    storage.write_arrays(file := tmp_path / "file", "episodes", {}, large=np.full(99, 7, np.uint8), small=[1])
+    file.write_bytes(file.read_bytes().replace(bytes([7]) * 99, bytes(99)))
+    assert list(storage.read_arrays(file, "episodes", skip=("lar",))[1]) == ["small"]
+    with pytest.raises(UserError, match="damaged"):
+        storage.read_arrays(file, "episodes")

@@ -22,6 +22,7 @@ from fsljax.core.storage.files import (
 from fsljax.core.storage.formats import (
     FORMAT,
     check_format,
+    checked_arrays,
     checksum,
     damaged,
     dumps_with_checksum,
@@ -41,6 +42,7 @@ __all__ = [
     "cache_folder",
     "check_format",
     "check_replaceable",
+    "checked_arrays",
     "checksum",
     "damaged",
     "discard_unfinished",

@@ -105,16 +105,17 @@ def write_arrays(path: epath.PathLike, kind: str, header: dict[str, Any], **arra
                 np.lib.format.write_array(entry, array, allow_pickle=False)
 
 
-def read_npz(path: epath.PathLike, kind: str) -> dict[str, np.ndarray]:
+def read_npz(path: epath.PathLike, kind: str, skip: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
     """Reads the arrays of any npz file, including another program's, and verifies the zip checksums.
 
-    `kind` is used only in error messages.
+    `kind` is used only in error messages. An array whose name starts with one of `skip` is neither read nor
+    checked.
     """
     with files.reading(path) as stream:
         try:
-            _check_zip(stream)
+            _check_zip(stream, skip)
             with np.lib.npyio.NpzFile(stream) as stored:
-                return Stored.of(path, dict(stored))
+                return Stored.of(path, {name: stored[name] for name in stored if not name.startswith(skip)})
         except MemoryError:
             raise
         except Exception as error:  # zipfile raises many types, from OSError to NotImplementedError.
@@ -127,7 +128,7 @@ def read_npz(path: epath.PathLike, kind: str) -> dict[str, np.ndarray]:
             raise DamagedFile(f"{path} is damaged, or is not an fsljax {kind} file.") from error
 
 
-def _check_zip(stream: IO[bytes]) -> None:
+def _check_zip(stream: IO[bytes], skip: tuple[str, ...]) -> None:
     """Raises BadZipFile for damage that NumPy would miss.
 
     NumPy can stop reading before it reaches an entry's CRC, and a damaged comment length hides entries.
@@ -135,13 +136,26 @@ def _check_zip(stream: IO[bytes]) -> None:
     with zipfile.ZipFile(stream) as archive:
         entries = archive.infolist()
         overlap = len({entry.header_offset for entry in entries}) < len(entries)
-        if overlap or any(entry.comment for entry in entries) or archive.testzip():
+        if overlap or any(entry.comment for entry in entries):
             raise zipfile.BadZipFile
+        for entry in entries:
+            if not entry.filename.startswith(skip):
+                with archive.open(entry) as content:
+                    while content.read(2**20):  # zipfile checks the CRC when it reaches the end.
+                        pass
 
 
-def read_arrays(path: epath.PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def read_arrays(
+    path: epath.PathLike, kind: str, skip: tuple[str, ...] = ()
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Returns the header and arrays of a file from `write_arrays`, after checking its kind and checksums."""
-    arrays = read_npz(path, kind)
+    return checked_arrays(read_npz(path, kind, skip), path, kind, skip)
+
+
+def checked_arrays(
+    arrays: dict[str, np.ndarray], path: epath.PathLike, kind: str, skip: tuple[str, ...] = ()
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Does the checks of `read_arrays` on what `read_npz` returned, and takes the header out of `arrays`."""
     if "header" not in arrays:
         raise DamagedFile(f"{path} is damaged, or is not an fsljax {kind} file.")
     header = loads_with_checksum(str(arrays.pop("header")), path)
@@ -149,7 +163,7 @@ def read_arrays(path: epath.PathLike, kind: str) -> tuple[dict[str, Any], dict[s
         raise UserError(f"{path} is a {header['kind']} file, not a {kind} file.")
     if header["format"] > 1:
         for name, expected in header["checksums"].items():
-            if checksum(arrays[name]) != expected:
+            if not name.startswith(skip) and checksum(arrays[name]) != expected:
                 raise damaged(path, f"the checksum of {name!r} does not match")
         del header["checksums"]
     return header, arrays

@@ -2,10 +2,11 @@
 
     python -m experiments.domains domains/* --cache runs/domains [--methods proto adapt] [--trust]
 
-All methods meet the same episodes of up to 10 ways. Each sees the centre view, or `zooms` if those are its
-views, and nothing is tiled. Seconds are CPU time for one task of the last shot with its queries: "Embedding"
-is for the centre view, and compilation is spread over all tasks. `--trust` instead measures what `predict`
-says about its own answers: its scores, "none of these", and the labels that its report doubts.
+All methods meet the same episodes of up to 10 ways. A domain with the two folders `support` and `queries`
+draws each side of an episode from its own folder, and uses all of its classes. Seconds are CPU time for one
+task of the last shot with its queries: "Embedding" is for the centre view, and compilation is spread over all
+tasks. `--trust` instead measures what `predict` says about its own answers: its scores, "none of these", and
+the labels that its report doubts.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from sklearn.metrics import roc_auc_score
 from fsljax.classifier.calibration import CalibratedLearner, calibrate
 from fsljax.classifier.review import suspects
 from fsljax.cli.process import keep_freed_memory
+from fsljax.core.columns import markdown_table
 from fsljax.data.episodes import Episodes, sample_episodes
 from fsljax.data.sources import open_dataset
 from fsljax.evaluation import evaluate, parse_method
@@ -36,22 +38,40 @@ from fsljax.models import Backbone
 from fsljax.runs import load_backbone
 
 SKLEARN = "scikit-learn"
+SIDES = "support", "queries"
 
 
 def embedded(folder: Path, backbone: Backbone, method: str, args: argparse.Namespace) -> Features:
+    """Returns the features of a domain for the method's views. Separate queries come after the support."""
+    if not is_divided(folder):
+        return embedded_folder(folder, backbone, method, args)
+    support, queries = (embedded_folder(folder / side, backbone, method, args) for side in SIDES)
+    if support.classes != queries.classes:
+        raise SystemExit(f"The support and the queries of {folder} must have the same classes.")
+    return Features(
+        rows=support.rows.joined(queries.rows),
+        labels=np.concatenate([support.labels, queries.labels]),
+        classes=support.classes,
+        origin={**queries.origin, "first_query": len(support.labels)},
+    )
+
+
+def is_divided(folder: Path) -> bool:
+    return all((folder / side).is_dir() for side in SIDES)
+
+
+def embedded_folder(folder: Path, backbone: Backbone, method: str, args: argparse.Namespace) -> Features:
     (whole,) = open_dataset(str(folder)).splits.values()
     rows = [np.flatnonzero(whole.labels == label)[: args.images] for label in range(len(whole.classes))]
     images = whole.take(np.concatenate(rows[: args.classes]))
     parsed = parse_method("proto" if method == SKLEARN else method)
-    if not isinstance(parsed.views, Center) or parsed.asked_views.keys() - {"name"}:
-        raise SystemExit(
-            f"Cannot measure {method}: the views must be center, whole or zooms, with no settings."
-        )
-    kind, pixels = type(parsed.views) if isinstance(parsed.views, Whole) else Whole, parsed.needs.pixels
-    extractor, views = (
-        Extractor(backbone, images, folder.name),
-        kind(ordinary=np.inf, precision=args.precision),
-    )
+    views, pixels = parsed.views, parsed.needs.pixels
+    if not (views.exportable and parsed.asked_views.keys() <= {"name"}):
+        raise SystemExit(f"Cannot measure {method}: the views must give one feature, and have no settings.")
+    # `whole` without tiles is the centre view, in the same kind of bfloat16 as the other views.
+    views = Whole(ordinary=np.inf) if type(views) is Center else views
+    views = views.replace(precision=args.precision)
+    extractor = Extractor(backbone, images, folder.name)
     made_from = json.dumps([extractor.origin, views.describe(), pixels]).encode()
     file = args.cache / f"{folder.name}-{hashlib.sha256(made_from).hexdigest()[:16]}.npz"
     if not file.exists():
@@ -60,6 +80,26 @@ def embedded(folder: Path, backbone: Backbone, method: str, args: argparse.Names
         cost = {"seconds": (time.process_time() - start) / len(images)}
         save_features(dataclasses.replace(features, origin={**features.origin, **cost}), file)
     return load_features(file)
+
+
+def draw_episodes(features: Features, shot: int, args: argparse.Namespace) -> Episodes:
+    labels, classes = features.labels, features.classes
+    if (first_query := features.origin.get("first_query")) is None:
+        queries = min(int(np.bincount(labels).min()) - max(args.shots), args.queries)
+        way = min(len(classes), 10)
+        return sample_episodes(labels, classes, way=way, shot=shot, queries=queries, count=args.episodes)
+    rng = np.random.default_rng(0)
+
+    def drawn(rows: np.ndarray, count: int) -> np.ndarray:
+        """Returns `count` of `rows` for each episode and class."""
+        members = [np.tile(rows[labels[rows] == label], (args.episodes, 1)) for label in range(len(classes))]
+        return np.stack([rng.permuted(own, axis=1)[:, :count] for own in members], 1)
+
+    support, query = np.split(np.arange(len(labels)), [first_query])
+    if np.bincount(labels[support]).min() < shot:
+        raise SystemExit(f"A class has fewer than {shot} photos in its support folder. Lower --shots.")
+    queries = min(np.bincount(labels[query]).min(), args.queries)
+    return Episodes.of(np.concatenate([drawn(support, shot), drawn(query, queries)], 2, dtype=np.int32), shot)
 
 
 def logistic_regression(features: Features, episodes: Episodes) -> np.ndarray:
@@ -128,11 +168,7 @@ def measured(
     backbone, found = load_backbone(source, args.image_size), []
     for folder in args.data:
         features = embedded(folder, backbone, SKLEARN, args)
-        way, spare = min(len(features.classes), 10), np.bincount(features.labels).min() - max(args.shots)
-        protocol = {"way": way, "queries": min(int(spare), args.queries), "count": args.episodes, "seed": 0}
-        drawn = [
-            sample_episodes(features.labels, features.classes, shot=shot, **protocol) for shot in args.shots
-        ]
+        drawn = [draw_episodes(features, shot, args) for shot in args.shots]
         own, images = (
             [embedded(folder, backbone, method, args) for method in methods],
             drawn[-1].indices[0].size,
@@ -173,11 +209,12 @@ def main() -> None:
         measure, methods, cell = accuracy, [*args.methods, SKLEARN], each("{:.1f}")
         cell += " ({:.0f} to {:.0f}, +{:.2f} s)"
         print(f"Accuracy at {shots} (worst to best task, seconds that the method adds to embedding).\n")
-    print(f"| Backbone | Domain | Embedding | {' | '.join(methods)} |\n|{'---|' * (3 + len(methods))}")
-    for source in args.backbones:
-        for domain, seconds, figures in measured(source, measure, methods, args):
-            cells = " | ".join(cell.format(*own) for own in figures)
-            print(f"| {Path(source).name} | {domain} | {seconds:.0f} s | {cells} |", flush=True)
+    rows = [
+        [Path(source).name, domain, f"{seconds:.0f} s", *(cell.format(*own) for own in figures)]
+        for source in args.backbones
+        for domain, seconds, figures in measured(source, measure, methods, args)
+    ]
+    print(markdown_table(["Backbone", "Domain", "Embedding", *methods], rows))
 
 
 if __name__ == "__main__":

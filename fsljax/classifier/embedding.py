@@ -7,8 +7,9 @@ from jaxtyping import Float
 
 from fsljax.classifier.inputs import Images
 from fsljax.classifier.queries import read_in_chunks
+from fsljax.core.errors import UserError
 from fsljax.features.embed import Embedder
-from fsljax.features.views import Whole
+from fsljax.features.method import parse_method
 from fsljax.models import Backbone
 from fsljax.runs import load_backbone
 
@@ -23,16 +24,26 @@ def open_backbone(backbone: Backbone | epath.PathLike, image_size: int | None) -
 
 
 def embed(
-    images: Images, backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE, *, image_size: int | None = None
+    images: Images,
+    backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE,
+    *,
+    image_size: int | None = None,
+    views: str = "whole",
 ) -> Float[np.ndarray, "image dim"]:
     """Returns each image's unnormalised feature, in float32.
 
-    An ordinary photo is cropped at its centre and an elongated one is averaged over square tiles, as
-    `predict` does by default.
+    By default an ordinary photo gets the centre crop of the backbone's own preprocessing, so that its feature
+    is the one that other libraries give, and an elongated one is averaged over square tiles. With
+    `views="focus"` the backbone sees all of each image, as it does in `predict`.
     """
-    embedder, views = Embedder(open_backbone(backbone, image_size)), Whole(precision="float32")
+    chosen = parse_method(views).views
+    if chosen.true_boxes:
+        raise UserError(f"The views `{chosen.name}` need a data set's true boxes. Use `fsljax features`.")
+    embedder = Embedder(open_backbone(backbone, image_size))
+    embedder.backbone.check_size(chosen.size or embedder.backbone.config.image_size)
+    chosen, _ = chosen.at("float32", embedder.backbone)
     features = [np.zeros((0, embedder.backbone.dim), np.float32)]
     # One chunk holds all images, so that those of a high bit depth are scaled alike.
     for chunk in read_in_chunks(images, size=None, scale=None):
-        features.append(np.asarray(views(embedder, chunk.all_images(), None).features))
+        features.append(np.asarray(chosen(embedder, chunk.all_images(), None).features))
     return np.concatenate(features)

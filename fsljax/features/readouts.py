@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from fsljax.features.colour import colour_histogram
-from fsljax.features.window import is_grid, object_window, window_on
+from fsljax.features.window import Window, centroid, is_grid, object_window, window_on
 from fsljax.models import Backbone
 from fsljax.models.readouts import Readouts, correlations
-from fsljax.models.zooms import ImageBatch, over_zooms
+from fsljax.models.zooms import ImageBatch, over_zooms, zooms_towards
 
 _ROUNDING = 1e-3  # Correlations that differ by no more than this are taken to differ by rounding alone.
 
@@ -40,12 +40,29 @@ def focused_readouts(backbone: Backbone, pixels: ImageBatch) -> tuple[Float[Arra
     The colour histogram comes just before the output feature. The means stay those of the whole maps, so
     they still describe a scene that has no single object.
     """
+    readouts, window = _under_window(backbone, pixels)
+    *summaries, feature = readouts.flat()
+    return *summaries, colour_histogram(pixels, window), feature
+
+
+def focused_zooms(backbone: Backbone, pixels: ImageBatch) -> tuple[Float[Array, "batch _"], ...]:
+    """Returns `focused_readouts` pooled over the whole image and two rotated zooms towards its object."""
+    upright, window = _under_window(backbone, pixels)
+    closer = jax.lax.map(
+        lambda zoom: _under_window(backbone, zoom)[0], zooms_towards(pixels, centroid(window))
+    )
+    zooms = jax.tree.map(lambda first, others: jnp.concatenate([first[None], others]), upright, closer)
+    *summaries, feature = pooled_over_turns(zooms)
+    return *summaries, colour_histogram(pixels, window), feature
+
+
+def _under_window(backbone: Backbone, pixels: ImageBatch) -> tuple[Readouts, Window]:
+    """Finds the object's window, and returns the readouts whose correlations it weights, and the window."""
     maps, feature = backbone.maps_and_feature(pixels)
     maps = [x.astype(jnp.float32) for x in maps]
     window = object_window([x for x in maps if is_grid(x)], len(pixels))
     focused = tuple(correlations(x, window_on(window, x.shape[1:3]) if is_grid(x) else None) for x in maps)
-    *summaries, feature = Readouts.of(maps, feature)._replace(correlations=focused).flat()
-    return *summaries, colour_histogram(pixels, window), feature
+    return Readouts.of(maps, feature)._replace(correlations=focused), window
 
 
 def pooled_over_turns(zooms: Readouts) -> tuple[Float[Array, "batch _"], ...]:

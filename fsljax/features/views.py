@@ -22,7 +22,7 @@ from fsljax.data.dataset import ImageSet
 from fsljax.features.cutters import Cut
 from fsljax.features.embed import Embedder, Readout
 from fsljax.features.folding import FOLD_ABOVE, cut_folded
-from fsljax.features.readouts import ReadoutSpec, focused_readouts
+from fsljax.features.readouts import ReadoutSpec, focused_readouts, focused_zooms
 from fsljax.features.saliency import DETECTORS, saliency_boxes
 from fsljax.learners import Needs, Rows
 from fsljax.models import Backbone, BackboneConfig
@@ -203,6 +203,16 @@ class Focus(ViewsWithPrecision):
     def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
         embed, boxes = self.at_own_precision(embed), self.boxes(embed, images, seeds)
         return rows_at(embed, images, boxes, self.size, needs, self.readout(needs), cut_folded)
+
+
+@register("focus-zooms")
+class FocusZooms(Focus):
+    """Averages focus over the whole photo and two rotated zooms towards its object."""
+
+    exportable = True
+
+    def readout(self, needs: Needs) -> Readout:
+        return focused_zooms  # The zooms need the maps, so the readouts cost little more.
 
 
 @register("whole")

@@ -64,6 +64,12 @@ def window_on(window: Window, shape: Sequence[int]) -> Float[Array, "batch _ _"]
     return weights / weights.sum((1, 2), keepdims=True)
 
 
+def centroid(window: Window) -> Float[Array, "batch 2"]:
+    """Returns the window's mean position down and across the image, from 0 to 1."""
+    places = (np.arange(_SIDE, dtype=np.float32) + 0.5) / _SIDE
+    return (jnp.stack([window.sum(2), window.sum(1)], 1) * places).sum(2)
+
+
 def _resized(x: Float[Array, "batch row column"], shape: Sequence[int]) -> Float[Array, "batch _ _"]:
     return jax.image.resize(x, (len(x), *shape), "bilinear")
 

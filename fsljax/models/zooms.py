@@ -1,4 +1,4 @@
-"""Runs a network on an image and on two zooms into its middle."""
+"""Runs a network on an image and on two zooms, into its middle or towards a given point."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -6,6 +6,8 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from fsljax.methods.sphere import HIGHEST
 
 T = TypeVar("T")
 ImageBatch = Float[Array, "batch _ _ 3"]
@@ -32,3 +34,23 @@ def over_zooms(read: Callable[[ImageBatch], T], images: ImageBatch, size: int, t
         return jnp.rot90(middle, turns, (1, 2))
 
     return jax.lax.map(read, jnp.stack([zoom(share, turns if turned else 0) for share, turns in _ZOOMS]))
+
+
+def zooms_towards(images: ImageBatch, points: Float[Array, "batch 2"]) -> Float[Array, "zoom batch _ _ 3"]:
+    """Returns the two closer zooms of each square image, rotated, and at the image's own size.
+
+    Each zoom is centred as near to the image's point as it can be without leaving the image. A point is a
+    position down and across the image, from 0 to 1.
+    """
+    side = images.shape[1]
+    pixels = jnp.arange(side, dtype=jnp.float32)
+
+    def zoom(share: float, turns: int) -> ImageBatch:
+        corners = side * jnp.clip(points - share / 2, 0, 1 - share)
+        sources = jnp.clip(corners[..., None] + share * (pixels + 0.5) - 0.5, 0, side - 1)
+        # Bilinear interpolation is written as two matrix products, since an export cannot index by data.
+        weights = jnp.maximum(1 - abs(sources[..., None] - pixels), 0)  # [batch, axis, new pixel, old pixel]
+        rows = jnp.einsum("bri,bijk->brjk", weights[:, 0], images, precision=HIGHEST)
+        return jnp.rot90(jnp.einsum("bcj,brjk->brck", weights[:, 1], rows, precision=HIGHEST), turns, (1, 2))
+
+    return jnp.stack([zoom(share, turns) for share, turns in _ZOOMS[1:]])

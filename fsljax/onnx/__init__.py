@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from collections.abc import Sequence
 
 from etils import epath
 from jaxtyping import Array, Float, UInt8
@@ -14,7 +15,8 @@ from fsljax.learners import Rows
 from fsljax.models import Backbone
 from fsljax.models.maps import PLAIN
 
-FORMAT = 1  # The version of the file's input, output and metadata.
+# The version of the file's input, outputs and metadata. A further key or output does not change it.
+FORMAT = 1
 
 
 def check_export(path: epath.PathLike) -> None:
@@ -30,6 +32,7 @@ def check_export(path: epath.PathLike) -> None:
 def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: FittedClassifier) -> None:
     """Writes the backbone and the fitted learner as one graph from uint8 images to class probabilities."""
     check_export(path)
+    from fsljax.onnx import tiles
     from fsljax.onnx.convert import convert
     from fsljax.onnx.graph import serialized
     from fsljax.onnx.primitives import Unsupported
@@ -40,16 +43,23 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
     size, needs = views.size or backbone.config.image_size, method.needs
     framing = views.framing(backbone.config)
 
-    def probabilities(image: UInt8[Array, "size size 3"]) -> Float[Array, " way"]:
-        pixels = image[None]
-        read = views.readout(needs)(backbone, pixels / 255)
+    def classify(read: Sequence[Array], pixels: UInt8[Array, "1 size size 3"]) -> Float[Array, " way"]:
         readouts = read if needs.readouts else ()
         query = Rows.of(read[-1][:, None], None, readouts, pixels if needs.pixels else None)
         return fit.traced_probabilities(query)[0]
 
+    def outputs(image: UInt8[Array, "size size 3"]) -> list[Float[Array, " way"]]:
+        pixels = image[None]
+        read = views.readout(needs)(backbone, pixels / 255)
+        if framing.tile_above is None:
+            return [classify(read, pixels)]
+        # The second output takes the batch as one long picture: first all of it, and then its tiles.
+        averaged = [tiles.mean_of_other_images(x) for x in read]
+        return [classify(read, pixels), classify(averaged, tiles.of_first_image(pixels))]
+
     try:
         with PLAIN(True):
-            source, result = convert(probabilities, (size, size, 3), "uint8")
+            source, *results = convert(outputs, (size, size, 3), "uint8")
     except Unsupported as error:
         reason = f"it or its backbone uses {error}, which fsljax cannot write as ONNX"
         raise _refusal(method, reason) from error
@@ -61,14 +71,16 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
             "interpolation": backbone.config.interpolation,
             "crop_fraction": framing.crop_fraction,
             "squash": framing.squash,
-            "tile_above": framing.tile_above,
+            # A program that does not fold long pictures does far better to tile them than to squash them.
+            "tile_above": framing.tile_above or framing.fold_above,
         },
         "fold_above": framing.fold_above,
         "pixel_scale": fit.photos.pixel_scale,
         "method": method.describe(),
     }
     texts = {key: json.dumps(value) for key, value in metadata.items()}
-    storage.write_bytes(path, serialized(source, result, names=("images", "probabilities"), metadata=texts))
+    names = ("images", "probabilities", "tiled")[: 1 + len(results)]
+    storage.write_bytes(path, serialized(source, results, names=names, metadata=texts))
 
 
 def _obstacle(method: Method) -> str | None:

@@ -20,17 +20,19 @@ _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoin
 _LONGEST_LOOP = 256  # Loops are unrolled.
 
 
-def convert(function: Callable[[jax.Array], jax.Array], shape: Shape, dtype: Any) -> tuple[Node, Node]:
-    """Traces `function`, and returns the input and output nodes of its graph.
+def convert(function: Callable[[jax.Array], Any], shape: Shape, dtype: Any) -> list[Node]:
+    """Traces `function`, and returns the input node of its graph and then the node of each output.
 
     Whatever does not depend on the input is computed now, and becomes a constant.
     """
     traced = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, dtype))
     source = Node("Input", inputs=(), attributes={}, layout=shape, dtype=np.dtype(dtype))
-    (result,) = _run(traced, [source])
-    if not isinstance(result, Node):
-        raise Unsupported("nothing of the image")
-    return source, reshaped(result, traced.out_avals[0].shape)
+    nodes = [source]
+    for result, output in zip(_run(traced, [source]), traced.out_avals, strict=True):
+        if not isinstance(result, Node):
+            raise Unsupported("nothing of the image")
+        nodes.append(reshaped(result, output.shape))
+    return nodes
 
 
 def _run(program: Any, arguments: Sequence[Value]) -> list[Value]:

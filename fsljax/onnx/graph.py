@@ -64,12 +64,16 @@ def transposed(x: Node, order: Sequence[int]) -> Node:
     return node("Transpose", [x], layout, perm=[0, *(axis + 1 for axis in order)])
 
 
-def serialized(source: Node, result: Node, names: tuple[str, str], metadata: Mapping[str, str]) -> bytes:
-    """Returns the ONNX file of the graph from `source` to `result`, which get the two `names`.
+def serialized(
+    source: Node, result: Node | Sequence[Node], names: Sequence[str], metadata: Mapping[str, str]
+) -> bytes:
+    """Returns the ONNX file of the graph from `source` to one result or several, which get `names` in turn.
 
     Equal constants and equal operations are written once, so a tuned backbone shares its unchanged matrices
     with the original.
     """
+    results = [result] if isinstance(result, Node) else list(result)
+    output_names = dict(zip(results, names[1:], strict=True))
     named: dict[int, str] = {id(source): names[0]}
     constants: dict[Any, onnx.TensorProto] = {}
     operations: dict[str, onnx.NodeProto] = {}
@@ -82,14 +86,14 @@ def serialized(source: Node, result: Node, names: tuple[str, str], metadata: Map
             constants[key] = numpy_helper.from_array(x, f"constant{len(constants)}")
         return constants[key].name
 
-    waiting = [result]  # An explicit stack, since a deep network would exceed Python's recursion limit.
+    waiting = results[::-1]  # An explicit stack, since a deep network would exceed Python's recursion limit.
     while waiting:
         x = waiting[-1]
         if missing := [y for y in x.inputs if isinstance(y, Node) and id(y) not in named]:
             waiting += missing
         elif id(waiting.pop()) not in named:
             inputs = [name(y) for y in x.inputs]
-            output = names[1] if x is result else f"{x.op}{len(operations)}"
+            output = output_names.get(x, f"{x.op}{len(operations)}")
             made = helper.make_node(x.op, inputs, [output], output, **x.attributes)
             named[id(x)] = operations.setdefault(repr((x.op, inputs, x.attributes)), made).output[0]
 
@@ -98,12 +102,14 @@ def serialized(source: Node, result: Node, names: tuple[str, str], metadata: Map
         raise UserError(
             f"The weights take {size / 1e9:.1f} GB, and ONNX allows 2 GB. Use a smaller backbone."
         )
-    first, last = (
-        [helper.make_tensor_value_info(end, helper.np_dtype_to_tensor_dtype(x.dtype), ["batch", *x.layout])]
-        for end, x in zip(names, (source, result), strict=True)
+    # Only the first result is sure to have a row for each image: see tiles.py.
+    batches = ["batch", "batch", *[None] * (len(results) - 1)]
+    first, *last = (
+        helper.make_tensor_value_info(end, helper.np_dtype_to_tensor_dtype(x.dtype), [batch, *x.layout])
+        for end, x, batch in zip(names, (source, *results), batches, strict=True)
     )
     model = helper.make_model(
-        helper.make_graph(list(operations.values()), "classifier", first, last, list(constants.values())),
+        helper.make_graph(list(operations.values()), "classifier", [first], last, list(constants.values())),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="fsljax",

@@ -12,7 +12,6 @@ from flax import nnx
 from PIL import Image
 
 from fsljax import Classifier, cli
-from fsljax.data import crops
 from fsljax.features import views
 from fsljax.learners import Learner
 from fsljax.models import BackboneConfig, build_backbone
@@ -83,7 +82,7 @@ def operations(file):
             {"Conv": 20, "Relu": 17, "Pad": 0},
         ),
         (BackboneConfig("resnet12", widths=(8,), image_size=16), "euclidean", {"Conv": 4, "LeakyRelu": 3}),
-        (CONV4, "tune:steps=1:size=8:learning_rate=0.05", {"Conv": 6, "MaxPool": 6}),
+        (CONV4, "focus-zooms+tune:steps=1:size=8:learning_rate=0.05", {"Conv": 6, "MaxPool": 6}),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
@@ -107,13 +106,45 @@ def test_the_file_gives_the_classifiers_probabilities(config, method, expected, 
     np.testing.assert_allclose(session.run(None, {"images": batch})[0], alone, atol=1e-3)
 
 
-@pytest.mark.parametrize("sides", [(40, 25), (41, 25), (20, 70), (100, 20), (7, 300)])
-def test_the_pages_views_are_those_of_whole(sides, snippet):
-    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*sides[::-1], 3), np.uint8))
-    sizes, above = np.array([sides]), views.Whole().ordinary
-    boxes = crops.center_boxes(sizes, 0.9, False) if sides == (40, 25) else views._tiles(sizes)[0]
-    found = snippet["views"](image, 16, "bicubic", 0.9, False, above)
-    np.testing.assert_allclose(found, crops.cut(image, boxes, 16, "bicubic").astype(int), atol=1)
+@pytest.mark.parametrize("method", ["adapt", "whole+adapt", "whole+tune:steps=1:size=8:learning_rate=0.05"])
+def test_the_file_agrees_for_every_shape_of_picture(method, snippet, photo, tmp_path):
+    classifier, file = fitted(CONV4, method, photo), tmp_path / "c.onnx"
+    classifier.export(file)
+    parts = np.hstack(
+        [photo(colour, 99).resize((20, 20)) for colour in ("red", "green", "blue", "red", "red")]
+    )
+    shapes = (40, 25), (41, 25), (50, 20), (60, 20), (20, 70), (100, 20), (7, 300)
+    photos = [tmp_path / f"{width}x{height}.png" for width, height in shapes]
+    for (width, height), path in zip(shapes, photos, strict=True):
+        Image.fromarray(parts if width > height else parts.swapaxes(0, 1)).resize((width, height)).save(path)
+    answers = [list(answer.values()) for answer in map(snippet["load"](file), photos)]
+    np.testing.assert_allclose(answers, classifier.probabilities(photos), atol=2e-3)
+
+
+def test_the_page_ignores_metadata_that_other_tools_add(snippet, tiny, photo, tmp_path):
+    import onnx
+
+    file, query = tmp_path / "c.onnx", tmp_path / "q.png"
+    Classifier(tiny, "proto").fit([photo("red", 0), photo("blue", 0)], ["r", "b"]).export(file)
+    model = onnx.load(file)
+    model.metadata_props.add(key="onnx.infer", value="onnxruntime.quant")
+    onnx.save(model, file)
+    photo("red", 1).save(query)
+    found = snippet["load"](file)(query)
+    assert found["r"] > found["b"]
+
+
+def test_views_do_not_inherit_the_claim_to_be_exportable(tiny, photo, tmp_path, monkeypatch):
+    class Corner(views.Center):
+        name = "corner"
+
+        def boxes(self, embed, images, seeds):
+            return np.tile(np.float32([0, 0, 0.5, 0.5]), (len(images), 1, 1))
+
+    monkeypatch.setitem(views.Views.kinds, "corner", Corner)
+    classifier = Classifier(tiny, "corner").fit([photo("red", 0), photo("blue", 0)], ["r", "b"])
+    with pytest.raises(ValueError, match="their own boxes"):
+        classifier.export(tmp_path / "c.onnx")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 import typing
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -27,7 +28,8 @@ class Part:
 
 @pytest.fixture(autouse=True)
 def fresh_imports(monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if not Path(entry, "mine.py").exists()])
+    monkeypatch.delitem(sys.modules, "mine", raising=False)  # Other tests have a plugin of this name.
     (tmp_path / "beside.py").write_text("SCALE = 2.0")
     yield
     for name in "beside", "mine", "installed":

@@ -201,7 +201,8 @@ def sample_episodes(
     sampler = Sampler(labels, classes, way, shot + queries, what, digests)
     sides = None if groups is None else sampler.sides(groups, shot)
     if disjoint:
-        indices = sampler.draw_disjoint(np.random.default_rng([seed, repeat, 0, _STREAM]), count)
+        most = len(labels) if sides else count  # Later episodes replace those that near copies rule out.
+        indices = sampler.draw_disjoint(np.random.default_rng([seed, repeat, 0, _STREAM]), most)
         if len(indices) < 2:
             raise UserError(f"{what} is too small for two episodes that share no image. Lower the queries.")
     else:
@@ -221,7 +222,7 @@ def sample_episodes(
             kept[n] = sum(map(len, [*support, *query])) == indices[n].size
             if kept[n]:
                 indices[n] = np.hstack([np.stack(support), np.stack(query)])
-        indices = indices[kept]
+        indices = indices[kept][:count]
         if disjoint and len(indices) < 2:
             raise UserError(
                 f"{what} has too many near copies or frames of one clip for two episodes that share no image "

@@ -106,6 +106,12 @@ def test_disjoint_episodes_keep_groups_on_one_side_or_say_why_they_cannot():
     episodes = sample_episodes(labels, classes, **SHAPE, count=99, disjoint=True, groups=groups)
     assert len(np.unique(episodes.indices)) == episodes.indices.size >= 45
     assert not any(leaks(groups, *episode) for episode in sides_of(episodes))
+    labels, classes, groups = grouped(*[[30] * 4] * 3)
+    for seed in range(5):  # Many episodes are ruled out, and later ones take their place.
+        assert (
+            len(sample_episodes(labels, classes, **SHAPE, count=2, seed=seed, disjoint=True, groups=groups))
+            == 2
+        )
     labels, classes, groups = grouped(*[[40, 40]] * 3)
     with pytest.raises(UserError, match="Leave out --disjoint"):
         sample_episodes(labels, classes, way=3, shot=1, queries=19, count=9, disjoint=True, groups=groups)

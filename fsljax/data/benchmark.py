@@ -68,7 +68,7 @@ class Benchmark:
             self._read[split] = survey.survey(splits[split], skip_unreadable=skip, among=splits.values())
             if split == "val" and self._rules == 1:
                 # The run began before near copies were sought, and its validations must stay comparable.
-                self._read[split] = dataclasses.replace(self._read[split], seek_copies=False)
+                self._read[split] = self._read[split].ignoring_near_copies()
         return self._read[split]
 
     def with_boxes(self, split: str) -> ImageSet:

@@ -19,7 +19,7 @@ from fsljax.data.pixels.scale import Scale
 
 SPLITS = ("train", "val", "test")
 WHOLE = "all"  # The name of the only split of an unsplit data set.
-_OPTIONAL_ARRAYS = ("boxes", "sizes", "digests", "blank")  # `ImageSet`'s optional per-image arrays.
+_OPTIONAL_ARRAYS = ("boxes", "sizes", "digests", "blank", "given_groups")  # `ImageSet`'s optional arrays.
 _SIGNED_SIDE = 256  # For its signature, a large JPEG is decoded at a reduced size, but no smaller than this.
 
 
@@ -76,7 +76,7 @@ class ImageSet:
     digests: np.ndarray | None = None  # A 64-bit hash of each image's stored content.
     scale: Scale | None = None  # Maps images that are not 8-bit to 8 bits. It is filled by `survey`.
     blank: Bool[np.ndarray, " image"] | None = None  # Marks single-colour images, once they have been read.
-    seek_copies: bool = True  # Whether `groups` looks for near copies.
+    given_groups: np.ndarray | None = None  # What `groups` returns without a search, if this is set.
 
     @classmethod
     def build(cls, names: Sequence[str], class_names: Sequence[str], records: Records) -> "ImageSet":
@@ -118,13 +118,13 @@ class ImageSet:
         return decode(self.records[index], self.names[index], reduce, self.scale)
 
     @functools.cached_property
-    def groups(self) -> Int[np.ndarray, " image"] | None:
-        """For each image, the index of the first image that shows the same picture. `survey` must have run.
+    def groups(self) -> np.ndarray:
+        """A value for each image, which is equal for near copies. `survey` must have read the images.
 
         The groups are found on first use, so a split that is only trained on never pays for them.
         """
-        if not self.seek_copies:
-            return None
+        if self.given_groups is not None:
+            return self.given_groups
         signatures = np.empty((len(self), copies.SIDE, copies.SIDE, 3), np.uint8)
         reductions = np.maximum(np.asarray(self.sizes).min(axis=1) // _SIGNED_SIDE, 1).tolist()
 
@@ -136,6 +136,10 @@ class ImageSet:
             threads.visit_all(sign, range(len(self)))
         return copies.group_copies(signatures, self.digests)
 
+    def ignoring_near_copies(self) -> "ImageSet":
+        """Returns the same surveyed images, of which only identical files share a group."""
+        return dataclasses.replace(self, given_groups=self.digests)
+
     def take(self, indices: Int[np.ndarray, " chosen"]) -> "ImageSet":
         """Returns the images at `indices`, with the remaining classes renumbered from 0."""
         kept, labels = np.unique(self.labels[indices], return_inverse=True)
@@ -146,7 +150,6 @@ class ImageSet:
             classes=[self.classes[label] for label in kept],
             records=_Selection(self.records, indices),
             scale=self.scale,
-            seek_copies=self.seek_copies,
             **{name: value[indices] for name, value in extras.items() if value is not None},
         )
 

@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
-from fsljax.data.sides import Sides
+from fsljax.data.sides import Indices, Sides
 
 _BLOCK = 250  # Episodes are drawn this many at a time, so episode n does not depend on how many follow it.
 _STREAM = 1  # Separates these random numbers from those of the crops, which start from the same seed.
@@ -130,8 +130,10 @@ class Sampler:
                 "--config.eval.shots, --config.eval.queries or a stage's validation.shot)."
             )
 
-    def sides(self, groups: np.ndarray, shot: int) -> Sides:
-        """Returns what keeps `groups` of near copies on one side of episodes with `shot` support images."""
+    def sides(self, groups: np.ndarray | None, shot: int) -> Sides | None:
+        """Returns what keeps `groups` on one side of `shot`-shot episodes, or None without near copies."""
+        if groups is None or len(np.unique(groups[self.distinct.order])) == len(self.distinct.order):
+            return None
         members, queries = self.distinct.members, self.images - shot
         return Sides(members, groups, self._classes, shot=shot, queries=queries, what=self._what)
 
@@ -199,7 +201,7 @@ def sample_episodes(
     has a group on both of its sides is drawn again, and all other episodes stay as they are.
     """
     sampler = Sampler(labels, classes, way, shot + queries, what, digests)
-    sides = None if groups is None else sampler.sides(groups, shot)
+    sides = sampler.sides(groups, shot)
     if disjoint:
         most = len(labels) if sides else count  # Later episodes replace those that near copies rule out.
         indices = sampler.draw_disjoint(np.random.default_rng([seed, repeat, 0, _STREAM]), most)
@@ -209,26 +211,38 @@ def sample_episodes(
         generators = (np.random.default_rng([seed, repeat, n, _STREAM]) for n in range(-(-count // _BLOCK)))
         indices = np.concatenate([sampler.draw(rng, _BLOCK) for rng in generators])[:count]
     if sides:
-        drawn, kept = Episodes.of(indices, shot), np.ones(len(indices), bool)
-        for n in np.flatnonzero(sides.straddled(drawn.support, drawn.query)).tolist():
-            # A disjoint episode may only rearrange its own images, and is dropped if that does not help.
-            pools = (
-                list(indices[n])
-                if disjoint
-                else [sampler.distinct.members[c] for c in labels[indices[n, :, 0]]]
-            )
-            rng = np.random.default_rng([seed, repeat, n, _MENDING_STREAM])
-            support, query = sides.draw(rng, pools, [shot] * way, [queries] * way)
-            kept[n] = sum(map(len, [*support, *query])) == indices[n].size
-            if kept[n]:
-                indices[n] = np.hstack([np.stack(support), np.stack(query)])
-        indices = indices[kept][:count]
+        classmates = None if disjoint else [sampler.distinct.members[label] for label in labels.tolist()]
+        indices = _mended(indices, shot, sides, classmates, (seed, repeat))[:count]
         if disjoint and len(indices) < 2:
             raise UserError(
                 f"{what} has too many near copies or frames of one clip for two episodes that share no image "
                 "and keep such copies on one side. Leave out --disjoint, or add different pictures."
             )
     return Episodes.of(indices.astype(np.int32), shot)
+
+
+def _mended(
+    indices: Int[np.ndarray, "episode way image"],
+    shot: int,
+    sides: Sides,
+    classmates: Sequence[Indices] | None,
+    seed: tuple[int, int],
+) -> Int[np.ndarray, "kept way image"]:
+    """Returns the episodes, after drawing again those that have a group of near copies on both sides.
+
+    `classmates` has, for each image, the images of its class. Without it, an episode may only rearrange its
+    own images, and is dropped if that does not help.
+    """
+    _, way, images = indices.shape
+    drawn, mended, kept = Episodes.of(indices, shot), indices.copy(), np.ones(len(indices), bool)
+    for n in np.flatnonzero(sides.straddled(drawn.support, drawn.query)).tolist():
+        pools = [row if classmates is None else classmates[row[0]] for row in indices[n]]
+        rng = np.random.default_rng([*seed, n, _MENDING_STREAM])
+        support, query = sides.draw(rng, pools, [shot] * way, [images - shot] * way)
+        kept[n] = sum(map(len, [*support, *query])) == way * images
+        if kept[n]:
+            mended[n] = np.hstack([np.stack(support), np.stack(query)])
+    return mended[kept]
 
 
 def _deduplicated(labels: Int[np.ndarray, " image"], digests: np.ndarray) -> Int[np.ndarray, " kept"]:

@@ -41,10 +41,10 @@ class Sides:
     ):
         self._members, self._shot, self._queries, self._what = members, shot, queries, what
         self._groups = np.unique(groups, return_inverse=True)[1]
-        sizes = np.bincount(self._groups[np.concatenate(members)])
-        self._shared = sizes[sizes > 1]  # The size of each group that has more than one image.
+        counts = np.bincount(self._groups[np.concatenate(members)])
+        self._shared = counts[counts > 1]  # The size of each group that has more than one image.
         self._cut_classes, short = [], {}
-        for name, images in zip(classes, members, strict=True) if len(self._shared) else ():
+        for name, images in zip(classes, members, strict=True):
             sizes = self._sizes(images)
             if _can_supply(sizes, shot, queries):
                 continue
@@ -58,14 +58,13 @@ class Sides:
 
     def announce(self) -> None:
         """Tells the user how many near copies there are, and what episodes do about them."""
-        if len(self._shared):
-            logger.info(
-                "In %s, %s images are near copies or frames of one clip, in %s. An episode keeps each group "
-                "on one side: in the support or among the queries.",
-                self._what,
-                f"{self._shared.sum():,}",
-                f"{len(self._shared):,} groups" if len(self._shared) > 1 else "one group",
-            )
+        logger.info(
+            "In %s, %s images are near copies or frames of one clip, in %s. An episode keeps each group "
+            "on one side: in the support or among the queries.",
+            self._what,
+            f"{self._shared.sum():,}",
+            f"{len(self._shared):,} groups" if len(self._shared) > 1 else "one group",
+        )
         if self._cut_classes:
             logger.warning(
                 "In %s, these classes are nearly all one picture or one clip: %s. Their support and queries "

@@ -127,7 +127,7 @@ def _sample(
     groups: np.ndarray | None,
 ) -> Episodes:
     """Draws the episodes that `plan` sizes. One with a group of near copies on both sides is drawn again."""
-    sides = None if groups is None else sampler.sides(groups, shot or 1)
+    sides = sampler.sides(groups, shot or 1)
     pool, support, query = sampler.distinct, [], []
     for n in range(count):
         rng = np.random.default_rng([seed, repeat, n, _STREAM])

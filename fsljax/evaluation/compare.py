@@ -175,10 +175,10 @@ class Comparison:
 
 def _announce_copies(source: FeatureSource, protocol: EvalConfig) -> None:
     """Tells the user of any near copies in `source`, and how the protocol's episodes treat them."""
-    if source.groups is not None:
-        shot, queries = (1, 1) if protocol.variable else (max(protocol.shots), protocol.queries)
-        sampler = Sampler(source.labels, source.classes, 1, shot + queries, source.name, source.copies)
-        sampler.sides(source.groups, shot).announce()
+    shot, queries = (1, 1) if protocol.variable else (max(protocol.shots), protocol.queries)
+    sampler = Sampler(source.labels, source.classes, 1, shot + queries, source.name, source.copies)
+    if sides := sampler.sides(source.groups, shot):
+        sides.announce()
 
 
 def draw_episodes(source: FeatureSource, protocol: EvalConfig, repeat: int = 0) -> list[Episodes]:

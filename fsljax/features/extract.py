@@ -65,7 +65,7 @@ class Extractor:
         return self.digests
 
     @property
-    def groups(self) -> Int[np.ndarray, " image"] | None:
+    def groups(self) -> np.ndarray:
         return self.images.groups
 
     @property
@@ -80,11 +80,14 @@ class Extractor:
     def origin(self) -> dict[str, Any]:
         """A description of the backbone, the preprocessing and the images, which is stored with features."""
         config = self.backbone.config
+        preprocessing = {n: getattr(config, n) for n in ("crop_fraction", "squash", "interpolation")}
+        if config.crop_rounding != "none":  # The default is left out, so that stored records stay equal.
+            preprocessing["crop_rounding"] = config.crop_rounding
         return {
             "backbone": config.name,
             "weights": weights.fingerprint(self.backbone),
             "image_size": config.image_size,
-            "preprocessing": {n: getattr(config, n) for n in ("crop_fraction", "squash", "interpolation")},
+            "preprocessing": preprocessing,
             "stored_resolution": np.median(np.asarray(self.images.sizes), axis=0).astype(int).tolist(),
             "data_fingerprint": self.fingerprint,
         }

@@ -51,7 +51,7 @@ class FeatureSource(Protocol):
         """A value for each image, which is equal for exact copies of one image."""
 
     @property
-    def groups(self) -> Int[np.ndarray, " image"] | None:
+    def groups(self) -> np.ndarray | None:
         """A value for each image, which is equal for near copies and for frames of one clip, where known."""
 
     @property

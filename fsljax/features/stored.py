@@ -29,7 +29,7 @@ class Features:
     # What made the features, where known: `backbone`, `weights` (its fingerprint), `views`, `split`...
     origin: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     digests: np.ndarray | None = None  # A hash of each image's content, where known.
-    groups: Int[np.ndarray, " image"] | None = None  # Equal for near copies of one image, where known.
+    groups: np.ndarray | None = None  # Equal for near copies of one image, where known.
     backbone = None
 
     @classmethod

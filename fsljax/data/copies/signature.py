@@ -33,10 +33,10 @@ def descriptors(signatures: Signatures) -> Float[np.ndarray, "image dim"]:
     """
     frequency = np.arange(_FREQUENCIES)
     basis = np.cos(np.pi * np.outer(frequency, np.arange(SIDE) + 0.5) / SIDE).astype(np.float32) / SIDE
-    vectors = np.empty((len(signatures), _FREQUENCIES, _FREQUENCIES), np.float32)
+    spectra = np.empty((len(signatures), _FREQUENCIES, _FREQUENCIES), np.float32)
     for start in range(0, len(signatures), _BLOCK):
-        vectors[start : start + _BLOCK] = basis @ (signatures[start : start + _BLOCK] @ LUMA) @ basis.T
-    vectors *= np.hypot.outer(frequency, frequency)
-    vectors = vectors.reshape(len(signatures), _FREQUENCIES**2)
+        spectra[start : start + _BLOCK] = basis @ (signatures[start : start + _BLOCK] @ LUMA) @ basis.T
+    spectra *= np.hypot.outer(frequency, frequency)
+    vectors = spectra.reshape(len(signatures), _FREQUENCIES**2)
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     return np.divide(vectors, lengths, out=np.zeros_like(vectors), where=lengths > 0.01)

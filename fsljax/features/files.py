@@ -35,8 +35,7 @@ def load_features(path: epath.PathLike) -> Features:
     stored = storage.read_npz(file, "features")
     if "header" not in stored:
         return foreign.from_named_arrays(stored, file, name=str(path))
-    del stored
-    header, arrays = storage.read_arrays(file, "features")
+    header, arrays = storage.checked_arrays(stored, file, "features")
     return Features(
         rows=Rows.from_arrays(arrays),
         classes=header["classes"],

@@ -57,6 +57,8 @@ def test_a_table_that_is_split_keeps_every_figure_once():
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 @pytest.mark.parametrize("size", ["10pt", "12pt"])
 def test_pdflatex_compiles_tables_with_no_overfull_box_at_16_cm(size, table):
+    if subprocess.run(["kpsewhich", "booktabs.sty"], capture_output=True, check=False).returncode:
+        pytest.skip("booktabs is not installed")
     make_run("a", name=HOSTILE[:-1], shown=HOSTILE[:-1], shots=(1, 2, 5, 10, 20))
     make_run("b", name=LONG[2], methods=["crops:7:min_area=0.7+tcpr:k=5000+soc"], shots=(1, 5))
     names = [HOSTILE, *LONG, "", "proto"]

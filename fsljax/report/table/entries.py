@@ -88,7 +88,7 @@ def _scored(file: epath.Path, rows: Sequence[ResultRow]) -> Sequence[Scored | No
     stored = file.with_name(f"{file.stem}-episodes.npz")
     if not storage.exists(stored):
         return [None] * len(rows)
-    header, arrays = storage.read_arrays(stored, "episodes")
+    header, arrays = storage.read_arrays(stored, "episodes", skip=("predictions_", "labels"))
     if header["rows"] != [{"method": row["method"], "shot": row["shot"]} for row in rows] or any(
         abs(arrays[f"accuracies_{i}"].mean() - row["accuracy"]) > 1e-6 for i, row in enumerate(rows)
     ):

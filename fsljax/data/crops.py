@@ -127,23 +127,31 @@ def cut(
     image: Image.Image, boxes: Iterable[Float[np.ndarray, "4"]], size: int, interpolation: str = "bilinear"
 ) -> UInt8[np.ndarray, "box size size 3"]:
     """Resizes each box to a square on the host. `fsljax.data.resize` does the same on the device."""
-    return np.stack([np.asarray(_square(image, box, size, interpolation)) for box in np.asarray(boxes)])
+    return np.stack(
+        [np.asarray(resized(image, box, (size, size), interpolation)) for box in np.asarray(boxes)]
+    )
 
 
-def _square(image: Image.Image, box: Float[np.ndarray, "4"], size: int, interpolation: str) -> Image.Image:
-    """Resizes a box to a square. A crop of whole pixels from a resized image is made in just that way.
+def resize_then_cut(
+    image: Image.Image, boxes: Iterable[Float[np.ndarray, "4"]], size: int, interpolation: str
+) -> UInt8[np.ndarray, "box size size 3"]:
+    """Like `cut`, but gives the very pixels of PyTorch's libraries for the rounded boxes of `center_boxes`.
 
-    For a tall image, Pillow may order its two passes differently for a box than for the whole, and it rounds
-    after each. The pixels would then differ from those of PyTorch's libraries.
+    Those libraries resize the whole image and then crop it. Resizing only the box rounds some pixels the
+    other way, which moves a ResNet's feature by up to 0.2%.
     """
-    sides = box[2:].astype(float) - box[:2]
-    if image.height > image.width and sides.min() > 0 and sides.prod() > _LEAST_CROP:
-        edges = np.concatenate([box[:2], (1, 1)]) * np.tile(size / sides, 2)  # In the resized whole.
-        if np.abs(edges - edges.round()).max() < 1e-3:
-            left, top, width, height = edges.round().astype(int).tolist()
-            whole = image.resize((width, height), _FILTERS[interpolation])
-            return whole.crop((left, top, left + size, top + size))
-    return resized(image, box, (size, size), interpolation)
+
+    def square(box: Float[np.ndarray, "4"]) -> Image.Image:
+        sides = box[2:].astype(float) - box[:2]
+        if sides.min() > 0 and sides.prod() > _LEAST_CROP:
+            edges = np.concatenate([box[:2], (1, 1)]) * np.tile(size / sides, 2)  # In the resized whole.
+            if np.abs(edges - edges.round()).max() < 1e-3:
+                left, top, width, height = edges.round().astype(int).tolist()
+                whole = image.resize((width, height), _FILTERS[interpolation])
+                return whole.crop((left, top, left + size, top + size))
+        return resized(image, box, (size, size), interpolation)
+
+    return np.stack([np.asarray(square(box)) for box in np.asarray(boxes)])
 
 
 def resized(

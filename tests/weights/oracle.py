@@ -42,7 +42,7 @@ def centre_views(config, images):
         sizes, config.crop_fraction, config.squash, config.image_size, config.crop_rounding
     )
     cuts = [
-        crops.cut(*pair, config.image_size, config.interpolation)
+        crops.resize_then_cut(*pair, config.image_size, config.interpolation)
         for pair in zip(images, boxes[:, None], strict=True)
     ]
     return np.concatenate(cuts).astype(np.float32) / 255

@@ -1,12 +1,13 @@
 """Small random models of each family, saved by their own library, from an image file to the feature."""
 
 import json
+import os
 
 import numpy as np
 import pytest
 
 from fsljax.core.errors import UserError
-from fsljax.weights import fingerprint, load_weights, match_fingerprint, save_weights
+from fsljax.weights import fingerprint, hub, load_weights, match_fingerprint, save_weights
 from tests.models import reference
 from tests.models.reference import torch
 from tests.weights.oracle import assert_same_features, head_input, photos, pillow_processor, scrambled
@@ -148,10 +149,22 @@ def test_a_model_of_timm(timm, tmp_path, name, arguments):
     view = {"input_size": (3, 32, 32), "crop_pct": 0.9}
     model = scrambled(timm.create_model(name, num_classes=3, pretrained_cfg_overlay=view, **arguments))
     timm.models._hub.save_for_hf(model, tmp_path, model_args=arguments, safe_serialization=True)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     images = photos(tmp_path)
+    assert_same_features(load_weights(tmp_path), images, timm_features(timm, model, images))
+
+
+@pytest.mark.skipif(os.environ.get("FSLJAX_TEST_HUB") != "1", reason="set FSLJAX_TEST_HUB=1")
+@pytest.mark.parametrize("name", [name for name in hub.REVISIONS if name.startswith("timm/")])
+def test_real_weights_of_timm(timm, tmp_path, name):
+    model = timm.create_model(f"local-dir:{hub.download(name)}", pretrained=True).eval()
+    images = photos(tmp_path)
+    assert_same_features(load_weights(name), images, timm_features(timm, model, images))
+
+
+def timm_features(timm, model, images):
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     tokens = model.forward_features(torch.stack([transform(image) for image in images]))
-    assert_same_features(load_weights(tmp_path), images, model.forward_head(tokens, pre_logits=True))
+    return model.forward_head(tokens, pre_logits=True)
 
 
 @pytest.mark.parametrize("family", ["convnext", "vit"])

@@ -33,7 +33,7 @@ def test_settings_give_the_librarys_pixels(tmp_path, name, settings):
     expected = processor(images, return_tensors="np").pixel_values.transpose(0, 2, 3, 1)
     config = BackboneConfig(**preprocessing.from_transformers(stored, "ViT", USUAL))
     levels = abs(centre_views(config, images) - (expected * config.std + config.mean)) * 255
-    assert levels.max() < 1.01 and np.mean(levels > 0.01) < 0.002  # A box in float32 may turn a rounding.
+    assert levels.max() < 0.01
 
 
 @pytest.mark.parametrize(

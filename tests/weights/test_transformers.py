@@ -87,6 +87,7 @@ def test_resnet_and_its_readouts(tmp_path):
         ("google/vit-base-patch16-224", HALVES, lambda model, x: model(x).last_hidden_state[:, 0]),
         ("microsoft/resnet-50", IMAGENET, lambda model, x: model(x).pooler_output.flatten(1)),
         ("facebook/dinov2-base", IMAGENET, lambda model, x: model(x).pooler_output),
+        ("facebook/dinov2-with-registers-small", IMAGENET, lambda model, x: model(x).pooler_output),
         ("facebook/dinov2-small", IMAGENET, lambda model, x: model(x).pooler_output),
     ],
 )

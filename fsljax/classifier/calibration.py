@@ -8,6 +8,7 @@ softmax cannot serve as one, because it only compares the classes with each othe
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -23,14 +24,17 @@ from fsljax.classifier.cross_validation import (
     evenly_spaced,
     folds_of,
 )
+from fsljax.classifier.scenes import scenes
 from fsljax.learners import Learner, Rows
 from fsljax.learners.driver import Answers, FittedLearner
 from fsljax.methods.sphere import unit
 
+logger = logging.getLogger(__name__)
+
 # Calibration holds out at most this many photos. They are plenty for a temperature and a quantile, and
 # scoring every photo against every class would have quadratic cost.
 SAMPLE = 2048
-_TAIL = 20  # A quantile is taken from the sample only if this many of its photos lie below it.
+_TAIL = 20  # For a low quantile, the sample grows until this many of its photos lie below it.
 # The prior expects a support photo's own logit to exceed the mean of the others by this much.
 _PRIOR_MARGIN = 14.0
 _PRIOR_SPREAD = 0.5  # The prior's standard deviation, for the logarithm of the inverse temperature.
@@ -54,6 +58,8 @@ class CalibratedLearner:
     fitted: FittedLearner
     inverse_temperature: float  # Multiplies the scores before the softmax.
     sample: HeldOut | None  # The photos that calibration held out. None if a saved classifier has no record.
+    # Remembers the results of `rejection_threshold`, which a saved classifier keeps.
+    rejection_thresholds: dict[float, float] = dataclasses.field(default_factory=dict)
 
     def probabilities(self, scores: Float[np.ndarray, "*query way"]) -> Float[np.ndarray, "*query way"]:
         """Returns the calibrated softmax of the learner's scores."""
@@ -65,22 +71,47 @@ class CalibratedLearner:
             return answers.familiarity
         return (unit(np.asarray(query.features)) @ self.support.class_directions.T).max(1)
 
+    def can_reject(self, false_reject_rate: float) -> bool:
+        """Returns whether the support has enough photos for `rejection_threshold` at this rate."""
+        return self.support.with_clips_split().testable >= thresholds.photos_needed(false_reject_rate)
+
     def rejection_threshold(self, false_reject_rate: float) -> float:
-        """Returns the familiarity below which this share of genuine photos is expected to lie."""
-        held = self.sample
-        if held is None or false_reject_rate * self.support.is_original[held.photos].sum() < _TAIL:
-            held = self.held_out
+        """Returns the familiarity below which this share of genuine photos is expected to lie.
+
+        The first call for a rate cross-validates the support, and raises UserError if that is too small.
+        """
+        if false_reject_rate not in self.rejection_thresholds:
+            self.rejection_thresholds[false_reject_rate] = self._held_out_quantile(false_reject_rate)
+        return self.rejection_thresholds[false_reject_rate]
+
+    def _held_out_quantile(self, rate: float) -> float:
+        """Returns a quantile of the familiarity of the support's pictures, each held out with its scene."""
+        support = self.support
+        if support.testable < thresholds.photos_needed(rate) and self.can_reject(rate):
+            support = support.with_clips_split()
+            logger.warning(
+                "All photos of some classes are nearly the same picture, as from one clip or a fixed camera. "
+                "The automatic threshold will refuse photos that look different. If it should not, add some."
+            )
+        thresholds.check_enough_photos(support.testable, rate, support.way)
         # Copies would make the quantile seem to rest on more evidence than it has.
-        familiarity = held.familiarity[self.support.is_original[held.photos]]
-        return thresholds.rejection_threshold(familiarity, false_reject_rate, self.support.way)
+        distinct, at_most = support.is_original, None
+        if self.sample is not None:  # An older file keeps the threshold that it had, which ignored scenes.
+            support = dataclasses.replace(support, groups=scenes(support))
+            at_most = max(SAMPLE, round(_TAIL / rate))
+        blocks = cross_validate(self._validated, support, among=distinct, at_most=at_most)
+        return thresholds.conformal_quantile(np.concatenate([block.familiarity for block in blocks]), rate)
+
+    @property
+    def _validated(self) -> Learner:
+        return self.fitted.learner.stand_in() or self.fitted.learner
 
     @functools.cached_property
     def held_out(self) -> HeldOut:
         """The cross-validation of all photos. If the sample is only a part, it is computed on first use."""
         if self.sample is not None and len(self.sample.photos) == (folds_of(self.support) >= 0).sum():
             return self.sample
-        learner = self.fitted.learner
-        blocks = cross_validate(learner.stand_in() or learner, self.support)
+        blocks = cross_validate(self._validated, self.support)
         return _summarise(blocks, self.support, self.inverse_temperature)
 
 

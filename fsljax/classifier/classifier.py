@@ -141,7 +141,7 @@ class Classifier:
             kept = np.flatnonzero(~checks.chosen(known, classes, photos))
             if not len(kept):
                 raise UserError("That would remove every photo. Use fit to start again.")
-            self._fitted = FittedClassifier.fit(self._method.learner, known.take(kept))
+            self._fitted = FittedClassifier.fit(self._method.learner, known.take(kept), self.threshold)
         return self
 
     def predict(self, images: Images) -> list[Prediction]:
@@ -192,7 +192,8 @@ class Classifier:
         scoring.check_classes(test, known)
         with progress("Scoring", len(test), "photos") as advance:
             records = (test.records[index] for index in range(len(test)))
-            return scoring.score(test, self._predictions(fitted, records, advance), known)
+            answers = [answer.label for answer in self._predictions(fitted, records, advance)]
+        return scoring.score(test, answers, known)
 
     def review(self) -> Review:
         """Returns the support's cross-validated accuracy, confusions, duplicates and likely label errors."""
@@ -272,7 +273,7 @@ class Classifier:
             raise UserError(
                 f"Cannot load the backbone of {path} (set it with --backbone). {error}"
             ) from error
-        if not weights.same_fingerprint(header["weights"], weights.fingerprint(self.backbone)):
+        if not weights.match_fingerprint(self.backbone, header["weights"]):
             raise UserError(
                 f"The weights of {self._source or 'this backbone'} are not those that {path} was fitted "
                 "with, or its code has changed. Give the original with --backbone, or fit again."
@@ -286,17 +287,20 @@ class Classifier:
                 state=contents.state,
                 inverse_temperature=header["scale"],
                 sample=contents.sample,
+                rejection_thresholds=contents.rejection_thresholds,
             )
         else:
             logger.warning(
                 "The code of %s has changed since %s was saved. Fitting again.", self._method.text, path
             )
-            self._fitted = FittedClassifier.fit(learner, contents.photos)
+            self._fitted = FittedClassifier.fit(learner, contents.photos, self.threshold)
         return self
 
     def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> None:
         """Loads the backbone. Both `__init__` and `load` begin a classifier with this."""
         self.backbone = open_backbone(backbone, image_size)
+        # A classifier's view is exactly central, as in saved classifiers and in the recipe of an ONNX export.
+        self.backbone.config = dataclasses.replace(self.backbone.config, crop_rounding="none")
         self._source = None
         if not isinstance(backbone, Backbone):
             self._source = os.fspath(backbone if weights.hub.is_name(backbone) else storage.locate(backbone))
@@ -330,7 +334,7 @@ class Classifier:
         if known:
             photos = known.joined(photos)
         checks.warn_of_doubtful_labels(photos)
-        self._fitted = FittedClassifier.fit(self._method.learner, photos)
+        self._fitted = FittedClassifier.fit(self._method.learner, photos, self.threshold)
 
     def _predictions(
         self, fitted: FittedClassifier, images: Images, advance: Callable[[int], None] | None = None

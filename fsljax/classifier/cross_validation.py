@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -13,6 +13,7 @@ from fsljax.learners.driver import FittedLearner
 from fsljax.methods.sphere import unit
 
 FOLDS = 5
+_CLIP = 6  # This many versions of one picture are taken for a clip, and fewer for copies of one photo.
 _BLOCK = 256  # The number of held-out photos that are scored at once.
 
 
@@ -22,7 +23,8 @@ class LabelledRows:
 
     rows: Rows
     labels: Int[np.ndarray, " photo"]  # In ascending order, with at least one photo in each class.
-    groups: Int[np.ndarray, " photo"]  # Photos that show the same picture have the same number.
+    # Photos that show the same picture have the same number. A function defers the search for them.
+    groups: Int[np.ndarray, " photo"] | Callable[[], Int[np.ndarray, " photo"]]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -49,7 +51,8 @@ class LabelledRows:
     @functools.cached_property
     def originals(self) -> Int[np.ndarray, " photo"]:
         """For each photo, the first photo of its class that shows the same picture, which may be itself."""
-        pairs = np.stack([self.labels, self.groups], axis=1)
+        groups = self.groups() if callable(self.groups) else self.groups
+        pairs = np.stack([self.labels, groups], axis=1)
         _, first, picture = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
         return first[picture.ravel()]
 
@@ -69,6 +72,17 @@ class LabelledRows:
     def distinct(self) -> Int[np.ndarray, " way"]:
         """The number of distinct pictures in each class."""
         return np.bincount(self.labels[self.is_original])
+
+    @property
+    def testable(self) -> int:
+        """The number of distinct pictures that can be held out, which are all but a class's only one."""
+        return int(self.distinct.sum(where=self.distinct > 1))
+
+    def with_clips_split(self) -> "LabelledRows":
+        """Returns this support, but a class that is many versions of one picture counts each as distinct."""
+        is_clip = (self.distinct == 1) & (np.bincount(self.labels) >= _CLIP)
+        groups = np.where(is_clip[self.labels], np.arange(len(self)), self.originals)
+        return dataclasses.replace(self, groups=groups)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,14 +106,19 @@ def folds_of(support: LabelledRows) -> Int[np.ndarray, " photo"]:
 
 
 def cross_validate(
-    learner: Learner, support: LabelledRows, at_most: int | None = None
+    learner: Learner,
+    support: LabelledRows,
+    *,
+    among: Bool[np.ndarray, " photo"] | bool = True,
+    at_most: int | None = None,
 ) -> Iterator[ScoredBlock]:
     """Yields the held-out scores of the support photos, a block at a time.
 
-    `at_most` limits the number of photos, which then come from as few folds as possible.
+    Only the photos that `among` marks are scored. `at_most` limits their number, and they then come from as
+    few folds as possible.
     """
     folds = folds_of(support)
-    photos = np.flatnonzero(folds >= 0)
+    photos = np.flatnonzero((folds >= 0) & among)
     if at_most is not None:
         last_fold = np.searchsorted(np.bincount(folds[photos]).cumsum(), at_most)
         photos = evenly_spaced(photos[folds[photos] <= last_fold], at_most)

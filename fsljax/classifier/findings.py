@@ -28,7 +28,7 @@ class Review:
     tested: dict[str, tuple[int, int]]  # For each class, the number of correct and of held-out photos.
     confused: list[tuple[str, str, int]]  # A class, the one it was taken for, and how often; commonest first.
     suspects: list[tuple[int, str, float]]  # A photo, the class that it looks like, and that class's score.
-    duplicates: list[tuple[int, int]]  # Pairs of photos that are copies or near copies.
+    duplicates: list[tuple[int, int]]  # A photo, and a copy of it or another frame of its clip.
     mistaken: list[tuple[int, str]]  # A photo, and the class that it was taken for while held out.
     wanting: list[str]  # The classes that need more photos, the neediest first.
     stand_in: str | None  # The cheaper learner that was cross-validated in the method's place, if any.

@@ -34,8 +34,12 @@ class FittedClassifier:
     calibrated: CalibratedLearner
 
     @classmethod
-    def fit(cls, learner: Learner, photos: Photos) -> Self:
-        return cls(photos, calibrate(learner, photos.rows, photos.labels, photos.groups))
+    def fit(cls, learner: Learner, photos: Photos, threshold: Threshold) -> Self:
+        """Fits and calibrates the learner, and sets an automatic `threshold` if there are enough photos."""
+        calibrated = calibrate(learner, photos.rows, photos.labels, photos.groups())
+        if isinstance(threshold, str) and calibrated.can_reject(thresholds.false_reject_rate(threshold)):
+            calibrated.rejection_threshold(thresholds.false_reject_rate(threshold))
+        return cls(photos, calibrated)
 
     @classmethod
     def restore(
@@ -46,6 +50,7 @@ class FittedClassifier:
         state: Mapping[str, np.ndarray],
         inverse_temperature: float,
         sample: HeldOut | None,
+        rejection_thresholds: dict[float, float],
     ) -> Self:
         """Returns what `fit` would, from the results that a file has stored."""
         calibrated = CalibratedLearner(
@@ -53,6 +58,7 @@ class FittedClassifier:
             fitted=FittedLearner.restore(learner, photos.rows, photos.labels, state),
             inverse_temperature=inverse_temperature,
             sample=sample,
+            rejection_thresholds=rejection_thresholds,
         )
         return cls(photos, calibrated)
 

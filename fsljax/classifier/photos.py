@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
 from PIL import Image
 
 from fsljax.core.errors import UserError
+from fsljax.data import copies
 from fsljax.data.dataset import ImageSet
 from fsljax.data.pixels.scale import Scale
 from fsljax.features.embed import Embedder
@@ -47,10 +48,9 @@ class Photos:
         number = {name: label for label, name in enumerate(self.classes)}
         return np.array([number[name] for name in self.class_names], int)
 
-    @property
     def groups(self) -> Int[np.ndarray, " photo"]:
-        """A number for each photo, which its copies share."""
-        return np.unique(self.digests, return_inverse=True)[1]
+        """Returns for each photo the first photo, of any class, that shows the same picture."""
+        return copies.group_copies(signatures(self.thumbnails), self.digests)
 
     def holds(self, images: ImageSet) -> Bool[np.ndarray, " image"]:
         """Marks the surveyed images whose exact content is already here, in the same class."""
@@ -119,6 +119,11 @@ def thumbnail(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
     image.resize(size, reducing_gap=3).save(buffer, "JPEG", quality=80)
     return buffer.getvalue()
+
+
+def signatures(files: Iterable[bytes]) -> copies.Signatures:
+    """Returns the signatures by which copies are found, from JPEG thumbnails."""
+    return copies.signatures(Image.open(io.BytesIO(file)).convert("RGB") for file in files)
 
 
 def thumbnails(images: ImageSet) -> Iterator[bytes]:

@@ -2,20 +2,23 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 from collections.abc import Iterable
 
 import numpy as np
 import scipy
 
-from fsljax.classifier.findings import Prediction
-from fsljax.classifier.photos import Photos, thumbnails
-from fsljax.classifier.review import same_picture
+from fsljax.classifier.photos import Photos, signatures, thumbnails
 from fsljax.core.errors import UserError
+from fsljax.core.progress import progress
 from fsljax.core.text import abbreviate
+from fsljax.data.copies import CopyIndex
 from fsljax.data.dataset import ImageSet
 
 logger = logging.getLogger(__name__)
+
+_BATCH = 256  # This many test photos at a time are searched for among the support.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,21 +83,14 @@ def check_classes(test: ImageSet, known: Photos) -> None:
         logger.warning("Not in the accuracy, since the classifier has no such class: %s.", abbreviate(others))
 
 
-def score(test: ImageSet, answers: Iterable[Prediction], known: Photos) -> Score:
+def score(test: ImageSet, answers: Iterable[str | None], known: Photos) -> Score:
     """Tallies the answers, and looks for copies of support photos among the test photos.
 
-    `survey` must have read `test`, and `answers` must hold one prediction for each of its images, in order.
+    `survey` must have read `test`, and `answers` must hold one label or None for each image, in order.
     """
-    tally = collections.Counter[tuple[str, str | None]]()
-    by_content = dict(zip(known.digests, known.names, strict=True))
-    pictures = dict(zip(known.names, known.thumbnails, strict=True))
-    duplicates = []
-    for index, (answer, small) in enumerate(zip(answers, thumbnails(test), strict=True)):
-        tally[test.classes[test.labels[index]], answer.label] += 1
-        if original := by_content.get(np.asarray(test.digests)[index]):
-            duplicates.append((test.names[index], original))
-        elif answer.nearest and same_picture(pictures[answer.nearest], small):
-            duplicates.append((test.names[index], answer.nearest))
+    truths = (test.classes[label] for label in test.labels)
+    tally = collections.Counter(zip(truths, answers, strict=True))
+    duplicates = _copies_of_support(test, known)
     if duplicates:
         message = (
             "%d test photos are copies or near copies of support photos, which flatters the accuracy: %s."
@@ -109,3 +105,18 @@ def score(test: ImageSet, answers: Iterable[Prediction], known: Photos) -> Score
         strangers=(sum(tally[name, None] for name in others), sum(sizes[name] for name in others)),
         duplicates=duplicates,
     )
+
+
+def _copies_of_support(test: ImageSet, known: Photos) -> list[tuple[str, str]]:
+    """Returns the name of each test photo that shows the same picture as a support photo, and of that one."""
+    index, pictures = CopyIndex(signatures(known.thumbnails)), thumbnails(test)
+    near: list[int] = []
+    with progress("Looking for copies", len(test), "photos") as advance:
+        while len(batch := signatures(itertools.islice(pictures, _BATCH))):
+            near += index.find(batch).tolist()
+            advance(len(batch))
+    exact = {digest: photo for photo, digest in enumerate(known.digests.tolist())}
+    originals = map(exact.get, np.asarray(test.digests).tolist(), near)
+    return [
+        (name, known.names[photo]) for name, photo in zip(test.names, originals, strict=True) if photo >= 0
+    ]

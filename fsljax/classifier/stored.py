@@ -32,6 +32,7 @@ class Contents(NamedTuple):
     photos: Photos
     state: Arrays  # The learner's fitted state.
     sample: HeldOut | None  # The cross-validation that calibrated it. Older files lack it.
+    rejection_thresholds: dict[float, float]  # By false reject rate.
 
 
 def pack(method: Method, bank: Features | None, fitted: FittedClassifier) -> tuple[Header, Arrays]:
@@ -40,6 +41,7 @@ def pack(method: Method, bank: Features | None, fitted: FittedClassifier) -> tup
     header: Header = {"method": method.text, "params": method.describe(), "code": method.code}
     header |= {"names": photos.names, "class_names": photos.class_names, "pixel_scale": photos.pixel_scale}
     header["scale"] = calibrated.inverse_temperature
+    header["rejection_thresholds"] = list(calibrated.rejection_thresholds.items())
     arrays = photos.rows.arrays() | _prefixed(_STATE, calibrated.fitted.arrays())
     if calibrated.sample is not None:
         arrays |= _prefixed(_SAMPLE, calibrated.sample._asdict())
@@ -82,7 +84,8 @@ def unpack(header: Header, arrays: Arrays) -> Contents:
         method=method,
         bank=bank,
         photos=photos,
-        state=_with_prefix(_STATE, arrays),
+        state=_with_offsets(_with_prefix(_STATE, arrays)),
+        rejection_thresholds=dict(header.get("rejection_thresholds", [])),
         sample=HeldOut(**sample) if sample else None,
     )
 
@@ -94,6 +97,12 @@ def _prefixed(prefix: str, arrays: Arrays) -> Arrays:
 def _with_prefix(prefix: str, arrays: Arrays) -> Arrays:
     """Returns the arrays whose names begin with `prefix`, under the rest of their names."""
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def _with_offsets(state: Arrays) -> Arrays:
+    """Gives offsets of zero to a discriminant that was stored without any, so that it answers as before."""
+    shares = [name for name in state if name.endswith(".discriminant.shares")]
+    return {name.removesuffix("shares") + "offsets": np.zeros_like(state[name]) for name in shares} | state
 
 
 def _migrate(header: Header, arrays: Arrays) -> None:

@@ -45,19 +45,20 @@ def photos_needed(rate: float) -> int:
     return math.ceil(round(1 / rate, 6)) - 1
 
 
-def rejection_threshold(held_out: Float[np.ndarray, " photo"], rate: float, way: int) -> float:
-    """Returns the familiarity below which a query is rejected.
-
-    This is the conformal quantile of the held-out familiarities: on average, at most `rate` of new photos of
-    the known classes fall below it, if they are drawn as the support was.
-    """
-    rank = min(int(round(rate * (len(held_out) + 1), 6)), len(held_out))
-    if not rank:
+def check_enough_photos(count: int, rate: float, way: int) -> None:
+    """Raises UserError unless `count` held-out photos can set a threshold with this false reject rate."""
+    if count < photos_needed(rate):
         other = "add another class" if way == 1 else "give a number between 0 and 1"
-        enough = math.ceil(100 / (len(held_out) + 1))
-        higher = f", allow more wrong refusals, as with auto:{enough}%," if len(held_out) else ""
+        enough = math.ceil(100 / (count + 1))
+        higher = f", allow more wrong refusals, as with auto:{enough}%," if count else ""
         raise UserError(
             f"An automatic threshold at {100 * rate:g}% needs {photos_needed(rate)} different photos in "
-            f"classes of two or more, and there are {len(held_out)}. Add photos{higher} or {other}."
+            f"classes of two or more, and there are {count}. Copies of a photo and frames of a clip count as "
+            f"one. Add photos{higher} or {other}."
         )
+
+
+def conformal_quantile(held_out: Float[np.ndarray, " photo"], rate: float) -> float:
+    """Returns a value below which at most `rate` of new values fall on average, if they are drawn alike."""
+    rank = np.clip(int(round(rate * (len(held_out) + 1), 6)), 1, len(held_out))
     return float(np.sort(held_out)[rank - 1])

@@ -187,14 +187,15 @@ class FittedLearner:
     ) -> Self:
         """Returns what `fit` would, but takes the state from a result of `arrays`.
 
-        The learner is fitted again unless the arrays have the names, shapes and types that `fit` now gives.
+        The learner is fitted again unless the arrays have the names and types that `fit` now gives. Their
+        shapes may differ, because they depend on the release that stored them.
         """
         if not stored or learner.needs.queries:
             return cls.fit(learner, support, labels)
         learner = jax.device_put(learner)
         template = jax.eval_shape(_fit, learner, _padded_task(support, labels), None)
-        expected = {path: (x.shape, x.dtype) for path, x in _by_path(template).items()}
-        if expected != {path: (x.shape, x.dtype) for path, x in stored.items()}:
+        expected = {path: (x.ndim, x.dtype) for path, x in _by_path(template).items()}
+        if expected != {path: (x.ndim, x.dtype) for path, x in stored.items()}:
             return cls.fit(learner, support, labels)
         leaves = jax.device_put([stored[path] for path in expected])
         state = jax.tree.unflatten(jax.tree.structure(template), leaves)
@@ -239,22 +240,6 @@ class FittedLearner:
             return self.state
         assert self.task is not None
         return _fit_now(self.learner, self.task, query)
-
-
-class Fitted:
-    """The earlier interface of `FittedLearner`."""
-
-    def __init__(self, *arguments: Any):
-        self._arguments, self._fitted = arguments, FittedLearner.fit(*arguments)
-
-    def __call__(self, query: Rows) -> Answers:
-        return self._fitted(query)
-
-    def state(self) -> dict[str, np.ndarray]:
-        return self._fitted.arrays()
-
-    def restore(self, stored: Mapping[str, np.ndarray]) -> None:
-        self._fitted = FittedLearner.restore(*self._arguments, stored=stored)
 
 
 def _fit_now(learner: Learner, task: Task, query: Rows) -> _State:

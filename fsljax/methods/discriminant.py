@@ -4,7 +4,8 @@ LDA models each class as a Gaussian with its own mean and a covariance that all 
 to the class at the smallest Mahalanobis distance, which discounts the directions in which the rows vary
 within their classes. A support set has too few rows for the plain estimates, so `fit_discriminant` shrinks
 the covariance towards the identity, and each class's mean towards the mean of all rows. That overall mean is
-called the centre here.
+called the centre here. If the classes differ in size, it also corrects the distances for the error in the
+means, which would otherwise give the large classes most of the queries.
 
 `layer_weights` and `likeness` decide how much each of a backbone's layers counts in the vectors that
 `learners/adapt.py` fits the discriminant to. In every function, a label of -1 marks a row of padding.
@@ -17,14 +18,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from fsljax.methods.sphere import HIGHEST, normalize
 
 _TINY = 1e-8  # Unit vectors whose variance is below this differ only by rounding.
 _PRIOR_ROWS = 20  # The prior on a layer's weight counts as much as this many rows of evidence.
 _MOST_WEIGHT = 2.0  # The cap on a layer's Fisher ratio, relative to the last layer's.
+# The covariance discounts some of the noise in a class's mean, and this share is taken to remain. The value
+# is empirical: anything from 0.7 to 1 gives about the same accuracy.
+_NOISE_KEPT = 0.75
+_MOST_NOISE = 0.75  # At most this share of the squared distance between two means is put down to noise.
+# At the default shrinkage, fewer than 1,000 directions can have more variance than the shrinkage adds.
+_MOST_RANK = 1024
 _CLASSES_AT_ONCE = 512  # Bounds the memory that the distances between all pairs of classes take.
+_MANY_CLASSES = 1024  # Beyond this, each class's nearest neighbour is sought in a random projection.
+_PROJECTED_DIM = 256
 
 
 class Discriminant(NamedTuple):
@@ -41,6 +50,7 @@ class Discriminant(NamedTuple):
     lengths: Float[Array, " way"]  # The squared length of each mean under C⁻¹.
     shots: Float[Array, " way"]  # The number of rows in each class.
     shares: Float[Array, " way"]  # The factor that shrinks each mean towards the centre. 1 is no shrinkage.
+    offsets: Float[Array, " way"]  # Added to the squared distances, to favour no class for its size.
 
     def distances(
         self, x: Float[Array, "query dim"], shrunk: bool = True
@@ -48,14 +58,14 @@ class Discriminant(NamedTuple):
         """Returns the squared Mahalanobis distances from each query to each class's mean, and to the centre.
 
         Both are divided by the total variance. A class that has no row is infinitely far. With
-        `shrunk=False`, the means are not shrunk towards the centre.
+        `shrunk=False`, the means are not shrunk towards the centre, and no offsets are added.
         """
         x = x - self.centre
-        shares = self.shares if shrunk else 1
+        shares, offsets = (self.shares, self.offsets) if shrunk else (1, 0)
         # For a mean m with share s, (x - s·m)ᵀ C⁻¹ (x - s·m) = xᵀ C⁻¹ x - 2s · xᵀ C⁻¹ m + s² · mᵀ C⁻¹ m.
         to_centre = (x * x).sum(1) - (_dots(x, self.nuisance) ** 2).sum(1)
         to_classes = to_centre[:, None] - 2 * shares * _dots(x, self.weights) + shares**2 * self.lengths
-        to_classes = jnp.where(self.shots > 0, to_classes, jnp.inf)
+        to_classes = jnp.where(self.shots > 0, to_classes + offsets, jnp.inf)
         return jnp.maximum(to_classes / self.variance, _TINY), jnp.maximum(to_centre / self.variance, _TINY)
 
 
@@ -69,30 +79,109 @@ def fit_discriminant(
 
     Each class's mean is shrunk as if the centre were one more of its rows. Otherwise the noisy mean of a
     small class would be far from every query. A mean moves by at most half of the distance to the nearest
-    other mean, so that the classes stay apart.
+    other mean, so that the classes stay apart. `_size_offsets` corrects for the noise that is left.
     """
     centre, shots, means, residuals, variances = _moments(x, labels, way)
     variance = jnp.maximum(variances.sum(), _TINY)
 
     # With R the residuals and λ = shrinkage · variance · rows, C = I + RᵀR / λ. Woodbury's identity gives
-    # C⁻¹ = I - Rᵀ (RRᵀ + λI)⁻¹ R, which needs only a Gram matrix of at most dim by dim.
-    if len(residuals) > x.shape[1]:
-        residuals = jnp.linalg.qr(residuals, mode="r")  # This leaves `dim` rows with the same RᵀR.
-    gram = _dots(residuals, residuals) + shrinkage * variance * shots.sum() * jnp.eye(len(residuals))
-    nuisance = solve_triangular(jnp.linalg.cholesky(gram), residuals, lower=True)
+    # C⁻¹ = I - Rᵀ (RRᵀ + λI)⁻¹ R, which needs only the Gram matrix of R's rows.
+    nuisance = _whitened_rows(_fewer_rows(residuals), shrinkage * variance * shots.sum())
     weights = means - _dots(_dots(means, nuisance), nuisance.T)
     lengths = (weights * means).sum(1)
 
-    def to_nearest(label: Array) -> Array:
-        """Returns the squared Mahalanobis distance from this class's mean to the nearest other mean."""
-        apart = lengths[label] + lengths - 2 * jnp.matmul(means, weights[label], precision=HIGHEST)
-        return apart.min(where=(shots > 0) & (jnp.arange(way) != label), initial=jnp.inf)
-
-    nearest = jax.lax.map(to_nearest, jnp.arange(way), batch_size=min(way, _CLASSES_AT_ONCE))
+    nearest = _to_nearest_mean(means, weights, shots > 0)
     # Half of the distance to the nearest other mean, as a share of this mean's distance from the centre.
-    most_shrinkage = jnp.sqrt(jnp.maximum(nearest, 0) / jnp.maximum(lengths, _TINY)) / 2
+    most_shrinkage = jnp.sqrt(nearest / jnp.maximum(lengths, _TINY)) / 2
     shares = 1 - jnp.minimum(1 / (shots + 1), most_shrinkage)
-    return Discriminant(centre, variance, nuisance, weights, lengths, shots, shares)
+    within_variance = (residuals**2).sum() / jnp.maximum(jnp.maximum(shots - 1, 0).sum(), 1)
+    return Discriminant(
+        centre=centre,
+        variance=variance,
+        nuisance=nuisance,
+        weights=weights,
+        lengths=lengths,
+        shots=shots,
+        shares=shares,
+        offsets=_size_offsets(shots, shares, within_variance, nearest),
+    )
+
+
+def _size_offsets(
+    shots: Float[Array, " way"],
+    shares: Float[Array, " way"],
+    within_variance: Float[Array, ""],
+    nearest: Float[Array, " way"],
+) -> Float[Array, " way"]:
+    """Returns what to add to each class's squared distances, so that large and small classes compete fairly.
+
+    A mean of n rows has an error, whose expected squared length is the within-class variance over n. In many
+    dimensions that error is nearly orthogonal to everything else, so it adds the same amount to the squared
+    distance of every query, including those of the class itself. A class of one row beside one of 200 then
+    loses most of its own queries. The remedy is to remove that amount from the distances.
+
+    Only the excess over the largest class is removed, so classes of equal size get no offsets. It is added to
+    the other classes and not subtracted from its own, which keeps the distances positive.
+    """
+    rows = jnp.maximum(shots, 1)
+    # The squared error of a mean that is shrunk by n / (n + 1), for a variance of 1.
+    usual_error = rows / (rows + 1) ** 2
+    excess = 1 - usual_error.min() / usual_error
+    # Two means are at least as far apart as their errors, so a close neighbour shows that the error is small.
+    # Without this limit, a small class could take all the queries of a large and varied one.
+    error = jnp.minimum(_NOISE_KEPT * within_variance / rows * excess, _MOST_NOISE * nearest)
+    inflation = jnp.where(shots > 0, shares**2 * error, 0)
+    return inflation.max() - inflation
+
+
+def _fewer_rows(residuals: Float[Array, "row dim"]) -> Float[Array, "rank dim"]:
+    """Returns a matrix of a bounded number of rows that has the same RᵀR as the residuals R, or nearly so.
+
+    The bound makes the cost of a fit grow only linearly with the rows.
+    """
+    rows, dim = residuals.shape
+    if rows <= min(dim, _MOST_RANK):
+        return residuals
+    if dim <= _MOST_RANK:
+        return jnp.linalg.qr(residuals, mode="r")
+    # This is the Nyström approximation of RᵀR, which keeps the directions of large variance. The ridge guards
+    # the Cholesky factorisation against rounding.
+    sketch = _dots(_random_directions(_MOST_RANK, dim), residuals)
+    basis = _whitened_rows(sketch, ridge=1e-6 * (sketch**2).sum() + _TINY)
+    return _dots(basis, residuals.T)
+
+
+def _whitened_rows(x: Float[Array, "row dim"], ridge: Float[ArrayLike, ""]) -> Float[Array, "row dim"]:
+    """Returns L⁻¹x, where LLᵀ = xxᵀ + ridge · I. With a ridge of zero, its rows would be orthonormal."""
+    gram = _dots(x, x) + ridge * jnp.eye(len(x))
+    return solve_triangular(jnp.linalg.cholesky(gram), x, lower=True)
+
+
+def _to_nearest_mean(
+    means: Float[Array, "way dim"], weights: Float[Array, "way dim"], present: Bool[Array, " way"]
+) -> Float[Array, " way"]:
+    """Returns the squared Mahalanobis distance from each mean to the nearest other, or inf if there is none.
+
+    `weights` is C⁻¹ times `means`. Among many classes, the neighbour is chosen approximately.
+    """
+    way, dim = means.shape
+    left, right = means, weights
+    if way > _MANY_CLASSES and dim > _PROJECTED_DIM:
+        left = right = _dots(weights, _random_directions(_PROJECTED_DIM, dim))
+    lengths = (left * right).sum(1)
+
+    def neighbour(label: Array) -> Array:
+        apart = lengths - 2 * jnp.matmul(left, right[label], precision=HIGHEST)
+        return jnp.where(present & (jnp.arange(way) != label), apart, jnp.inf).argmin()
+
+    other = jax.lax.map(neighbour, jnp.arange(way), batch_size=min(way, _CLASSES_AT_ONCE))
+    distances = ((means - means[other]) * (weights - weights[other])).sum(1)
+    return jnp.where(present.sum() > 1, jnp.maximum(distances, 0), jnp.inf)
+
+
+def _random_directions(count: int, dim: int) -> Float[Array, "count dim"]:
+    """Returns a matrix of random signs, which is the same in every call."""
+    return jax.random.rademacher(jax.random.key(0), (count, dim), jnp.float32)
 
 
 def layer_weights(

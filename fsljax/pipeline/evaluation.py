@@ -93,6 +93,8 @@ def evaluation_stage(
     content["made_from"] = made_from
     content["protocol"]["training_seed"] = config.seed
     content["protocol"]["training_precision"] = folder.training_precision()
+    if training_code := folder.code():
+        content["protocol"]["training_code"] = training_code
     # Only the leader writes the picture, but every host must take part in embedding its images.
     sheet = _picture_of_matches(evaluated.source, outcomes, config.eval.seed)
     if sharding.is_leader() and not stored:

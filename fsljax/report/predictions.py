@@ -57,7 +57,10 @@ def _steps(review: Review, answers: Sequence[Prediction]) -> Iterator[str]:
     if review.suspects:
         yield f"Check the labels under “Likely mislabelled” ({len(review.suspects):,})."
     if review.duplicates:
-        yield f"Remove the copies under “Duplicates” ({len(review.duplicates):,}). They flatter the accuracy."
+        yield (
+            f"Replace the copies and frames under “Duplicates” ({len(review.duplicates):,}) with new photos. "
+            "They teach little, and were held out together with their originals."
+        )
     if review.wanting:
         others = len(review.wanting) - _MAX_CLASSES
         names = ", ".join(review.wanting[:_MAX_CLASSES])
@@ -89,7 +92,7 @@ def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
         "p",
         tag("strong", f"{review.accuracy:.1f}%"),
         f" of {tested:,} support photos were classified correctly while held out. ",
-        "The only photo of a class is not tested. " if tested < len(photos.names) else "",
+        "A class with only one picture is not tested. " if tested < len(photos.names) else "",
         "This holds only for photos like the support's: with ",
         "another camera, light or background, or other specimens, the accuracy may be far lower.",
     )

@@ -2,13 +2,12 @@
 
 import re
 
-import numpy as np
 import pytest
 from scipy import special
 
 from fsljax import Classifier
 from fsljax.classifier.review import suspects
-from fsljax.classifier.thresholds import false_reject_rate, parse_threshold, rejection_threshold
+from fsljax.classifier.thresholds import check_enough_photos, false_reject_rate, parse_threshold
 from fsljax.core.errors import UserError
 from fsljax.learners.adapt import Adapt
 from tests.classifier.test_calibration import calibrated, clusters, rows_of
@@ -43,9 +42,9 @@ def test_a_hard_task_is_calibrated_refuses_at_the_rate_asked_and_accuses_few():
 @pytest.mark.parametrize("count", [0, 2, 3, 6, 18])
 def test_a_rate_is_suggested_only_if_it_would_serve(count):
     with pytest.raises(UserError) as refusal:
-        rejection_threshold(held_out := np.arange(count), 0.05, 2)
+        check_enough_photos(count, 0.05, 2)
     rates = [int(text) / 100 for text in re.findall(r"auto:(\d+)%", str(refusal.value))]
-    assert [rejection_threshold(held_out, rate, 2) for rate in rates] == [0] * (count > 0)
+    assert [rate * (count + 1) >= 1 for rate in rates] == [True] * (count > 0)
 
 
 def test_the_rate_is_saved_and_sets_how_many_photos_are_needed(tiny, folders):

@@ -6,6 +6,7 @@ from fsljax.classifier import calibration
 from fsljax.classifier.calibration import calibrate
 from fsljax.classifier.cross_validation import LabelledRows, cross_validate
 from fsljax.learners import Rows
+from fsljax.learners.adapt import Adapt
 from fsljax.learners.prototypes import Prototypes
 from fsljax.methods.sphere import unit
 
@@ -56,6 +57,18 @@ def test_the_automatic_threshold_keeps_95_percent_of_new_photos():
     assert (nearest >= threshold).mean() == pytest.approx(0.95, abs=0.025)
 
 
+@pytest.mark.parametrize("learner", [Adapt(), Prototypes()], ids=["adapt", "proto"])
+def test_a_support_of_a_few_scenes_does_not_refuse_photos_of_new_scenes(learner):
+    """Each class has five scenes of four photos, which differ less than the scenes do."""
+    features, labels = clusters([5] * 12, 0.5)
+    noise = np.random.default_rng(2).normal(0, 0.15, (240, 1, DIM)).astype(np.float32)
+    fit = calibrated(learner, features.repeat(4, 0) + noise, labels.repeat(4))
+    queries = rows_of(clusters([100] * 12, 0.52, 1)[0])
+    familiarity = fit.familiarity(queries, fit.fitted(queries))
+    assert 0.03 < (familiarity < fit.rejection_threshold(0.2)).mean() < 0.27
+    assert (familiarity < np.quantile(fit.held_out.familiarity, 0.2)).mean() > 0.33  # Photo by photo.
+
+
 def test_a_sample_of_a_large_support_calibrates_as_all_of_it_does(monkeypatch):
     features, labels = clusters([200] * 10, 1.2)
     whole = calibrated(Prototypes(), features, labels)
@@ -64,7 +77,6 @@ def test_a_sample_of_a_large_support_calibrates_as_all_of_it_does(monkeypatch):
     assert len(part.sample.photos) == 600 and np.bincount(labels[part.sample.photos]).tolist() == [60] * 10
     assert part.inverse_temperature == pytest.approx(whole.inverse_temperature, rel=0.15)
     assert (whole.held_out.familiarity < part.rejection_threshold(0.1)).mean() == pytest.approx(0.1, abs=0.03)
-    assert "held_out" not in vars(part)
     # The review needs every photo, and so does a rate that is too low for the sample.
     assert part.rejection_threshold(0.001) == whole.rejection_threshold(0.001)
     np.testing.assert_array_equal(part.held_out.predicted, whole.held_out.predicted)

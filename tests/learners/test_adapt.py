@@ -1,6 +1,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
@@ -9,6 +10,7 @@ from fsljax.learners import Rows, TransformedLearner
 from fsljax.learners.adapt import Adapt
 from fsljax.learners.driver import FittedLearner
 from fsljax.learners.tcpr import SupportTcpr
+from fsljax.methods import discriminant
 from fsljax.methods.discriminant import fit_discriminant, layer_weights, likeness
 from fsljax.methods.sphere import unit
 
@@ -54,7 +56,12 @@ def test_it_equals_a_plain_inverse_of_the_covariance(widths):
     room = np.sqrt(np.sort(far(means, means))[:, 1] / far([centre], means)[0]) / 2
     shrunk = means + np.minimum(1 / (shots + 1), room)[:, None] * (centre - means)
     found = FittedLearner.fit(Adapt(), rows_of(support), labels)(rows_of(query))
-    np.testing.assert_allclose(found.scores, -7.5 * weights.sum() ** 0.25 * np.log(far(q, shrunk)), atol=0.02)
+    spread = sum(((x[labels == c] - means[c]) ** 2).sum() for c in range(4)) / (len(x) - 4) / variance
+    excess = 1 - (6 / 7**2) / (shots / (shots + 1) ** 2)  # The largest class has six rows.
+    error = 0.75 * np.minimum(spread / shots * excess, np.sort(far(means, means))[:, 1])
+    inflation = (1 - np.minimum(1 / (shots + 1), room)) ** 2 * error
+    distances = far(q, shrunk) + inflation.max() - inflation
+    np.testing.assert_allclose(found.scores, -7.5 * weights.sum() ** 0.25 * np.log(distances), atol=0.02)
     strange = (far(q, means) / (1 + 1 / shots)).min(1) / far(q, [centre])[:, 0] ** 0.5
     np.testing.assert_allclose(found.familiarity, -strange, rtol=0.005)
 
@@ -66,6 +73,51 @@ def test_a_lone_photo_keeps_its_place_beside_a_large_class():
     assert (
         FittedLearner.fit(Adapt(), rows_of(support), labels)(rows_of(support)).scores.argmax(1) == labels
     ).all()
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def answers(x, labels, query, way):
+    return fit_discriminant(x, labels, way, 0.001).distances(query)[0].argmin(1)
+
+
+@pytest.mark.parametrize("shot", [1, 2, 5])
+def test_a_small_class_beside_a_large_one_keeps_its_queries_and_takes_no_others(shot):
+    """The classes are 8 standard deviations apart, but a row is 20 from its class's mean."""
+    rng, truth = np.random.default_rng(shot), np.arange(400) % 2
+    labels = np.repeat([0, 1, -1], [100, shot, 5 - shot])
+    x, query = (rng.normal(size=(len(y), 400)) + 8 * np.outer(y, np.eye(400)[0]) for y in (labels, truth))
+    right = answers(x, labels, query, 2) == truth
+    assert right[truth == 0].mean() > 0.8 and right[truth == 1].mean() > 0.6
+
+
+def test_a_lone_row_amid_a_large_and_varied_class_does_not_take_it_over():
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1, -1], [100, 1, 4])
+    x, query = rng.normal(size=(105, 400)), rng.normal(size=(400, 400))
+    x[100] *= 0.3
+    # The two classes have about the same mean, so neither should get nearly all of the queries.
+    assert 0.25 < (answers(x, labels, query, 2) == 0).mean() < 0.75
+
+
+def test_classes_of_equal_size_get_no_offsets():
+    support, labels = layers([3] * 5)  # The driver adds a sixth class, which has no rows.
+    assert not FittedLearner.fit(Adapt(), rows_of(support), labels).arrays()["0.discriminant.offsets"].any()
+
+
+def test_the_approximations_for_large_supports_change_the_distances_little(monkeypatch):
+    rng, labels = np.random.default_rng(0), np.arange(40).repeat(10)
+    means = rng.normal(size=(20, 200)).repeat(2, 0) + 0.05 * rng.normal(size=(40, 200))  # Pairs of twins.
+    x = jnp.asarray(means[labels] + 3 * rng.normal(size=(400, 200)) / np.arange(1, 201))
+
+    def fitted():
+        return jax.jit(lambda x, y: fit_discriminant(x, y, 40, 0.001))(x, labels)
+
+    exact = fitted()
+    for name, value in {"_MOST_RANK": 64, "_MANY_CLASSES": 8, "_PROJECTED_DIM": 32}.items():
+        monkeypatch.setattr(discriminant, name, value)
+    approximate = fitted()
+    assert approximate.nuisance.shape == (64, 200) and (exact.shares > 1 - 1 / 12).all()
+    np.testing.assert_allclose(approximate.shares, exact.shares, atol=1e-3)
+    np.testing.assert_allclose(approximate.distances(x)[0], exact.distances(x)[0], rtol=0.05)
 
 
 def test_with_many_rows_it_answers_as_scikit_learn_does():

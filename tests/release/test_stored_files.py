@@ -7,12 +7,16 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 from orbax.checkpoint import v1 as orbax
 
 import fsljax
+from fsljax.classifier.photos import Photos
 from fsljax.core import storage
+from fsljax.learners import driver
+from fsljax.methods import discriminant
 from tests.release import probes
 from tests.release.probes import EPISODES, command
 from tests.release.stored import assert_same, assert_same_rows, each_release, each_stored, with_blank_unknown
@@ -143,8 +147,19 @@ def test_a_saved_classifier_answers_alike(release, name, tmp_path):
     assert_same_answers(probes.answers(fsljax.Classifier.load(copy, backbone=moved)), expected, tolerance)
 
 
+@pytest.fixture
+def without_later_corrections(monkeypatch):
+    """Turns off what a new fit does on purpose and the releases did not, so that the rest can be compared.
+
+    The support's classes are uneven, and one of its photos is a stretched copy of another.
+    """
+    monkeypatch.setattr(discriminant, "_NOISE_KEPT", 0.0)
+    monkeypatch.setattr(driver, "_fit_once", jax.jit(lambda *arguments: driver._fit(*arguments)))
+    monkeypatch.setattr(Photos, "groups", lambda photos: np.arange(len(photos)))
+
+
 @each_stored("edits")
-@pytest.mark.usefixtures("own_copy")
+@pytest.mark.usefixtures("own_copy", "without_later_corrections")
 def test_a_saved_classifier_can_be_reviewed_and_changed_without_its_photos(release, name):
     shutil.rmtree("support")
     ours = probes.reviewed_and_edited(fsljax.Classifier.load(f"classifiers/{name}.npz"))
@@ -161,6 +176,7 @@ def test_a_saved_classifier_can_be_reviewed_and_changed_without_its_photos(relea
         "--support support --backbone finished --method proto --threshold 0.6",
     ],
 )
+@pytest.mark.usefixtures("without_later_corrections")
 def test_predict_writes_the_releases_answers(release, source):
     command(f"predict queries {source} --output answers.csv --report answers.html --save saved.npz")
     rows = csv.DictReader(io.StringIO(Path("answers.csv").read_text("utf-8")))

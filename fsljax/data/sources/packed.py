@@ -60,7 +60,10 @@ def read(root: epath.Path) -> Dataset | None:
             classes=about["classes"],
             records=Shards(counts, remedy=_REMEDY, checksums=checksums, version=version),
             scale=about.get("scale"),
-            **{column: arrays[f"{split}/{column}"] for column in _COLUMNS if f"{split}/{column}" in arrays},
+            labels=arrays[f"{split}/labels"],
+            sizes=arrays[f"{split}/sizes"],
+            digests=arrays[f"{split}/digests"],
+            boxes=arrays.get(f"{split}/boxes"),
         )
     return Dataset(str(root), "packed ArrayRecord shards", splits, header["synthetic"])
 

@@ -94,3 +94,11 @@ def test_list_images_keeps_the_path_as_given(tmp_path, monkeypatch):
     make(tmp_path, "q/b.jpg", "q/a.PNG", "q/deep/er/c.jpg", "q/._a.PNG", "q/notes.txt")
     monkeypatch.chdir(tmp_path)
     assert list_images("q") == ["q/a.PNG", "q/b.jpg", "q/deep/er/c.jpg"]
+
+
+def test_the_boxes_in_an_unpacked_archive_are_no_table_of_labels(tmp_path, caplog):
+    files = [f"{name}/{n}.jpg" for name in ("cat", "dog") for n in range(3)]
+    root = make(tmp_path, *(f"pets/{file}" for file in files))
+    rows = [f"{file},{n % 2},{n % 3},9,9" for n, file in enumerate(files)]
+    (tmp_path / "pets" / "boxes.csv").write_text("\n".join(["path,x0,y0,x1,y1", *rows]))
+    assert open_dataset(root).splits["all"].classes == ["cat", "dog"] and "boxes.csv" not in caplog.text

@@ -53,7 +53,7 @@ def notes(tree: Tree, used: Collection[str] = ()) -> list[str]:
     sheets = [name for name in (*used, *tree.rejected) if excel.file_and_sheet(name)[1]]
     workbooks = {excel.file_and_sheet(name)[0] for name in sheets}
     for file in (*tree.others, *dict.fromkeys(sheets)):
-        if file in used or file in workbooks or file == BOXES_FILE:
+        if file in used or file in workbooks or _holds_boxes(file):
             continue
         if why := tree.rejected.get(file) or (OTHER_ANNOTATIONS if file in sidecar_files else _advice(file)):
             by_reason[why].append(file)
@@ -114,10 +114,15 @@ def sounds_like_labels(file: str) -> bool:
     return bool(re.search("label|annot|class|truth|meta", name.lower()) or split_in(name))
 
 
+def _holds_boxes(file: str) -> bool:
+    """Returns whether a file is a set's boxes, which may lie in the folder that an archive unpacked to."""
+    return file.rpartition("/")[2] == BOXES_FILE
+
+
 def _others(tree: Tree) -> list[str]:
     """Returns the files that are not images, except boxes, prose, sample submissions and Excel's locks."""
     prose = re.compile("readme|licen[cs]e|sample.?submission|~[$]", re.IGNORECASE)
-    return [file for file in tree.others if file != BOXES_FILE and not prose.match(_stem(file))]
+    return [file for file in tree.others if not _holds_boxes(file) and not prose.match(_stem(file))]
 
 
 def _advice(file: str) -> str:

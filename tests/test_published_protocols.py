@@ -8,6 +8,7 @@ from fsljax.config import Config
 from fsljax.config_files import load_config
 from fsljax.core import settings
 from fsljax.data.dataset import ImageSet
+from fsljax.evaluation.compare import Comparison
 from fsljax.pipeline import checks, published
 from fsljax.report.table import evaluation_text
 
@@ -38,7 +39,8 @@ class Data(dict):
 )
 def test_departures_are_named_before_training(spec, benchmark, side, warning, caplog):
     config = load_config(spec)
-    checks._warn_of_departures(config, Data(benchmark, side), SimpleNamespace(config=config.backbone))
+    data, backbone = Data(benchmark, side), SimpleNamespace(config=config.backbone)
+    checks._warn_of_departures(config, data, backbone, Comparison.of(config.eval), data["train"])
     assert warning in caplog.text and bool(warning) == bool(caplog.text)
 
 

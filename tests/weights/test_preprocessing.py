@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 
 from fsljax.models import BackboneConfig

@@ -3,7 +3,7 @@
     python -m experiments.many_classes [--classes 100 1000 10000] [--methods adapt soc]
 
 The images are synthetic and of one patch, so embedding is cheap, but the features are as long as
-DINOv2-small's. `fit` and `add` include the next answer, since the work waits for it.
+DINOv2-small's. `fit` and `add` include the next answer, and so the compilation of its scoring.
 """
 
 import argparse

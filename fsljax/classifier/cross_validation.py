@@ -49,10 +49,16 @@ class LabelledRows:
         return unit(self.class_sums).astype(np.float32)
 
     @functools.cached_property
-    def originals(self) -> Int[np.ndarray, " photo"]:
-        """For each photo, the first photo of its class that shows the same picture, which may be itself."""
+    def pictures(self) -> Int[np.ndarray, " photo"]:
+        """For each photo, the first photo of any class that shows the same picture, which may be itself."""
         groups = self.groups() if callable(self.groups) else self.groups
-        pairs = np.stack([self.labels, groups], axis=1)
+        _, first, picture = np.unique(groups, return_index=True, return_inverse=True)
+        return first[picture]
+
+    @functools.cached_property
+    def originals(self) -> Int[np.ndarray, " photo"]:
+        """Like `pictures`, but the first photo is taken from the photo's own class."""
+        pairs = np.stack([self.labels, self.pictures], axis=1)
         _, first, picture = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
         return first[picture.ravel()]
 

@@ -28,13 +28,13 @@ def review(classifier: FittedClassifier) -> Review:
     mistakes = Counter(
         (classes[a], classes[b]) for a, b in zip(labels[wrong], held.predicted[wrong], strict=True)
     )
-    groups = classifier.photos.groups().tolist()
+    pictures = calibrated.support.pictures.tolist()
     cheaper = calibrated.fitted.learner.stand_in()
     return Review(
         tested={name: (right[label], count[label]) for label, name in enumerate(classes)},
         confused=[(*pair, times) for pair, times in mistakes.most_common()],
         suspects=[(photo, classes[label], probability) for photo, label, probability in suspects(held)],
-        duplicates=sorted((first, photo) for photo, first in enumerate(groups) if first != photo),
+        duplicates=sorted((first, photo) for photo, first in enumerate(pictures) if first != photo),
         mistaken=[(int(held.photos[i]), classes[held.predicted[i]]) for i in np.flatnonzero(wrong)],
         wanting=[classes[label] for label in _needing_photos(calibrated.support.distinct, right, count)],
         stand_in=cheaper.name if cheaper else None,

@@ -17,6 +17,7 @@ from fsljax.core.text import csv_text
 
 if TYPE_CHECKING:
     from fsljax.classifier import Classifier, Prediction
+    from fsljax.classifier.inputs import ImageInput
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def _predict(args: argparse.Namespace) -> None:
 
 
 def _write_predictions(
-    classifier: "Classifier", queries: Sequence[str], path: str | None
+    classifier: "Classifier", queries: Sequence["ImageInput"], path: str | None
 ) -> Iterator["Prediction"]:
     """Classifies the queries, writes the CSV to `path` or standard output, and yields each prediction."""
     from fsljax.core import storage

@@ -33,6 +33,7 @@ _PIXEL_QUERY_BLOCK = 8  # For a learner that runs the backbone on each query.
 # Five shots are the most that SOC searches exactly with its seven crops, so classes this small are not
 # bucketed with those of six to eight rows.
 _SMALL_CLASS = 5
+_LARGE = 512  # A larger count is padded by at most an eighth.
 # On a CPU, LAPACK's routines wait for XLA's threads. Two concurrent callers can occupy all of those threads
 # and deadlock, so only one fit or score runs at a time.
 _ONE_AT_A_TIME = threading.Lock()
@@ -101,10 +102,14 @@ class Answers(NamedTuple):
 
 
 def padded(count: int, exact: int = 0) -> int:
-    """Rounds `count` up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24..., unless it is at most `exact`."""
+    """Rounds `count` up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24..., unless it is at most `exact`.
+
+    Beyond `_LARGE` the steps are finer, since wasted work then costs more than another compilation.
+    """
     if count <= exact:
         return count
-    step = 2 ** max(count.bit_length() - 2, 0)  # Rounding up to a multiple of this leaves two leading bits.
+    leading_bits = 4 if count > _LARGE else 2
+    step = 2 ** max(count.bit_length() - leading_bits, 0)
     return count + -count % step
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from fsljax.features.colour import colour_histogram
 from fsljax.features.window import Window, centroid, is_grid, object_window, window_on
 from fsljax.models import Backbone
-from fsljax.models.readouts import Readouts, correlations
+from fsljax.models.readouts import Readouts
 from fsljax.models.zooms import ImageBatch, over_zooms, zooms_towards
 
 _ROUNDING = 1e-3  # Correlations that differ by no more than this are taken to differ by rounding alone.
@@ -35,11 +35,7 @@ class ReadoutSpec:
 
 
 def focused_readouts(backbone: Backbone, pixels: ImageBatch) -> tuple[Float[Array, "batch _"], ...]:
-    """Returns the readouts with their correlations taken where the object is, and with the object's colours.
-
-    The colour histogram comes just before the output feature. The means stay those of the whole maps, so
-    they still describe a scene that has no single object.
-    """
+    """Returns the summaries of the maps where the object is, its colour histogram, and the output feature."""
     readouts, window = _under_window(backbone, pixels)
     *summaries, feature = readouts.flat()
     return *summaries, colour_histogram(pixels, window), feature
@@ -57,12 +53,11 @@ def focused_zooms(backbone: Backbone, pixels: ImageBatch) -> tuple[Float[Array, 
 
 
 def _under_window(backbone: Backbone, pixels: ImageBatch) -> tuple[Readouts, Window]:
-    """Finds the object's window, and returns the readouts whose correlations it weights, and the window."""
+    """Finds the object's window, and returns the readouts under it, and the window."""
     maps, feature = backbone.maps_and_feature(pixels)
-    maps = [x.astype(jnp.float32) for x in maps]
     window = object_window([x for x in maps if is_grid(x)], len(pixels))
-    focused = tuple(correlations(x, window_on(window, x.shape[1:3]) if is_grid(x) else None) for x in maps)
-    return Readouts.of(maps, feature)._replace(correlations=focused), window
+    windows = [window_on(window, x.shape[1:3]) if is_grid(x) else None for x in maps]
+    return Readouts.of(maps, feature, windows), window
 
 
 def pooled_over_turns(zooms: Readouts) -> tuple[Float[Array, "batch _"], ...]:

@@ -21,8 +21,10 @@ Window = Float[Array, "batch row column"]  # The weights of each image sum to 1.
 
 _SIDE = 16  # The window has this many cells a side, whatever the sizes of the maps are.
 _SPREAD = 0.175  # The standard deviation of the prior's Gaussian, as a share of the image's side.
-_FLOOR = 0.03  # This is added to the Gaussian, whose peak is 1, so that a corner can still win.
-_SHARPNESS = 6.0  # A cell's log weight grows by this much for each unit of distinctness.
+_FLOOR = 0.01  # This is added to the Gaussian, whose peak is 1, so that a corner can still win.
+# A cell's log weight grows by this power of its distinctness. Ordinary cells, whose distinctness is near 1,
+# then differ little, while a cell at the cap outweighs the prior's peak wherever it lies.
+_POWER = 3
 _MOST_DISTINCT = 2.0  # The cap spreads the weight over all of an object, and not only its oddest part.
 _EPSILON = 1e-6
 
@@ -33,7 +35,7 @@ def is_grid(x: Array) -> bool:
 
 
 def object_window(maps: Sequence[Float[Array, "batch _ _ _"]], batch: int) -> Window:
-    """Returns the product of a prior on the middle and the exponential of each cell's distinctness.
+    """Returns the product of a prior on the middle and a weight that grows with each cell's distinctness.
 
     The distinctness is averaged over the maps, and blurred so that a lone outlying position counts for
     little. With no maps, the result is the prior.
@@ -43,7 +45,7 @@ def object_window(maps: Sequence[Float[Array, "batch _ _ _"]], batch: int) -> Wi
     weights = jnp.broadcast_to(prior.astype(np.float32), (batch, _SIDE, _SIDE))
     if maps:
         distinct = jnp.stack([_resized(distinctness(x), (_SIDE, _SIDE)) for x in maps]).mean(0)
-        weights *= jnp.exp(_SHARPNESS * jnp.minimum(_blurred(distinct), _MOST_DISTINCT))
+        weights *= jnp.exp(jnp.minimum(_blurred(distinct), _MOST_DISTINCT) ** _POWER)
     return weights / weights.sum((1, 2), keepdims=True)
 
 

@@ -37,10 +37,19 @@ class Readouts(NamedTuple):
     feature: Float[Array, "*batch dim"]
 
     @classmethod
-    def of(cls, maps: Sequence[Float[Array, "batch *place channel"]], feature: Array) -> "Readouts":
-        """Summarises each of the maps."""
-        maps = [x.astype(jnp.float32) for x in maps]
-        return cls(tuple(map(_means, maps)), tuple(map(correlations, maps)), feature)
+    def of(
+        cls,
+        maps: Sequence[Float[Array, "batch ... _"]],
+        feature: Array,
+        windows: Sequence[Float[Array, "batch ..."] | None] = (),
+    ) -> "Readouts":
+        """Summarises each of the maps, under its window if it has one. A window sums to 1 for each image."""
+        pairs = list(itertools.zip_longest((x.astype(jnp.float32) for x in maps), windows))
+        return cls(
+            means=tuple(_means(x, window) for x, window in pairs),
+            correlations=tuple(correlations(x, window) for x, window in pairs),
+            feature=feature,
+        )
 
     def flat(self) -> tuple[Float[Array, "*batch _"], ...]:
         """Returns each map's means and correlations in turn, and then the feature, as learners get them."""
@@ -48,8 +57,11 @@ class Readouts(NamedTuple):
         return *itertools.chain.from_iterable(pairs), self.feature
 
 
-def _means(x: Float[Array, "batch *place channel"]) -> Float[Array, "batch channel"]:
-    return x.mean(range(1, x.ndim - 1))
+def _means(
+    x: Float[Array, "batch *place channel"], window: Float[Array, "batch *place"] | None
+) -> Float[Array, "batch channel"]:
+    places = tuple(range(1, x.ndim - 1))
+    return x.mean(places) if window is None else (window[..., None] * x).sum(places)
 
 
 def correlations(

@@ -16,7 +16,7 @@ from fsljax.features.folding import cut_folded
 from fsljax.features.readouts import focused_readouts
 from fsljax.features.window import centroid, object_window
 from fsljax.models import Backbone, BackboneConfig, build_backbone
-from fsljax.models.readouts import correlations
+from fsljax.models.readouts import Readouts
 from fsljax.models.zooms import zooms_towards
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220)}
@@ -38,16 +38,18 @@ def test_the_window_equals_numpy_and_follows_an_object_to_a_corner():
         ndimage.gaussian_filter(x, (0, 1, 1), mode="constant", truncate=8)
         for x in (distinct, 0 * distinct + 1)
     )
-    prior = np.exp(-np.square((np.indices((16, 16)) - 7.5) / 16).sum(0) / 2 / 0.175**2) + 0.03
-    expected = prior * np.exp(6 * np.minimum(blurred / cover, 2))
+    prior = np.exp(-np.square((np.indices((16, 16)) - 7.5) / 16).sum(0) / 2 / 0.175**2) + 0.01
+    expected = prior * np.exp(np.minimum(blurred / cover, 2) ** 3)
     np.testing.assert_allclose(window, expected / expected.sum((1, 2), keepdims=True), rtol=1e-3)
     np.testing.assert_allclose(centroid(window), [[0.5, 0.5], [0.17, 0.83], [0.5, 0.5]], atol=0.06)
 
 
-def test_correlations_under_a_window_equal_numpys():
+def test_readouts_under_a_window_equal_numpys():
     rng = np.random.default_rng(0)
     x, window = rng.normal(size=(2, 3, 4, 5)).astype("f"), rng.dirichlet(np.ones(12), 2).astype("f")
-    for found, own, weights in zip(jax.jit(correlations)(x, window.reshape(2, 3, 4)), x, window, strict=True):
+    (means,), (correlations,), _ = jax.jit(Readouts.of)([x], x[:, 0, 0], [window.reshape(2, 3, 4)])
+    for mean, found, own, weights in zip(means, correlations, x, window, strict=True):
+        np.testing.assert_allclose(mean, np.average(own.reshape(12, 5), 0, weights), atol=1e-5)
         covariance = np.cov(own.reshape(12, 5).T, aweights=weights)
         matrix = covariance / np.sqrt(np.outer(np.diag(covariance), np.diag(covariance)))
         expected = [matrix[c, (c + step) % 5] for step in (1, 2) for c in range(5)]

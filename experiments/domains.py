@@ -166,6 +166,7 @@ def measured(
 ) -> Iterator[tuple[str, float, np.ndarray]]:
     """For each domain and then their mean: the seconds to embed a task, and each method's figures."""
     backbone, found = load_backbone(source, args.image_size), []
+    backbone.config = dataclasses.replace(backbone.config, crop_rounding="none")  # As in `predict`.
     for folder in args.data:
         features = embedded(folder, backbone, SKLEARN, args)
         drawn = [draw_episodes(features, shot, args) for shot in args.shots]

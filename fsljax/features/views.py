@@ -150,8 +150,14 @@ class Center(Views):
     exportable = True
 
     def boxes(self, embed: Embedder, images: ImageSet, seeds: Seeds) -> ViewBoxes:
-        framing = self.framing(embed.backbone.config)
-        return crops.center_boxes(np.asarray(images.sizes), framing.crop_fraction, framing.squash)[:, None]
+        config = embed.backbone.config
+        framing, size = self.framing(config), self.size or config.image_size
+        sizes, rounding = np.asarray(images.sizes), config.crop_rounding
+        return crops.center_boxes(sizes, framing.crop_fraction, framing.squash, size, rounding)[:, None]
+
+    def __call__(self, embed: Embedder, images: ImageSet, seeds: Seeds, needs: Needs = FEATURES_ONLY) -> Rows:
+        boxes = self.boxes(embed, images, seeds)
+        return rows_at(embed, images, boxes, self.size, needs, self.readout(needs), _centre_cut(embed))
 
     def framing(self, config: BackboneConfig) -> Framing:
         return Framing(crop_fraction=config.crop_fraction, squash=config.squash)
@@ -235,13 +241,12 @@ class Whole(ViewsWithPrecision, Center):
         # the rest.
         tiles = np.where(long, tiles, np.where(np.arange(tiles.shape[1])[:, None] == 0, centres, np.nan))
         without_pixels = needs._replace(pixels=False)
-        rows = rows_at(
-            embed, images, tiles.astype(np.float32), self.size, without_pixels, self.readout(needs)
-        )
+        tiles, cut = tiles.astype(np.float32), _centre_cut(embed)
+        rows = rows_at(embed, images, tiles, self.size, without_pixels, self.readout(needs), cut)
         mean = rows.views.sum(1) / np.isfinite(tiles[..., :1]).sum(1, dtype=np.float32)
         # The mean counts as one view. For a long photo, that view's box and pixels are the whole image.
         boxes = np.where(long, crops.WHOLE_IMAGE, centres)
-        pixels = _pixels(embed, images, boxes, self.size) if needs.pixels else None
+        pixels = _pixels(embed, images, boxes, self.size, cut) if needs.pixels else None
         return Rows.of(mean[:, None], boxes, rows.readouts, pixels)
 
 
@@ -257,6 +262,11 @@ class Zooms(Whole):
 
     def framing(self, config: BackboneConfig) -> Framing:
         return Framing(tile_above=self.ordinary)
+
+
+def _centre_cut(embed: Embedder) -> Cut:
+    """Returns the function that cuts a centre view as the backbone's own library does, if it has one."""
+    return crops.cut if embed.backbone.config.crop_rounding == "none" else crops.resize_then_cut
 
 
 def _tiles(sizes: Int[np.ndarray, "image 2"]) -> ViewBoxes:

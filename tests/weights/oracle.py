@@ -3,6 +3,7 @@
 import numpy as np
 from PIL import Image
 
+import fsljax
 from fsljax.data import crops
 from tests.models import reference
 from tests.models.reference import torch
@@ -49,7 +50,7 @@ def centre_views(config, images):
 
 
 def assert_same_features(backbone, images, expected):
-    actual = np.asarray(reference.features(backbone, centre_views(backbone.config, images)))
+    actual = fsljax.embed(images, backbone)
     assert actual.shape == (len(images), backbone.dim)
     error = reference.error(actual, expected)
     assert error < 1e-3, error

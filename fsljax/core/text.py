@@ -26,6 +26,8 @@ def abbreviate(names: Sequence[str], shown: int = 5) -> str:
 
 def path_key(name: str) -> str:
     """Normalises a path, so that it compares equal whether Windows, macOS or Linux wrote it."""
-    # Bytes that the locale could not decode are read as UTF-8, so that the key is the same in any locale.
-    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
-    return unicodedata.normalize("NFC", name).replace("\xa0", " ").replace("\\", "/").removeprefix("./")
+    if not name.isascii():
+        # Bytes that the locale could not decode are read as UTF-8, so that the key is the same in any locale.
+        name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+        name = unicodedata.normalize("NFC", name).replace("\xa0", " ")
+    return name.replace("\\", "/").removeprefix("./")

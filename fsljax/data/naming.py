@@ -1,5 +1,6 @@
 """Recognises the usual names of splits, of generic folders, and of files that operating systems create."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
@@ -23,6 +24,7 @@ _CONTAINERS = {  # Words for a folder that holds images of every class.
     *("images", "image", "imgs", "img", "jpegimages", "jpg", "jpeg", "png", "photos", "pictures", "files"),
     *("data", "dataset", "set", "part", "all", "masks", "annotations", "trimaps", "segmentations"),
 }
+_WORD, _CAMEL_CASE_GAP = re.compile(r"[^\W\d_]+"), re.compile(r"(?<=[a-z])(?=[A-Z])")
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
 
 
@@ -31,6 +33,7 @@ def split_named(name: str) -> str | None:
     return _SPLIT_NAMES.get(re.sub(r"^meta[-_ ]?", "", name.strip().lower()))
 
 
+@functools.lru_cache(maxsize=1024)
 def split_in(name: str) -> str | None:
     """Returns the split that a name such as `training_set` or `segTest` mentions, if it mentions just one."""
     found = {
@@ -41,11 +44,10 @@ def split_in(name: str) -> str | None:
 
 def are_containers(names: Collection[str]) -> bool:
     """Returns whether all these folder names are generic, like `images` or `test_data`, and not classes."""
-    numbered = [split for name in set(names) if re.search(r"\d", name) and (split := split_in(name))]
-    if len(set(numbered)) < len(numbered):  # `novel_1` and `novel_2` are classes, `train2017` is not.
+    if not all(word in _CONTAINERS or split_in(word) for name in names for word in words_in(name) or [name]):
         return False
-    words = [word for name in names for word in words_in(name) or [name]]
-    return all(word in _CONTAINERS or split_in(word) for word in words)
+    numbered = [split for name in set(names) if re.search(r"\d", name) and (split := split_in(name))]
+    return len(set(numbered)) == len(numbered)  # `novel_1` and `novel_2` are classes, `train2017` is not.
 
 
 def kept_apart(names: Mapping[Id, str]) -> dict[Id, str]:
@@ -79,4 +81,4 @@ def is_litter(name: str) -> bool:
 
 def words_in(name: str) -> list[str]:
     """Returns the words of a name such as `noLabel_2` in lower case, without digits and punctuation."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return _WORD.findall(_CAMEL_CASE_GAP.sub(" ", name).lower())

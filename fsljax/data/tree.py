@@ -62,9 +62,10 @@ class Tree(dict[Parts, list[str]]):
         """Returns a tree of the images that do not lie under any of `folders`."""
         tree = Tree(self.root)
         tree.outer = self.outer
-        tree.update(
-            {p: files for p, files in self.items() if not any(p[: len(top)] == top for top in folders)}
-        )
+        tree.update(self)
+        for top in folders:
+            for parts in [parts for parts in tree if parts[: len(top)] == top]:
+                del tree[parts]
         return tree
 
     @property
@@ -86,13 +87,13 @@ class Tree(dict[Parts, list[str]]):
 def scan(root: epath.Path) -> Tree:
     """Lists all files under `root`."""
     tree = Tree(root)
-    for parts, files in _walk(root, (), ()):
+    for parts, files in _walk(str(root), (), ()):
         tree[parts] = [file for file in files if file.lower().endswith(SUFFIXES)]
         tree.others += ["/".join((*parts, file)) for file in files if not file.lower().endswith(SUFFIXES)]
     return tree
 
 
-def entries(folder: epath.Path) -> tuple[list[str], list[str]]:
+def entries(folder: epath.PathLike) -> tuple[list[str], list[str]]:
     """Returns the sorted names of a folder's subfolders and of its files, without hidden or system ones."""
     if storage.in_bucket(folder):
         folders, files = storage.entries(folder)
@@ -101,15 +102,18 @@ def entries(folder: epath.Path) -> tuple[list[str], list[str]]:
     return sorted(f for f in folders if not is_litter(f)), sorted(f for f in files if not is_litter(f))
 
 
-def _walk(folder: epath.Path, parts: Parts, entered: Collection[str]) -> Iterator[tuple[Parts, list[str]]]:
-    """Yields each folder with its files. Symbolic links are followed, unless they lead to a folder above."""
+def _walk(folder: str, parts: Parts, entered: Collection[str]) -> Iterator[tuple[Parts, list[str]]]:
+    """Yields each folder with its files. Symbolic links are followed, unless they lead to a folder above.
+
+    The paths are strings, because making an `epath.Path` takes longer than listing a small folder.
+    """
     real = os.path.join(os.path.realpath(folder), "")
     if any(above.startswith(real) for above in entered):
         return
     folders, files = entries(folder)
     yield parts, files
     for name in folders:
-        yield from _walk(folder / name, (*parts, name), (*entered, real))
+        yield from _walk(f"{folder.rstrip('/')}/{name}", (*parts, name), (*entered, real))
 
 
 def _refuse(error: OSError) -> None:

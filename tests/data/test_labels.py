@@ -261,7 +261,9 @@ def test_the_folder_is_scanned_once(tmp_path, monkeypatch):
     data = make(tmp_path, [f"set/{name}" for name in FOLDERS], {"set/train.csv": "", "set/val.pkl": ""})
     listed, walk = [], os.walk
     monkeypatch.setattr(
-        os, "walk", lambda folder, **options: listed.append(folder.name) or walk(folder, **options)
+        os,
+        "walk",
+        lambda folder, **options: listed.append(os.path.basename(folder)) or walk(folder, **options),
     )
     assert counts(data) == PETS
     assert listed.count("cat") == 1

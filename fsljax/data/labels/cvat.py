@@ -16,6 +16,7 @@ from fsljax.data.labels.errors import NoLabels
 from fsljax.data.labels.export import Annotation, Export
 from fsljax.data.labels.finder import Finder, is_image
 from fsljax.data.labels.ignored_files import OTHER_ANNOTATIONS
+from fsljax.data.layout import Layout
 from fsljax.data.naming import split_in
 
 _TOOL = "CVAT"
@@ -51,7 +52,7 @@ def read_xml(path: epath.Path, finder: Finder) -> Export:
     return Export(str(path), _TOOL, annotations, frozenset({"shapes"}))
 
 
-def read_list(path: epath.Path, finder: Finder) -> Export | None:
+def read_list(path: epath.Path, finder: Finder, layout: Layout) -> Export | None:
     """Reads a list of images with their class numbers, which count the lines of `synsets.txt` from 0.
 
     Returns None if there is no such file beside the list, or if the list has another form.
@@ -61,7 +62,7 @@ def read_list(path: epath.Path, finder: Finder) -> Export | None:
         return None
     names_file = path.with_name(beside[0])
     classes = [line.strip() for line in read_text(names_file).strip().splitlines()]
-    annotations = []
+    rows = []
     for number, line in enumerate(read_text(path).splitlines(), start=1):
         words = re.findall(r"\s*\S+", line)
         numbers: list[int] = []
@@ -69,10 +70,20 @@ def read_list(path: epath.Path, finder: Finder) -> Export | None:
             numbers.append(int(words.pop()))
         if not (image := "".join(words).replace('"', "").strip()):
             continue
-        if not (is_image(image) or finder.has_image(image)) or max(numbers, default=0) >= len(classes):
+        if not (is_image(image) or finder.has_image(image)):
             return None
-        annotations.append(
-            Annotation(image, f"{path}, line {number}", {"label": [classes[n] for n in numbers]})
-        )
-    labelled = any(each.labels["label"] for each in annotations)
-    return Export(str(path), _TOOL, annotations, also_read=(names_file,)) if labelled else None
+        rows.append((image, f"{path}, line {number}", numbers))
+    if not any(numbers for _, _, numbers in rows):
+        return None
+    for _, where, numbers in rows:
+        if max(numbers, default=-1) >= len(classes):
+            layout.raise_if_ambiguous(
+                f"{where}: {names_file.name} has no name for class {max(numbers)}, since it lists "
+                f"{len(classes):,}, counted from 0. Export it again, or keep the numbers with "
+                "--label-column 2."
+            )
+            return None
+    annotations = [
+        Annotation(image, where, {"label": [classes[n] for n in numbers]}) for image, where, numbers in rows
+    ]
+    return Export(str(path), _TOOL, annotations, also_read=(names_file,))

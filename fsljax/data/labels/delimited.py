@@ -161,4 +161,7 @@ def _has_row_names(titles: list[str], rows: list[NumberedRow]) -> bool:
 
 def _trimmed(cells: list[str]) -> list[str]:
     """Returns the cells without the empty ones at the end."""
-    return cells[: max((place + 1 for place, cell in enumerate(cells) if cell), default=0)]
+    end = len(cells)
+    while end and not cells[end - 1]:
+        end -= 1
+    return cells[:end]

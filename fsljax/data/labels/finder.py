@@ -82,10 +82,17 @@ class Finder:
                     if not folder or parent not in labels:  # Another class's 1.jpg is no substitute.
                         index[name,].append((*folder, file))
 
+        @functools.cache
+        def namesakes(key: Parts) -> _Namesakes:
+            return _Namesakes(index[key])
+
         found: list[str | None] = []
         for entry, parts in zip(entries, wanted, strict=True):
-            in_class = index.get((path_key(entry.label), *parts)) if len(parts) == 1 else None
-            candidates = _nearest(in_class or index.get(parts[-2:], []), parts, entry)
+            in_class = (path_key(entry.label), *parts)
+            key = in_class if len(parts) == 1 and in_class in index else parts[-2:]
+            candidates = index.get(key, [])
+            if len(candidates) > 1:
+                candidates = namesakes(key).nearest(parts, entry)
             if best := _best(candidates, parts, entry):
                 found.append("/".join(best))
             else:
@@ -138,17 +145,37 @@ def _spellings(file: str) -> tuple[str, str]:
     return (name := path_key(file)), name.rpartition(".")[0]
 
 
-def _nearest(candidates: Sequence[Parts], wanted: Parts, entry: ListedFile) -> Sequence[Parts]:
-    """Narrows down files of the same name, since each split may have its own 1.jpg.
+class _Namesakes:
+    """Files of the same name, indexed so that choosing one stays quick when there are thousands."""
 
-    Files beside the list are preferred, and then files in a folder of the entry's split.
-    """
-    if len(candidates) < 2:
-        return candidates
-    beside = [parts for parts in candidates if parts[:-1] == (*entry.folder, *wanted[:-1])]
-    if not entry.split or any(map(split_in, wanted[:-2])):
-        return beside or candidates
-    return beside or [parts for parts in candidates if entry.split in map(split_in, parts[:-1])] or candidates
+    def __init__(self, files: Sequence[Parts]) -> None:
+        self._files = files
+        self._by_folder: dict[Parts, list[Parts]] = defaultdict(list)
+        for file in files:
+            self._by_folder[file[:-1]].append(file)
+
+    @functools.cached_property
+    def _by_ending(self) -> dict[tuple[str | None, Parts], list[Parts]]:
+        """The files by a split that one of their folders names (None for any), and by their last folders."""
+        found = defaultdict(list)
+        for file in self._files:
+            folders = tuple(map(path_key, file[:-1]))
+            for split in {None, *map(split_in, file[:-1])}:
+                for start in range(len(folders) + 1):
+                    found[split, folders[start:]].append(file)
+        return found
+
+    def nearest(self, wanted: Parts, entry: ListedFile) -> list[Parts]:
+        """Narrows the files down, since each split or clip may have its own 1.jpg.
+
+        Files beside the list are preferred, then files in a folder of the entry's split, and then those whose
+        folders have the longest ending in common with `wanted`.
+        """
+        if beside := self._by_folder.get((*entry.folder, *wanted[:-1])):
+            return beside
+        has_split = (entry.split, ()) in self._by_ending and not any(map(split_in, wanted[:-2]))
+        keys = ((entry.split if has_split else None, wanted[start:-1]) for start in range(len(wanted)))
+        return next(self._by_ending[key] for key in keys if key in self._by_ending)
 
 
 def _parts(target: str) -> Parts:

@@ -34,8 +34,7 @@ def read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable | Export
 
 def _read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable | Export:
     suffix = epath.Path(excel.file_and_sheet(str(path))[0]).suffix.lower()
-    # A user who asks for the folders in the listed paths, or for a column of splits, gets a plain table.
-    as_table = layout.original_rules or layout.label_column == NONE or layout.split_column not in ("", NONE)
+    as_table = _asks_for_a_table(layout)
     if suffix == ".xml":
         return cvat.read_xml(path, finder)
     if suffix in excel.SUFFIXES:
@@ -44,11 +43,22 @@ def _read(path: epath.Path, finder: Finder, layout: Layout) -> CellTable | Expor
         check_download(path)
         if suffix in (".json", ".jsonl"):
             return _read_json(path, finder, layout, as_table)
-        if suffix == ".txt" and not as_table and (export := cvat.read_list(path, finder)):
+        if suffix == ".txt" and not as_table and (export := cvat.read_list(path, finder, layout)):
             return export
         table = parquet_tables.read(path) if suffix == ".parquet" else delimited.read(path, finder, layout)
     return (
         table if as_table else label_studio.from_table(table, layout) or fiftyone.from_table(table) or table
+    )
+
+
+def _asks_for_a_table(layout: Layout) -> bool:
+    """Returns whether an export is to be read as a plain table, because the flags speak of its columns."""
+    return (
+        layout.original_rules
+        or layout.label_column == NONE
+        or layout.label_column.isdecimal()
+        or layout.image_column.isdecimal()
+        or layout.split_column not in ("", NONE)
     )
 
 

@@ -45,8 +45,9 @@ def of(
         table = _of_cells(content, path, split, finder, layout)
     else:
         table = _of_export(content, path, split, layout)
-    folder = tuple(os.path.relpath(path, finder.root).split(os.sep)[:-1])
-    return table._replace(entries=[entry._replace(folder=folder) for entry in table.entries])
+    if folder := tuple(os.path.relpath(path, finder.root).split(os.sep)[:-1]):
+        table = table._replace(entries=[entry._replace(folder=folder) for entry in table.entries])
+    return table
 
 
 def _of_export(export: Export, path: epath.Path, split: str | None, layout: Layout) -> LabelTable:
@@ -134,7 +135,7 @@ def _extra_cells(table: CellTable) -> list[str]:
 def _folder(target: str, layout: Layout) -> str:
     """Returns the class that a listed path implies: its last folder, or the levels that `layout` selects."""
     folders = path_key(target).strip("/").split("/")[:-1]
-    if layout.levels and max(layout.levels) <= len(folders):
+    if layout.class_level and max(layout.levels) <= len(folders):
         return "/".join(folders[level - 1] for level in layout.levels)
     return "".join(folders[-1:])
 

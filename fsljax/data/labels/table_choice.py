@@ -1,6 +1,7 @@
 """Chooses the tables or exports beside the images that hold the labels, unless the folders do."""
 
 import dataclasses
+import functools
 import os
 import re
 import shlex
@@ -19,7 +20,7 @@ from fsljax.data.labels.export import Export
 from fsljax.data.labels.finder import Finder, is_image
 from fsljax.data.labels.label_table import LabelTable
 from fsljax.data.layout import NONE, Layout
-from fsljax.data.naming import grouping, split_in
+from fsljax.data.naming import grouping, split_in, words_in
 from fsljax.data.tree import Tree
 
 _MAX_TABLES = 20  # At most this many tables are opened to see whether they hold labels.
@@ -32,10 +33,19 @@ class _Candidate:
     """A file that was opened, with either its labels or the error that it gave."""
 
     name: str
-    images: frozenset[str] = frozenset()  # The images that it names and that are there, by `_image_key`.
-    is_export: bool = False
+    finder: Finder
+    content: CellTable | Export | None = None  # None if the file could not be read at all.
     table: LabelTable | None = None
     error: UserError | None = None
+
+    @functools.cached_property
+    def images(self) -> frozenset[str]:
+        """The images that the file names and that are there, by `_image_key`."""
+        return frozenset() if self.content is None else _named_images(self.content, self.finder)
+
+    @property
+    def is_export(self) -> bool:
+        return isinstance(self.content, Export)
 
     @property
     def flag(self) -> str:
@@ -83,6 +93,7 @@ def choose(finder: Finder, layout: Layout) -> list[LabelTable]:
             for name, table in usable.items():
                 tree.rejected[name] = _against_folders(name, table, finder, layout)
             return []
+        _ask_if_only_a_sample([each for each in candidates if each.name in exports], tree, layout)
         for table in exports.values():
             table.notes.append(
                 f"Taking the classes from {table.tool}'s {table.path}. --labels {NONE} uses the folders."
@@ -128,11 +139,10 @@ def _is_too_large(path: epath.Path) -> bool:
 
 def _open(name: str, finder: Finder, layout: Layout) -> _Candidate:
     """Reads a file. The result has neither a table nor an error if the file is about other images."""
-    path, candidate = finder.root / name, _Candidate(name)
+    path, candidate = finder.root / name, _Candidate(name, finder)
     try:
-        content = formats.read(path, finder, layout)
-        candidate.images, candidate.is_export = _named_images(content, finder), isinstance(content, Export)
-        table = label_table.of(content, path, split_of(name), finder, layout)
+        candidate.content = formats.read(path, finder, layout)
+        table = label_table.of(candidate.content, path, split_of(name), finder, layout)
     except StorageError:
         raise
     except UserError as error:
@@ -229,6 +239,29 @@ def _names_folders(table: LabelTable, finder: Finder) -> bool:
     """Returns whether most of a table's classes have a folder of the same name."""
     classes = {entry.label for entry in table.entries}
     return 2 * sum(map(finder.has_class, classes)) > len(classes)
+
+
+def _ask_if_only_a_sample(exports: Sequence[_Candidate], tree: Tree, layout: Layout) -> None:
+    """Asks whether the folders give the classes, if the exports name only a few images of several folders.
+
+    A sample of a sorted data set is often labelled for another purpose, such as a review of its quality.
+    Folders that are only numbered are the tool's own, and need no question.
+    """
+    named = frozenset().union(*(each.images for each in exports))
+    sampled = {
+        parts: len(files)
+        for parts, files in tree.items()
+        if parts and words_in(parts[-1]) and not named.isdisjoint(map(_image_key, files))
+    }
+    total = sum(sampled.values())
+    covered = sum(_image_key(file) in named for parts in sampled for file in tree[parts])
+    if len(sampled) > 1 and 2 * covered < total:
+        names = ",".join(each.name for each in exports)
+        layout.raise_if_ambiguous(
+            f"In {tree.root}, {names} names only {covered:,} of the {total:,} images in "
+            f"{abbreviate(['/'.join(parts) for parts in sampled], 3)}, and gives other classes than the "
+            f"folders. Follow it with --labels {shlex.quote(names)}, or the folders with --labels {NONE}."
+        )
 
 
 def _against_folders(name: str, table: LabelTable, finder: Finder, layout: Layout) -> str:

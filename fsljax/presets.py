@@ -1,7 +1,7 @@
 """What the shipped configs share: each preset's data, input size, backbone and evaluation."""
 
 from fsljax.config import AugmentConfig, Config, EvalConfig, OptimizerConfig, TrainConfig, ValidationConfig
-from fsljax.core.errors import check_choice
+from fsljax.core.errors import UserError, check_choice
 from fsljax.core.settings import Suggested
 from fsljax.models import BackboneConfig
 from fsljax.training.objectives import Cosine
@@ -102,3 +102,12 @@ def classifier_then_episodes(config: Config, steps: int, batch_size: int) -> Non
         longer = {"demo": 1, "small": 10, "conv4": 15}[config.preset]
         shorten(config.pretrain, 800 * longer, batch_size=64, learning_rate=0.05)
         shorten(config.train, steps * longer, batch_size, learning_rate=2e-3)
+
+
+def data_is_missing(preset: str) -> UserError:
+    """Returns the error for a benchmark's preset that is about to train without `--data`."""
+    return UserError(
+        f"The preset `{preset}` is the recipe for {PUBLISHED[preset]}, and needs its images: add --data DIR. "
+        "For a quick trial, use the preset `demo`. To train this one on the synthetic scenes anyway, add "
+        "--data scenes."
+    )

@@ -32,7 +32,7 @@ from fsljax.features.files import is_feature_file
 from fsljax.features.opening import TrainingSplits, open_benchmark, open_source, required
 from fsljax.features.source import FeatureSource
 from fsljax.pipeline import run
-from fsljax.presets import PUBLISHED
+from fsljax.presets import PUBLISHED, data_is_missing
 from fsljax.runs import Run, training_splits
 
 Argv = Sequence[str] | None
@@ -48,7 +48,7 @@ def flags(
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--data", default="scenes", help="a data set (default: the synthetic scenes)")
+    parser.add_argument("--data", help="a data set (default: the synthetic scenes)")
     parser.add_argument("--preset", help="of the recipes (default: demo on scenes, and paper on other data)")
     parser.add_argument("--runs", default="runs", metavar="RUNS", help="where runs are found and trained")
     parser.add_argument("--output", metavar="STEM", help="of the .md and .png (default: in RUNS/studies)")
@@ -80,7 +80,10 @@ class Study:
         if unknown := [word for word in extra if not (word.startswith("--config.") and "=" in word)]:
             raise UserError(f"Unknown argument {unknown[0]}. See --help; a setting is --config.NAME=VALUE.")
         self.overrides = dict(word.removeprefix("--config.").split("=", 1) for word in extra)
-        self.data = self.overrides.setdefault("data.path", self.args.data)
+        self._data_is_given = self.args.data is not None or "data.path" in self.overrides
+        self.data = self.overrides.setdefault(
+            "data.path", "scenes" if self.args.data is None else self.args.data
+        )
         self.preset = self.args.preset or ("demo" if self.data.partition(":")[0] == "scenes" else "paper")
         self.runs = Path(self.args.runs).expanduser().absolute()
         config = self.config("cosoc", ignore=["pretrain.", "train."])  # All recipes agree on the rest.
@@ -109,7 +112,7 @@ class Study:
         return load_config(spec, kept | dict(changes))
 
     def folder(self, recipe: str, config: Config) -> Path:
-        """The one that `fsljax run` would choose, with a hash of whatever departs from the recipe."""
+        """Returns a run's folder: that of `fsljax run` for the plain recipe, with a hash for a variant."""
         shipped = load_config(f"{recipe}:{self.preset}", {"seed": str(config.seed)})
         config = dataclasses.replace(config, init=config.init.removeprefix(str(self.runs)))
         old, new = (settings.flatten(settings.to_dict(each)) for each in (shipped, config))
@@ -126,6 +129,8 @@ class Study:
             return self.run("s2m2", changes)  # The same training, which takes days.
         if self.finished(folder, config):
             return folder
+        if self.preset in PUBLISHED and not (self._data_is_given or Run(folder).exists()):
+            raise data_is_missing(self.preset)
         if self.preset == "paper" and not (self.args.preset or sharding.on_accelerator()):
             raise UserError(
                 "With --data the default preset is `paper`, which would take months without an accelerator. "

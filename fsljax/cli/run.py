@@ -219,16 +219,12 @@ def _require_data(
 ) -> None:
     """Refuses to start a benchmark's recipe on the synthetic scenes, unless the user has asked for them."""
     from fsljax.config import DataConfig
-    from fsljax.presets import PUBLISHED
+    from fsljax.presets import PUBLISHED, data_is_missing
     from fsljax.runs import Run
 
     forgotten = "data.path" not in overrides and config.data.path == DataConfig().path
     if args.mode == "train" and forgotten and config.preset in PUBLISHED and not Run(workdir).exists():
-        raise UserError(
-            f"The preset `{config.preset}` is the recipe for {PUBLISHED[config.preset]}, and needs its "
-            "images: add --data DIR. For a quick trial, use the preset `demo`. To train this one on the "
-            "synthetic scenes anyway, add --data scenes."
-        )
+        raise data_is_missing(config.preset)
 
 
 def _config_from_run(workdir: "epath.PathLike", spec: str | None, overrides: dict[str, str]) -> "Config":

@@ -65,7 +65,9 @@ class Benchmark:
             )
         if split not in self._read:
             splits, skip = self.dataset.splits, self.config.skip_unreadable
-            self._read[split] = survey.survey(splits[split], skip_unreadable=skip, among=splits.values())
+            self._read[split] = survey.survey(
+                splits[split], skip_unreadable=skip, among=splits.values(), sign=split != "train"
+            )
             if split == "val" and self._rules == 1:
                 # The run began before near copies were sought, and its validations must stay comparable.
                 self._read[split] = self._read[split].ignoring_near_copies()

@@ -5,15 +5,17 @@ import dataclasses
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from fsljax.core.columns import plain_table
 from fsljax.core.errors import OutOfMemory, StorageError, UserError
 from fsljax.core.storage import exists, locate
 from fsljax.core.text import abbreviate
+from fsljax.data import copies
 from fsljax.data.boxes import BOXES_FILE, with_boxes
 from fsljax.data.dataset import Dataset, ImageSet
 from fsljax.data.layout import Layout
@@ -67,7 +69,7 @@ def check(data: str, layout: Layout | None = None) -> Report:
 
     Every image is decoded, even if the source has an index of sizes and digests.
     """
-    errors, splits = [], {}
+    errors, splits, signatures = [], {}, {}
     with _collect_warnings() as warnings:
         try:
             dataset = open_dataset(data, layout)
@@ -77,7 +79,7 @@ def check(data: str, layout: Layout | None = None) -> Report:
             return Report(Dataset(data, "", {}), [str(error)], warnings)
         boxes = locate(dataset.path) / BOXES_FILE
         for split, listed in dataset.splits.items():
-            result = read_all(listed, among=dataset.splits.values())
+            result = read_all(listed, among=dataset.splits.values(), sign=True)
             images, faults = result.images, result.faults
             errors += faults
             if not len(images):
@@ -89,16 +91,20 @@ def check(data: str, layout: Layout | None = None) -> Report:
                     images = with_boxes(images, boxes)
                 except UserError as error:
                     errors.append(str(error))
-            splits[split] = images
+            assert result.signatures is not None  # They are missing only if the images are cached.
+            signatures[split] = result.signatures
+            groups = copies.group_copies(result.signatures, images.digests)
+            splits[split] = dataclasses.replace(images, given_groups=groups)
             _warn_if_small(images, split)
-            _warn_of_copies(images, split)
+            _warn_of_copies(splits[split], split)
         if splits and not dataset.synthetic:
             warn_if_shrunk(
                 min(splits.values(), key=lambda images: np.median(_short_sides(images))), IMAGE_SIZE
             )
         errors += shared_classes(dataset)
         for first, second in itertools.combinations(splits, 2):
-            errors += _leaks(splits[first], splits[second], f"{first} and {second}")
+            near = copies.CopyIndex(signatures[first]).find(signatures[second])
+            errors += _leaks(splits[first], splits[second], near, f"{first} and {second}")
     return Report(dataclasses.replace(dataset, splits=splits), list(dict.fromkeys(errors)), warnings)
 
 
@@ -143,20 +149,29 @@ def _warn_if_small(images: ImageSet, split: str) -> None:
 
 
 def _warn_of_copies(images: ImageSet, split: str) -> None:
-    copies = [indices for indices in _indices_by_digest(images).values() if len(indices) > 1]
+    members = defaultdict(list)
+    for index, group in enumerate(images.groups.tolist()):
+        members[group].append(index)
+    repeated = [indices for indices in members.values() if len(indices) > 1]
     for where, classes_differ in (("within a class", False), ("under different classes", True)):
-        chosen = [group for group in copies if (len(set(images.labels[group])) > 1) == classes_differ]
-        names = [" = ".join(images.names[index] for index in group[:3]) for group in chosen]
+        chosen = [group for group in repeated if (len(set(images.labels[group])) > 1) == classes_differ]
+        names = [_as_copies([(images, index) for index in group[:3]]) for group in chosen]
         if names:
             logger.warning(
                 "%s repeats %s %s: %s.", split, _count(len(names), "image"), where, abbreviate(names, 3)
             )
 
 
-def _leaks(first: ImageSet, second: ImageSet, both: str) -> Iterator[str]:
-    """Yields an error if two splits share more images than is tolerated, and only warns of fewer."""
-    ours, theirs = _indices_by_digest(first), _indices_by_digest(second)
-    pairs = [f"{first.names[ours[d][0]]} = {second.names[theirs[d][0]]}" for d in ours if d in theirs]
+def _leaks(first: ImageSet, second: ImageSet, near: Int[np.ndarray, " image"], both: str) -> Iterator[str]:
+    """Yields an error if two splits share more images than is tolerated, and only warns of fewer.
+
+    `near` has, for each image of `second`, the index of a near copy in `first`, or else -1.
+    """
+    ours, theirs = _first_by_digest(first), _first_by_digest(second)
+    identical = {theirs[digest]: index for digest, index in ours.items() if digest in theirs}
+    similar = {index: int(near[index]) for index in theirs.values() if near[index] >= 0}
+    matches = sorted((original, copy) for copy, original in (similar | identical).items())
+    pairs = [_as_copies([(first, original), (second, copy)]) for original, copy in matches]
     if pairs:
         message = f"{both} share {_count(len(pairs), 'image')}: {abbreviate(pairs, 3)}."
         if len(pairs) > TOLERATED * min(len(first), len(second)):
@@ -165,11 +180,15 @@ def _leaks(first: ImageSet, second: ImageSet, both: str) -> Iterator[str]:
             logger.warning("%s", message)
 
 
-def _indices_by_digest(images: ImageSet) -> dict[int, list[int]]:
-    indices = defaultdict(list)
-    for index, digest in enumerate(np.asarray(images.digests).tolist()):
-        indices[digest].append(index)
-    return indices
+def _as_copies(places: Sequence[tuple[ImageSet, int]]) -> str:
+    """Joins the names of images with "=" if their files are identical, or with "~" for near copies."""
+    identical = len({np.asarray(images.digests)[index] for images, index in places}) == 1
+    return (" = " if identical else " ~ ").join(images.names[index] for images, index in places)
+
+
+def _first_by_digest(images: ImageSet) -> dict[int, int]:
+    digests, indices = np.unique(np.asarray(images.digests), return_index=True)
+    return dict(zip(digests.tolist(), indices.tolist(), strict=True))
 
 
 def _short_sides(images: ImageSet) -> np.ndarray:

@@ -20,7 +20,7 @@ from fsljax.data.pixels.scale import Scale
 SPLITS = ("train", "val", "test")
 WHOLE = "all"  # The name of the only split of an unsplit data set.
 _OPTIONAL_ARRAYS = ("boxes", "sizes", "digests", "blank", "given_groups")  # `ImageSet`'s optional arrays.
-_SIGNED_SIDE = 256  # For its signature, a large JPEG is decoded at a reduced size, but no smaller than this.
+SIGNED_SIDE = 256  # For its signature, a large JPEG is decoded at a reduced size, but no smaller than this.
 
 
 class Records(Protocol):
@@ -126,15 +126,20 @@ class ImageSet:
         if self.given_groups is not None:
             return self.given_groups
         signatures = np.empty((len(self), copies.SIDE, copies.SIDE, 3), np.uint8)
-        reductions = np.maximum(np.asarray(self.sizes).min(axis=1) // _SIGNED_SIDE, 1).tolist()
+        self.fill_signatures(signatures, np.arange(len(self)))
+        return copies.group_copies(signatures, self.digests)
 
-        def sign(index: int) -> None:
+    def fill_signatures(self, signatures: copies.Signatures, indices: Int[np.ndarray, " chosen"]) -> None:
+        """Decodes the surveyed images at `indices`, and writes their rows of `signatures`."""
+        reductions = np.maximum(np.asarray(self.sizes).min(axis=1) // SIGNED_SIDE, 1).tolist()
+
+        def sign(position: int) -> None:
+            index = int(indices[position])
             signatures[index] = copies.signature(self.open(index, reductions[index]))
             advance(1)
 
-        with progress("Looking for near copies", len(self), "images") as advance:
-            threads.visit_all(sign, range(len(self)))
-        return copies.group_copies(signatures, self.digests)
+        with progress("Looking for near copies", len(indices), "images") as advance:
+            threads.visit_all(sign, range(len(indices)))
 
     def ignoring_near_copies(self) -> "ImageSet":
         """Returns the same surveyed images, of which only identical files share a group."""

@@ -16,7 +16,8 @@ from jaxtyping import Int
 from fsljax.core import threads
 from fsljax.core.progress import unwatched
 from fsljax.core.text import path_key
-from fsljax.data.dataset import ImageSet, Records
+from fsljax.data import copies
+from fsljax.data.dataset import SIGNED_SIDE, ImageSet, Records
 from fsljax.data.pixels.images import UnreadableImage, is_blank, load, read, shown
 from fsljax.data.pixels.scale import FULL_RANGE, Extent, Scale, extent, scale_of, suits
 
@@ -34,6 +35,7 @@ class ReadResult:
     images: ImageSet  # The readable images, surveyed.
     kept: Int[np.ndarray, " image"]  # The index that each of them had in the set that was read.
     faults: list[str]  # An error message for each of the others.
+    signatures: copies.Signatures | None = None  # Those of `images`, if they were asked for and not cached.
 
 
 def survey(
@@ -43,6 +45,7 @@ def survey(
     keep: bool = True,
     scale: Scale | None = None,
     among: Iterable[ImageSet] = (),
+    sign: bool = False,
     advance: Callable[[int], None] = unwatched,
 ) -> ImageSet:
     """Reads every image once, and returns the set with `sizes`, `digests`, `scale` and `blank` filled.
@@ -50,14 +53,19 @@ def survey(
     A set that already has sizes and digests is not read again, unless that is needed to find its scale.
     Unreadable images raise an error, or are left out with `skip_unreadable`. With `keep`, a set that fits in
     `MEMORY` is cached: decoded if possible, and otherwise as its files' bytes. `read_all` explains `scale`,
-    `among` and `advance`.
+    `among` and `advance`. Give `sign` if the set's `groups` will be needed, so that a set which is too large
+    to cache is not decoded again to find them.
     """
     if images.sizes is not None and images.digests is not None:
         if images.scale is None:
             images = dataclasses.replace(images, scale=_missing_scale(images, among))
         return dataclasses.replace(images, scale={**(images.scale or {}), **scale}) if scale else images
-    result = read_all(images, memory=MEMORY if keep else 0, scale=scale, among=among, advance=advance)
+    memory = MEMORY if keep else 0
+    result = read_all(images, memory=memory, scale=scale, among=among, sign=sign, advance=advance)
     readable, faults = result.images, result.faults
+    if result.signatures is not None and (skip_unreadable or not faults):
+        groups = copies.group_copies(result.signatures, readable.digests)
+        readable = dataclasses.replace(readable, given_groups=groups)
     if not faults:
         return readable
     listing = "\n".join(faults[:_SHOWN])
@@ -80,12 +88,14 @@ def read_all(
     scale: Scale | None = None,
     among: Iterable[ImageSet] = (),
     apart: bool = False,
+    sign: bool = False,
     advance: Callable[[int], None] = unwatched,
 ) -> ReadResult:
     """Reads every image, and separates the readable ones from the others.
 
     It warns of images that are blank, only partly used, or badly suited to `scale`. The images are cached if
-    they fit in `memory` bytes. The reading threads call `advance(1)` after each image.
+    they fit in `memory` bytes. The reading threads call `advance(1)` after each image. With `sign`, the
+    result has the signatures for finding near copies, unless the decoded images are cached.
 
     A frame (an image that is not 8-bit) uses `scale` if that has an entry for its kind. Any other kind gets a
     range chosen from all these images and from the other splits, `among`, which are read only in that case.
@@ -93,7 +103,8 @@ def read_all(
     """
     sizes = np.zeros((len(images), 2), np.int32)
     digests = np.zeros(len(images), np.uint64)
-    blank, partial = np.zeros((2, len(images)), bool)
+    blank, partial, signed = np.zeros((3, len(images)), bool)
+    signatures = np.empty((len(images) if sign else 0, copies.SIDE, copies.SIDE, 3), np.uint8)
     decoded, encoded = _Cache(memory), _Cache(memory)
     faults: dict[int, str] = {}
     extents: dict[int, Extent] = {}
@@ -104,7 +115,7 @@ def read_all(
         reduce = 8 if decoded.overflowed else 1  # Pixels that will not be cached need not be full size.
         try:
             content = read(images.records[index], name)
-            pixels, sizes[index], partial[index] = load(content, name, reduce)
+            pixels, sizes[index], partial[index] = load(content, name, reduce, SIGNED_SIDE if sign else 1)
             if isinstance(pixels, np.ndarray):
                 extents[index] = extent(pixels)
                 thumbnails[index] = pixels[:: len(pixels) // 6 + 1, :: pixels.shape[1] // 6 + 1].copy()
@@ -117,6 +128,8 @@ def read_all(
             encoded.add(index, content)
             if reduce == 1:
                 decoded.add(index, np.asarray(pixels))
+            elif sign and not isinstance(pixels, np.ndarray):
+                signatures[index], signed[index] = copies.signature(pixels), True
         advance(1)
 
     threads.visit_all(visit, range(len(images)))
@@ -135,13 +148,23 @@ def read_all(
     _warn(images, np.flatnonzero(partial), "Only one of several pages, frames or bands is used")
     _warn(images, unsuited, f"Nearly black or much clipped on the scale already set, {json.dumps(given)}")
     kept = np.delete(np.arange(len(images)), list(faults))
+    has_signatures = sign and decoded.overflowed
+    if has_signatures and not signed[kept].all():
+        # These are frames, which need the scale, and the images that were read before the cache overflowed.
+        readable.fill_signatures(signatures, kept[~signed[kept]])
     if faults:
         readable = readable.take(kept)
+        signatures = signatures[kept] if has_signatures else signatures
     for cache in (decoded, encoded):
         if cache.items:
             readable = dataclasses.replace(readable, records=cache.records())
             break
-    return ReadResult(images=readable, kept=kept, faults=[faults[index] for index in sorted(faults)])
+    return ReadResult(
+        images=readable,
+        kept=kept,
+        faults=[faults[index] for index in sorted(faults)],
+        signatures=signatures if has_signatures else None,
+    )
 
 
 def digest(content: bytes | np.ndarray) -> int:

@@ -72,17 +72,18 @@ def decode(record: Record, name: str, reduce: int = 1, scale: Scale | None = Non
     return shown(load(read(record, name), name, reduce).pixels, scale)
 
 
-def load(content: bytes | np.ndarray, name: str, reduce: int = 1) -> DecodedImage:
+def load(content: bytes | np.ndarray, name: str, reduce: int = 1, min_side: int = 1) -> DecodedImage:
     """Decodes a file's bytes or an array, without scaling to 8 bits.
 
+    A JPEG may come back up to `reduce` times smaller, but is not reduced to a side below `min_side`.
     Bad content raises `UnreadableImage`, and a lack of memory raises `OutOfMemory`.
     """
     if isinstance(content, bytes) and not content:
         raise failures.unreadable(name, "the file is empty")
     # A failure is tried once more, because another thread may have held the memory for just that moment.
     with contextlib.suppress(UnreadableImage):
-        return _load(content, name, reduce)
-    return _load(content, name, reduce)
+        return _load(content, name, reduce, min_side)
+    return _load(content, name, reduce, min_side)
 
 
 def from_pil(image: Image.Image, name: str) -> np.ndarray:
@@ -114,9 +115,11 @@ def is_blank(image: Image.Image) -> bool:
     return found is not None and all(max(levels) - min(levels) <= _BLANK_RANGE for levels in channels)
 
 
-def _load(content: bytes | np.ndarray, name: str, reduce: int) -> DecodedImage:
+def _load(content: bytes | np.ndarray, name: str, reduce: int, min_side: int) -> DecodedImage:
     try:
-        return _from_array(content) if isinstance(content, np.ndarray) else _from_file(content, reduce)
+        return (
+            _from_array(content) if isinstance(content, np.ndarray) else _from_file(content, reduce, min_side)
+        )
     except Image.DecompressionBombError as error:
         reason = f"it has more than {MAX_PIXELS // 10**6} million pixels; save a smaller copy"
         raise failures.unreadable(name, reason) from error
@@ -143,12 +146,12 @@ def _from_array(pixels: np.ndarray, orientation: int = 1, partial: bool = False)
     )
 
 
-def _from_file(content: bytes, reduce: int) -> DecodedImage:
+def _from_file(content: bytes, reduce: int, min_side: int) -> DecodedImage:
     try:
         image = _open(content)
         if high_bit_depth.is_deep(image):
             return _from_raw(image, content)
-        return _from_picture(image, content, reduce)
+        return _from_picture(image, content, min(reduce, min(image.size) // min_side))
     except UnidentifiedImageError:
         if content[:4] not in high_bit_depth.TIFF_MARKS:
             raise
@@ -159,7 +162,7 @@ def _from_file(content: bytes, reduce: int) -> DecodedImage:
         stripped = _without_metadata(content)
         if stripped == content:
             raise
-        return _from_file(stripped, reduce)
+        return _from_file(stripped, reduce, min_side)
 
 
 def _from_raw(image: Image.Image, content: bytes) -> DecodedImage:

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 # A data set gets a warning if it is too small for this protocol, which is usual in the benchmarks.
 WAY, SHOT, QUERIES, IMAGE_SIZE = 5, 5, 15, 84
 # The fraction of a split's images that may also be in another split before that is an error. It is not zero
-# because CIFAR-FS itself has 8 such images in a split of 9,600.
+# because CIFAR-FS itself has 10 such images in a split of 9,600.
 TOLERATED = 0.002
 
 

@@ -29,8 +29,9 @@ _MOST_WEIGHT = 2.0  # The cap on a layer's Fisher ratio, relative to the last la
 # is empirical: anything from 0.7 to 1 gives about the same accuracy.
 _NOISE_KEPT = 0.75
 _MOST_NOISE = 0.75  # At most this share of the squared distance between two means is put down to noise.
-# At the default shrinkage, fewer than 1,000 directions can have more variance than the shrinkage adds.
-_MOST_RANK = 1024
+# The covariance keeps at most this many directions. Any further one has about as much variance as the
+# default shrinkage adds, or less, so it would hardly be discounted.
+_MOST_RANK = 512
 _CLASSES_AT_ONCE = 512  # Bounds the memory that the distances between all pairs of classes take.
 _MANY_CLASSES = 1024  # Beyond this, each class's nearest neighbour is sought in a random projection.
 _PROJECTED_DIM = 256

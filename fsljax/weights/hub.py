@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -60,15 +61,28 @@ def download(name: str, revision: str | None = None) -> Path:
     revision = revision or REVISIONS.get(name)
     if folder := _cached(name, revision):
         return folder
+    return _patiently(lambda: _fetch(name, revision), name, revision)
+
+
+def download_file(name: str, file: str, commit: str) -> None:
+    """Adds one more file to the folder that `download` returned, unless it is there already."""
+    import huggingface_hub as hf
+
+    if not isinstance(hf.try_to_load_from_cache(name, file, revision=commit), str):
+        _patiently(lambda: _fetch_first(name, file, commit), name, commit, file)
+
+
+def _patiently(fetch: Callable[[], Path], name: str, revision: str | None, file: str = "") -> Path:
+    """Calls `fetch` again while the Hub is busy, and explains any other failure."""
     waits = list(WAITS)
     while True:
         try:
-            return _fetch(name, revision)
+            return fetch()
         except (UserError, MemoryError):
             raise
         except Exception as error:  # The client's HTTP library, and so its errors, differ between versions.
             if _status(error) not in _BUSY or not waits:
-                raise UserError(_explain(error, name, revision)) from error
+                raise UserError(_explain(error, name, revision, file)) from error
             asked = _response(error).headers.get("Retry-After", "")
             seconds = max(waits.pop(0), min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else 0)
             logger.info("Hugging Face is busy (HTTP %d). Asking again in %g s.", _status(error), seconds)
@@ -94,17 +108,24 @@ def _cached(name: str, revision: str | None) -> Path | None:
     return folder if preprocessing_known or "architecture" in read_config(config, name)[0] else None
 
 
-def _fetch(name: str, revision: str | None) -> Path:
-    """Downloads the config, checks it, and then downloads the preprocessing and the weights."""
+def _fetch_first(name: str, file: str, revision: str | None) -> Path:
+    """Downloads a file, after checking that the Hub can be reached."""
     import huggingface_hub as hf
     from huggingface_hub import utils
 
     # This request has no retries, so it fails fast offline, where `hf_hub_download` would keep trying.
-    url = hf.hf_hub_url(name, CONFIG, revision=revision)
+    url = hf.hf_hub_url(name, file, revision=revision)
     answer = utils.get_session().head(url, headers=utils.build_hf_headers(), timeout=TIMEOUT)
     if answer.status_code >= 400:
         utils.hf_raise_for_status(answer)
-    config = Path(hf.hf_hub_download(name, CONFIG, revision=revision))
+    return Path(hf.hf_hub_download(name, file, revision=revision))
+
+
+def _fetch(name: str, revision: str | None) -> Path:
+    """Downloads the config, checks it, and then downloads the preprocessing and the weights."""
+    import huggingface_hub as hf
+
+    config = _fetch_first(name, CONFIG, revision)
     (settings, _), commit = read_config(config, name), config.parent.name
     logger.info("Downloading %s from Hugging Face.", name)
 
@@ -140,7 +161,7 @@ def _status(error: BaseException) -> int | None:
     return getattr(_response(error), "status_code", None)
 
 
-def _explain(error: Exception, name: str, revision: str | None) -> str:
+def _explain(error: Exception, name: str, revision: str | None, file: str = "") -> str:
     """Returns the message for a failed download."""
     from huggingface_hub import constants
 
@@ -156,6 +177,8 @@ def _explain(error: Exception, name: str, revision: str | None) -> str:
         return f"{name} is gated (HTTP {status}). Accept its terms on its Hugging Face page, then {log_in}."
     if code == "RevisionNotFound":
         return f"{name} on Hugging Face has no revision {revision or 'main'}. Give a folder with its files."
+    if code == "EntryNotFound" and file:
+        return f"{name} on Hugging Face has no {file}. Choose another model."
     if code == "EntryNotFound":
         return f"{name} on Hugging Face lacks its {CONFIG} or a shard of its weights. {WAY_OUT}"
     if status in (401, 404) and not revision:

@@ -54,7 +54,7 @@ MODEL_TYPES = {
     "clip": _CLIP,
     "clip_vision_model": _CLIP,
 }
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -185,9 +185,9 @@ def _vision(settings: Settings) -> Settings:
 def _transformer_fields(settings: Settings, model: ModelType) -> Fields:
     preprocessing.square_side("image_size", settings.get("image_size", preprocessing.USUAL_SIZE))
     epsilon = settings.get("layer_norm_eps", model.epsilon)
-    activation = _ACTIVATIONS.get(settings["hidden_act"]) if "hidden_act" in settings else model.activation
+    activation = ACTIVATIONS.get(settings["hidden_act"]) if "hidden_act" in settings else model.activation
     if activation is None:
-        raise UnsupportedSetting("hidden_act", settings["hidden_act"], " or ".join(_ACTIVATIONS))
+        raise UnsupportedSetting("hidden_act", settings["hidden_act"], " or ".join(ACTIVATIONS))
     # The numbers are transformers' defaults, which a config may leave out.
     return {
         "widths": (settings.get("hidden_size", 768),) * settings.get("num_hidden_layers", 12),

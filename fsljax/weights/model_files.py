@@ -13,6 +13,7 @@ from fsljax.weights.tensors import Tensors
 from fsljax.weights.torch_file import read_torch
 
 CONFIG, PREPROCESSOR, PROCESSOR = "config.json", "preprocessor_config.json", "processor_config.json"
+TOKENIZER = "tokenizer.json"
 # The files that may hold the weights or list their shards, in order of preference.
 WEIGHTS = (
     "model.safetensors",
@@ -45,21 +46,24 @@ def shard_names(path: epath.PathLike) -> list[str]:
     return sorted(set(listed.values()))
 
 
-def read_entries(path: epath.Path) -> dict[str, Tensors]:
-    """Returns the tensors of a safetensors file, a `torch.save` file or an index, as `read_torch` does."""
+def read_entries(path: epath.Path, skip: str = "text_model.") -> dict[str, Tensors]:
+    """Returns the tensors of a safetensors file, a `torch.save` file or an index, as `read_torch` does.
+
+    Tensors whose names start with `skip` are not needed, and may be left out.
+    """
     if shards := shard_names(path):
         tensors: Tensors = {}
         for name in shards:
             if not storage.exists(path.parent / name):
                 raise UserError(f"{path} lists {name}, which is missing. Copy the model's whole folder.")
-            tensors |= _read_file(path.parent / name)[""]
+            tensors |= _read_file(path.parent / name, skip)[""]
         return {"": tensors}
-    return _read_file(path)
+    return _read_file(path, skip)
 
 
-def _read_file(path: epath.Path) -> dict[str, Tensors]:
+def _read_file(path: epath.Path, skip: str) -> dict[str, Tensors]:
     if path.suffix.lower() == SUFFIX:
-        return {"": read_safetensors(path, skip="text_model.")}
+        return {"": read_safetensors(path, skip=skip)}
     return read_torch(storage.local_copy(path))
 
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -61,29 +61,11 @@ def assemble(weights: Weights, source: str) -> Backbone:
     except UserError as error:
         raise UserError(f"Cannot use {source}: {error}") from error
     backbone.trained_size = weights.trained_size or config.image_size
-    used = set()
 
     def misfit(reason: str) -> UserError:
         return UserError(f"{source} does not hold the {config.name} that it seems to: {reason}. {WAY_OUT}")
 
-    def fill(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> jax.Array:
-        name = _name(path)
-        stored = name if rules is None else torch_name(name, rules)
-        if stored not in weights.tensors:
-            raise misfit(f"it lacks {stored}")
-        value = weights.tensors[stored]
-        if rules is not None and name.endswith("kernel"):
-            value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
-        # The libraries differ in axes of size 1, as between a linear layer and a 1×1 convolution.
-        if value.squeeze().shape != tuple(side for side in wanted.shape if side != 1):
-            raise misfit(f"{stored} has the shape {weights.tensors[stored].shape}")
-        value = np.array(value, np.float32, order="C")
-        if not np.isfinite(value).all():
-            raise UserError(f"{stored} in {source} is not finite. Use a checkpoint from before it diverged.")
-        used.add(stored)
-        return jax.device_put(value.reshape(wanted.shape).astype(wanted.dtype, copy=False))
-
-    nnx.update(backbone, jax.tree.map_with_path(fill, nnx.state(backbone)))
+    used = fill(backbone, weights.tensors, rules, source=source, misfit=misfit)
     # Unused heads are harmless, but an unused layer inside the backbone would mean silently wrong features.
     parts = {name.partition(".")[0] for name in used}
     for name in weights.tensors:
@@ -97,6 +79,41 @@ def assemble(weights: Weights, source: str) -> Backbone:
     if weights.earlier_config not in (None, config):
         backbone.earlier_config = weights.earlier_config
     return backbone
+
+
+def fill(
+    module: nnx.Module,
+    tensors: Tensors,
+    rules: Sequence[RenameRule] | None,
+    *,
+    source: str,
+    misfit: Callable[[str], UserError],
+) -> set[str]:
+    """Gives each variable of an abstract module its tensor, and returns the names of the tensors it used.
+
+    `misfit` makes the error for a tensor that is missing or has the wrong shape.
+    """
+    used = set()
+
+    def read(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        name = _name(path)
+        stored = name if rules is None else torch_name(name, rules)
+        if stored not in tensors:
+            raise misfit(f"it lacks {stored}")
+        value = tensors[stored]
+        if rules is not None and name.endswith("kernel"):
+            value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
+        # The libraries differ in axes of size 1, as between a linear layer and a 1×1 convolution.
+        if value.squeeze().shape != tuple(side for side in wanted.shape if side != 1):
+            raise misfit(f"{stored} has the shape {tensors[stored].shape}")
+        value = np.array(value, np.float32, order="C")
+        if not np.isfinite(value).all():
+            raise UserError(f"{stored} in {source} is not finite. Use a checkpoint from before it diverged.")
+        used.add(stored)
+        return jax.device_put(value.reshape(wanted.shape).astype(wanted.dtype, copy=False))
+
+    nnx.update(module, jax.tree.map_with_path(read, nnx.state(module)))
+    return used
 
 
 def named_tensors(backbone: Backbone) -> Tensors:

@@ -161,7 +161,8 @@ def match_fingerprint(backbone: Backbone, stored: str) -> bool:
     if backbone.earlier_config is None:
         return False
     earlier = nnx.clone(backbone)
-    earlier.config = dataclasses.replace(backbone.earlier_config, image_size=backbone.config.image_size)
+    size, rounding = backbone.config.image_size, backbone.config.crop_rounding
+    earlier.config = dataclasses.replace(backbone.earlier_config, image_size=size, crop_rounding=rounding)
     if matches := same_fingerprint(stored, fingerprint(earlier)):
         backbone.config = earlier.config
     return matches

@@ -89,7 +89,9 @@ def _encode(encoder: TextEncoder, tokens: jax.Array, lengths: jax.Array) -> jax.
 def has_text_encoder(source: str | os.PathLike[str]) -> bool:
     """Returns whether `source`, which `load_weights` accepts, is a model that also reads text."""
     folder = _folder(source)
-    return storage.is_dir(folder) and model_files.optional_settings(folder / CONFIG).get("model_type") in _TYPES
+    return (
+        storage.is_dir(folder) and model_files.optional_settings(folder / CONFIG).get("model_type") in _TYPES
+    )
 
 
 def load_text_model(source: str | os.PathLike[str]) -> TextModel:

@@ -1,5 +1,6 @@
 """Small random models of each family, saved by their own library, from an image file to the feature."""
 
+import dataclasses
 import json
 import os
 
@@ -126,8 +127,9 @@ def test_features_that_were_stored_when_heads_and_processors_were_ignored_still_
     backbone = load_weights(tmp_path)
     assert not match_fingerprint(backbone, "0" * 16)
     assert (backbone.config.pooling, backbone.config.mean) == ("mean", (0.1,) * 3)
+    backbone.config = dataclasses.replace(backbone.config, crop_rounding="none")  # As a classifier sets it.
     assert match_fingerprint(backbone, stored)
-    assert backbone.config == plain.config
+    assert backbone.config == dataclasses.replace(plain.config, crop_rounding="none")
 
 
 VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 12, "depth": 1}

@@ -87,6 +87,7 @@ def describe_protocol(
         "weights_fingerprint": source.origin.get("weights"),
         "stored_resolution": source.origin.get("stored_resolution"),
         "input_resolution": source.origin.get("image_size"),
+        "crop_rounding": source.origin.get("preprocessing", {}).get("crop_rounding", "none"),
         "seed": protocol.seed,
         "versions": {"fsljax": fsljax.__version__, **libraries},
         "devices": sharding.describe(),

@@ -123,6 +123,9 @@ class Extractor:
     def take(self, rows: Int[np.ndarray, " row"], name: str) -> "Extractor":
         return dataclasses.replace(self, images=self.images.take(rows), name=name)
 
+    def ignoring_near_copies(self) -> "Extractor":
+        return dataclasses.replace(self, images=self.images.ignoring_near_copies())
+
     def cached_in(self, folder: epath.Path) -> "Extractor":
         return dataclasses.replace(self, cache=folder)
 

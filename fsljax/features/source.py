@@ -84,5 +84,8 @@ class FeatureSource(Protocol):
     def take(self, rows: Int[np.ndarray, " row"], name: str) -> "FeatureSource":
         """Returns a source of the images at `rows`, which messages call `name`."""
 
+    def ignoring_near_copies(self) -> "FeatureSource":
+        """Returns a source of the same images, in which only exact copies share a group."""
+
     def cached_in(self, folder: epath.Path) -> "FeatureSource":
         """Returns a source that keeps whatever it embeds in `folder`, and reuses what it finds there."""

@@ -152,5 +152,8 @@ class Features:
             groups=None if self.groups is None else self.groups[rows],
         )
 
+    def ignoring_near_copies(self) -> "Features":
+        return dataclasses.replace(self, groups=None)
+
     def cached_in(self, folder: epath.Path) -> "Features":
         return self

@@ -11,7 +11,7 @@ from fsljax import weights
 from fsljax.config import Config
 from fsljax.core import sharding, storage
 from fsljax.core.errors import UserError
-from fsljax.models import Backbone, BackboneConfig, build_backbone
+from fsljax.models import Backbone, build_backbone
 from fsljax.runs.folder import Run
 from fsljax.runs.lineage import find_run, training_splits
 from fsljax.weights import hub
@@ -24,7 +24,7 @@ def load_backbone(source: epath.PathLike, image_size: int | None = None) -> Back
     run, stage = find_run(source)
     if run is None:
         return weights.load_weights(source, image_size=image_size)
-    config = run.config()
+    config = run.config_for_inference()
     # A run that only evaluates has no checkpoint. A run of imported weights has a checkpoint but no data.
     if config.data.path and not config.stages() and not stage:
         return first_backbone(config, run).adjust(image_size)
@@ -41,18 +41,10 @@ def first_backbone(config: Config, run: Run | None = None) -> Backbone:
     """
     if not config.init:
         return build_backbone(config.backbone, config.seed)
-    adjustments, revision = config.backbone.adjustments(), None
     if run and run.exists():
-        # Format 1 has no "init" record, and always kept the weights' own pooling.
-        began = run.data().get("init", {})
-        adjustments["pooling"] = run.config().backbone.pooling if began else None
-        revision = began["revision"] if began.get("source") == config.init else None
-    backbone = (
-        weights.load_weights(config.init, revision=revision) if revision else load_backbone(config.init)
-    )
-    if run and run.exists():
-        _keep_preprocessing(backbone, run.config().backbone)
-    backbone.adjust(**adjustments)
+        backbone = _as_begun(config.init, run).adjust(config.backbone.image_size)
+    else:
+        backbone = load_backbone(config.init).adjust(**config.backbone.adjustments())
     about = backbone.config
     logger.info(
         "Start:   %s (%s, %s pooling, %d px)", config.init, about.name, about.pooling, about.image_size
@@ -60,12 +52,17 @@ def first_backbone(config: Config, run: Run | None = None) -> Backbone:
     return backbone
 
 
-def _keep_preprocessing(backbone: Backbone, began: BackboneConfig) -> None:
-    """Gives newly loaded weights the preprocessing that an earlier release read for them in a run."""
-    now, earlier = backbone.config, backbone.earlier_config
-    if earlier and (now.mean, now.std) != (began.mean, began.std) == (earlier.mean, earlier.std):
-        backbone.config = dataclasses.replace(earlier, pooling=now.pooling)
+def _as_begun(source: str, run: Run) -> Backbone:
+    """Loads the initial weights of an existing run, as they were read when the run began."""
+    # Format 1 has no "init" record, and always kept the weights' own pooling.
+    began, record = run.config_for_inference().backbone, run.data().get("init", {})
+    revision = record["revision"] if record.get("source") == source else None
+    backbone = weights.load_weights(source, revision=revision) if revision else load_backbone(source)
+    # Only release 0.2 read the models of timm and transformers without their rounding of the crop.
+    if began.crop_rounding == "none" and backbone.earlier_config:
+        backbone.config = backbone.earlier_config
     backbone.config = dataclasses.replace(backbone.config, crop_rounding=began.crop_rounding)
+    return backbone.adjust(pooling=began.pooling if record else None)
 
 
 def origin(config: Config, run: Run) -> dict[str, Any]:

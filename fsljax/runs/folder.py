@@ -39,6 +39,10 @@ class Run(RunFiles):
         # A stored config names its objectives. They are imported only here, so that `predict` does without.
         import fsljax.training.objectives  # noqa: F401
 
+        return self.config_for_inference()
+
+    def config_for_inference(self) -> Config:
+        """Returns the config without importing any objective, so its objectives may be placeholders."""
         if not self.exists():
             raise UserError(
                 f"There is no run in {self.folder}, so no checkpoint. Train first, or check the path."
@@ -105,9 +109,8 @@ class Run(RunFiles):
         for name in [stage] if stage else ["train", "pretrain"]:
             checkpoints = Checkpoints(self.folder / name)
             if progress := checkpoints.latest():
-                if not progress.finished or (
-                    name == "pretrain" and not stage and self.config().train.enabled
-                ):
+                stands_in = name == "pretrain" and not stage and self.config_for_inference().train.enabled
+                if stands_in or not progress.finished:
                     logger.warning(
                         "%s is unfinished: using step %d of %s.", self.folder, progress.kept_step, name
                     )

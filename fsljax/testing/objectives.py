@@ -81,13 +81,10 @@ def check_objective(
     )
 
     other_devices = _SIMULATED_DEVICES if devices == 1 else 1
-    there = _run_on_cpu_devices(trial, other_devices)
+    there = _run_on_cpu_devices(trial, other_devices).vectors()
     for what, ours in here.vectors().items():
-        theirs = there.vectors()[what]
-        same = ours.shape == theirs.shape and np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(
-            ours
-        )
-        assert same, (
+        theirs, allowed = there[what], tolerance * np.linalg.norm(ours)
+        assert ours.shape == theirs.shape and np.linalg.norm(ours - theirs) <= allowed, (
             f"The {what} depends on the number of devices: it differs between {devices} and {other_devices}. "
             "Write the loss for the whole batch, and take random numbers only from `train` and `setup.rngs`."
         )

@@ -55,6 +55,16 @@ def test_a_runs_results_in_two_precisions_get_a_row_each(table):
     assert len(methods) == 4 and {"proto (precision=float32)", "proto (precision=bfloat16)"} < set(methods)
 
 
+def test_results_of_the_same_weights_under_two_crops_get_a_row_each(table):
+    make_run("a")
+    content = storage.read_json("a/results.json")
+    for number, rounding in (2, "none"), (3, "down"):
+        protocol = content["protocol"] | {"crop_rounding": rounding}
+        storage.write_json(f"a/results-{number}.json", content | {"protocol": protocol})
+    methods = [record["method"] for record in table("a")]
+    assert len(methods) == 4 and {"proto (crop_rounding=none)", "proto (crop_rounding=down)"} < set(methods)
+
+
 def test_seeds_that_trained_in_different_types_are_not_pooled(table):
     make_run("a"), make_run("b", seed=1)
     content = storage.read_json("b/results.json")

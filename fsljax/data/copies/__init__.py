@@ -7,7 +7,7 @@ image, `candidates.py` proposes a few similar images for each, and `verify.py` d
 import numpy as np
 from jaxtyping import Bool, Int
 
-from fsljax.data.copies.candidates import Tree
+from fsljax.data.copies.candidates import ProjectionTree
 from fsljax.data.copies.signature import SIDE, Signatures, descriptors, signature, signatures
 from fsljax.data.copies.verify import same_picture
 
@@ -35,7 +35,7 @@ def group_copies(signatures: Signatures, digests: np.ndarray | None = None) -> I
     for seed in range(_TREES):
         # A large group fills whole leaves, and would never meet its neighbours if it were always complete.
         rows = _delegates(groups, seed) if seed % 2 else np.arange(count)
-        pairs = np.sort(rows[Tree(vectors[rows], seed).pairs(groups[rows])], axis=1)
+        pairs = np.sort(rows[ProjectionTree(vectors[rows], seed).pairs(groups[rows])], axis=1)
         pairs = pairs[~np.isin(pairs @ [count, 1], tried)]
         # One match joins two groups, so only their most similar pair is tried in this round.
         pairs = pairs[np.unique(np.sort(groups[pairs], axis=1) @ [count, 1], return_index=True)[1]]
@@ -50,7 +50,7 @@ class CopyIndex:
     def __init__(self, known: Signatures):
         self._known = known
         vectors = descriptors(known)
-        self._trees = [Tree(vectors, seed) for seed in range(_TREES)]
+        self._trees = [ProjectionTree(vectors, seed) for seed in range(_TREES)]
 
     def find(self, queries: Signatures) -> Int[np.ndarray, " query"]:
         """Returns for each query the index of a known image that shows the same picture, or else -1."""

@@ -8,7 +8,7 @@ _NEAREST = 3  # How many candidates one tree proposes for one image.
 _MIN_COSINE = 0.8  # Images whose descriptors are less alike than this are no candidates.
 
 
-class Tree:
+class ProjectionTree:
     """A random projection tree (Dasgupta and Freund 2008), which puts similar descriptors in one leaf.
 
     Each level halves every node at its median along a random direction, so the tree is balanced even if all

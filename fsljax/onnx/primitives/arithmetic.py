@@ -36,15 +36,13 @@ def _select(which: Value, *cases: Value) -> Node:
     return elementwise("Where", which, cases[1], cases[0])
 
 
+# ONNX has these primitives under the same name, with a capital letter.
 _SAME_NAME = (
-    "abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log max min mul neg pow"
+    "abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log max min mul neg pow "
+    "sign sin sinh sqrt sub tan tanh"
 )
 _ENTRYWISE: dict[str, Callable[..., Node]] = {
     **{name: functools.partial(elementwise, name.title()) for name in _SAME_NAME.split()},
-    **{
-        name: functools.partial(elementwise, name.title())
-        for name in ("sign", "sin", "sinh", "sqrt", "sub", "tan", "tanh")
-    },
     **{name: _logical(name.title()) for name in ("and", "not", "or", "xor")},
     "eq": _comparison("Equal"),
     "ge": _comparison("GreaterOrEqual"),

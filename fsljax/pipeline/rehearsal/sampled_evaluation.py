@@ -11,7 +11,6 @@ from fsljax.core import storage
 from fsljax.data.benchmark import Benchmark
 from fsljax.evaluation.compare import Comparison, compare
 from fsljax.evaluation.sets import set_of_images
-from fsljax.features.extract import Extractor
 from fsljax.features.source import FeatureSource
 from fsljax.models import Backbone
 from fsljax.pipeline.rehearsal.measure import Cost, grown, timed
@@ -44,10 +43,8 @@ def project_evaluation(
         labels = whole.labels[distinct]
         position_in_class = np.arange(len(labels)) - labels.searchsorted(labels)
         chosen = distinct[(labels < classes) & (position_in_class < rows)]
-        taken = whole.take(chosen, f"a sample of {whole.name}")
-        if isinstance(taken, Extractor):  # A class's first images may be too few clips for an episode.
-            taken.images = taken.images.ignoring_near_copies()
-        return taken.cached_in(cache / name)
+        # A class's first images may be too few clips for an episode, so near copies count as distinct.
+        return whole.take(chosen, f"a sample of {whole.name}").ignoring_near_copies().cached_in(cache / name)
 
     def sample(size: int) -> list[FeatureSource | None]:
         """Returns samples of the evaluated, base and validation images, of about `size` episodes each.

@@ -111,6 +111,8 @@ def _method_facts(entry: ResultEntry) -> Facts:
     row, tuned = entry.row, "validation_trials" in entry.row
     facts = {"method": row["method"], "size": entry.protocol.get("input_resolution")}
     facts["precision"] = row.get("precision") or "float32"  # Files that do not say were made in float32.
+    # Release 0.2 cropped the images of the same weights in another way, and did not record this.
+    facts["crop_rounding"] = entry.protocol.get("crop_rounding", "none")
     # Two things are left out: the number of disjoint episodes, which depends on the shot, and the settings
     # that tuning chose, which also depend on the seed.
     facts |= {"episodes": None if row.get("disjoint") else row["episodes"], "repeats": row.get("repeats", 1)}

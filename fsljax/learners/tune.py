@@ -58,7 +58,7 @@ class Tune(Learner):
     needs = Needs(readouts=True, pixels=True)
     normalizes = True
     logits = True
-    implies: ClassVar = {"views": "zooms"}
+    implies: ClassVar = {"views": "focus-zooms"}
 
     def fit(self, task: Task) -> Tuned:
         optimizer = optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.steps, alpha=0.3))

@@ -82,7 +82,7 @@ def operations(file):
             {"Conv": 20, "Relu": 17, "Pad": 0},
         ),
         (BackboneConfig("resnet12", widths=(8,), image_size=16), "euclidean", {"Conv": 4, "LeakyRelu": 3}),
-        (CONV4, "focus-zooms+tune:steps=1:size=8:learning_rate=0.05", {"Conv": 6, "MaxPool": 6}),
+        (CONV4, "tune:steps=1:size=8:learning_rate=0.05", {"Conv": 6, "MaxPool": 6}),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

@@ -68,4 +68,4 @@ def test_tune_tells_classes_by_what_lies_outside_the_centre_view(backbone):
         classifier = Classifier(backbone, method).fit(photos[:6], labels[:6])
         return [answer.label for answer in classifier.predict(photos[6:])]
 
-    assert answers("tune:steps=2:batch=6") == labels[6:] != answers("adapt")
+    assert answers("tune:steps=2:batch=6") == labels[6:] != answers("center+adapt")

@@ -93,7 +93,7 @@ def test_no_vote_gives_adapt_and_keeping_no_change_undoes_tuning():
     settings = "vote=0", "kept=0:learning_rate=0.3", "learning_rate=1e-9"
     frozen, silent, undone, unmoved = (
         Classifier(backbone, method).fit(images[:6], list("aabbcc")).probabilities(images[6:])
-        for method in ("zooms+adapt", *(f"tune:steps=1:batch=4:{each}" for each in settings))
+        for method in ("focus-zooms+adapt", *(f"tune:steps=1:batch=4:{each}" for each in settings))
     )
     np.testing.assert_allclose(silent, frozen, atol=1e-4)
     np.testing.assert_allclose(undone, unmoved, atol=1e-4)

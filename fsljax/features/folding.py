@@ -31,5 +31,5 @@ def cut_folded(
     for box in boxes:
         pieces = np.split(np.asarray(crops.resized(image, box, strip, interpolation)), count, int(wide))
         stacked = Image.fromarray(np.concatenate(pieces, int(not wide)))
-        squares.append(crops.resized(stacked, crops.WHOLE_IMAGE, (size, size), interpolation))
+        squares.append(np.asarray(crops.resized(stacked, crops.WHOLE_IMAGE, (size, size), interpolation)))
     return np.stack(squares)

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
+from fsljax.core import storage
 from fsljax.core.text import abbreviate
 from fsljax.data.layout import Layout
 from fsljax.data.naming import are_containers, words_in
@@ -19,6 +20,8 @@ _NAMES = re.compile(
     r"|(to|needs)(label|labels|labell?ing|sort|tag|classify|annotate))"
     r"(yet)?(images?|photos?|pictures?|data|set)?"
 )
+UNKNOWN = "unknown"  # The folder into which fsljax sorts the photos that have no class.
+MARKER = ".no-class"  # A hidden file that tells that folder from a class of the same name.
 _NOT_LETTERS = re.compile(r"[^\w/]|[\d_]")
 
 
@@ -48,6 +51,7 @@ def folders(tree: Tree, layout: Layout) -> list[Parts]:
         inside = sorted(subfolders[parent])
         # A folder that is alone is the one around the whole data set, whatever it is called.
         marked = among(inside, layout) if len(inside) > 1 or tree.get(parent) else set()
+        marked |= {name for name in inside if _was_sorted_aside(tree, (*parent, name), layout)}
         found += [(*parent, name) for name in sorted(marked)]
         rest = [name for name in inside if name not in marked]
         around_classes = [name for name in rest if are_containers([name])]
@@ -55,6 +59,12 @@ def folders(tree: Tree, layout: Layout) -> list[Parts]:
             around_classes = rest
         parents += [(*parent, name) for name in around_classes]
     return found
+
+
+def _was_sorted_aside(tree: Tree, folder: Parts, layout: Layout) -> bool:
+    if layout.keep_unlabelled or layout.original_rules or not folder[-1].startswith(UNKNOWN):
+        return False
+    return storage.exists(tree.root.joinpath(*folder, MARKER))
 
 
 def warn(count: int, names: Collection[str], where: object) -> None:

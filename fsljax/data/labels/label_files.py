@@ -154,6 +154,8 @@ def _classes_by_split(
     def files_with(labels: Collection[str]) -> set[str]:
         return {file for classes in found.values() for file, label in classes.items() if label in labels}
 
+    if all(table.verbatim for table, _, _ in listed) and not several:
+        return found
     lists = set(label_checks.multi_labels(places) if layout.skip_multi_label else ())
     if several := several | files_with(lists):
         label_checks.warn_of_skipped(sorted(several))

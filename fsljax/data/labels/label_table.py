@@ -8,7 +8,7 @@ from etils import epath
 
 from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate, path_key
-from fsljax.data.labels import addresses, columns, formats, json_tables
+from fsljax.data.labels import addresses, columns, formats, json_tables, own_tables
 from fsljax.data.labels.cell_table import CellTable, is_number
 from fsljax.data.labels.errors import EmptyLabelColumn, ImagesWithoutLabels, NoLabels
 from fsljax.data.labels.export import Export
@@ -27,6 +27,7 @@ class LabelTable(NamedTuple):
     titled: bool = False  # Whether a column's title says that it holds classes.
     tool: str = ""  # The labelling tool that wrote the file, if its labels are those of whole images.
     also_read: tuple[epath.Path, ...] = ()  # Other files that were needed, such as a list of class names.
+    verbatim: bool = False  # Whether the labels were chosen from a list of classes, and so hold no slips.
 
 
 def parse(path: epath.Path, split: str | None, finder: Finder, layout: Layout) -> LabelTable:
@@ -42,7 +43,12 @@ def of(
 ) -> LabelTable:
     """Interprets the content of the file at `path`, as `parse` does."""
     if isinstance(content, CellTable):
-        table = _of_cells(content, path, split, finder, layout)
+        verbatim = False
+        if layout.label_column in ("", "label") and not (layout.split_column or layout.original_rules):
+            verbatim = own_tables.is_labels(content)
+            if verbatim or own_tables.is_answers(content):
+                content = own_tables.labelled_rows(content, finder)
+        table = _of_cells(content, path, split, finder, layout)._replace(verbatim=verbatim)
     else:
         table = _of_export(content, path, split, layout)
     if folder := tuple(os.path.relpath(path, finder.root).split(os.sep)[:-1]):

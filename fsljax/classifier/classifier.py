@@ -1,6 +1,8 @@
 """The public `Classifier`, which fits, predicts, updates and saves."""
 
+import copy
 import dataclasses
+import json
 import logging
 import os
 import threading
@@ -11,8 +13,8 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 
-from fsljax import weights
-from fsljax.classifier import checks, inputs, queries, scoring, stored
+from fsljax import __version__, weights
+from fsljax.classifier import checks, inputs, queries, scoring, stored, syncing
 from fsljax.classifier.embedding import DEFAULT_BACKBONE, open_backbone
 from fsljax.classifier.findings import Prediction, Review, Support
 from fsljax.classifier.fitted import FittedClassifier
@@ -23,7 +25,7 @@ from fsljax.classifier.thresholds import Threshold, parse_threshold
 from fsljax.config import DataConfig
 from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.core.progress import progress
+from fsljax.core.progress import progress, unwatched
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
 from fsljax.data.layout import Layout
@@ -144,6 +146,36 @@ class Classifier:
             self._fitted = FittedClassifier.fit(self._method.learner, known.take(kept), self.threshold)
         return self
 
+    def sync(
+        self,
+        images: Images | ImageSet,
+        labels: Labels | None = None,
+        *,
+        skip_unreadable: bool = False,
+        layout: Layout | None = None,
+    ) -> syncing.SupportChanges:
+        """Makes the classifier hold exactly these photos, given as for `fit`, and returns what has changed.
+
+        A photo is recognised by its content, so one that was moved or renamed is not embedded again.
+        """
+        with self._lock:
+            known = self._fitted.photos if self._fitted else None
+            classes, scale = (known.classes, known.pixel_scale) if known else (None, None)
+            support = inputs.spelt_as(inputs.labelled(images, labels, layout, known=classes), classes or ())
+            with progress("Reading the support", len(support), "photos") as advance:
+                support = survey.survey(
+                    support, skip_unreadable=skip_unreadable, scale=scale, advance=advance
+                )
+            photos, new, changes = syncing.plan(known, support)
+            if len(new):
+                with progress("Embedding the support", len(new), "photos") as advance:
+                    embedded = self.embed_photos(new, advance)
+                photos = photos.joined(embedded) if photos else embedded
+            assert photos is not None  # A labelled set is never empty.
+            checks.warn_of_doubtful_labels(photos)
+            self._fitted = self.with_photos(photos).fitted
+        return changes
+
     def predict(self, images: Images) -> list[Prediction]:
         """Returns a prediction for each image of a folder, list or stack, in order.
 
@@ -223,6 +255,7 @@ class Classifier:
             path,
             settings,
             photos=support,
+            digests=photos.digests.tolist(),
             review=review(fitted),
             queries=sources,
             pixel_scale=photos.pixel_scale,
@@ -295,6 +328,31 @@ class Classifier:
             )
             self._fitted = FittedClassifier.fit(learner, contents.photos, self.threshold)
         return self
+
+    @property
+    def method(self) -> Method:
+        return self._method
+
+    @property
+    def fitted(self) -> FittedClassifier | None:
+        return self._fitted
+
+    @property
+    def feature_space(self) -> str:
+        """A text that is equal for two classifiers only if `embed_photos` gives both the same features."""
+        method, config = self._method, self.backbone.config
+        wanted = [method.views.describe(), method.code, method.needs.readouts, method.needs.pixels]
+        return json.dumps([__version__, weights.fingerprint(self.backbone), repr(config), wanted])
+
+    def embed_photos(self, images: ImageSet, advance: Callable[[int], None] = unwatched) -> Photos:
+        """Embeds surveyed images as this classifier's support is embedded, without learning from them."""
+        return embed_photos(Embedder(self.backbone, advance), self._method, images)
+
+    def with_photos(self, photos: Photos) -> Self:
+        """Returns a copy that is fitted to photos from `embed_photos`, in place of this one's own."""
+        other = copy.copy(self)
+        other._fitted = FittedClassifier.fit(self._method.learner, photos, self.threshold)
+        return other
 
     def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> None:
         """Loads the backbone. Both `__init__` and `load` begin a classifier with this."""

@@ -14,6 +14,7 @@ from fsljax.cli import (
     data,
     evaluate,
     interrupt,
+    label,
     predict,
     process,
     report,
@@ -26,7 +27,7 @@ from fsljax.cli import (
 from fsljax.core import cluster, plugins
 from fsljax.core.errors import UserError, is_out_of_memory
 
-_COMMANDS = (run, evaluate, predict, score, table, report, data, weights)
+_COMMANDS = (run, evaluate, predict, score, label, table, report, data, weights)
 # These leave the accelerator free, so that they can run beside training.
 _CPU_COMMANDS = {"data", "export", "import", "report", "table"}
 

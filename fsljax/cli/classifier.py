@@ -87,7 +87,7 @@ def open_classifier(
             return classifier, None
         return classifier, labelled(args.support, None, layout_of(args), queries, known=classifier.classes)
     # The support is listed first, so that a mistake in it is reported before a backbone is downloaded.
-    support = labelled(args.support, None, layout_of(args), queries)
+    support = None if args.support is None else labelled(args.support, None, layout_of(args), queries)
     given = {
         name: getattr(args, name) for name in ("backbone", "method", "threshold", "base", "transductive")
     }

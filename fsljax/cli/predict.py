@@ -3,8 +3,6 @@
 import argparse
 import collections
 import contextlib
-import csv
-import io
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,15 +11,12 @@ from typing import TYPE_CHECKING
 from fsljax.cli import process
 from fsljax.cli.classifier import add_classifier_parser, add_support, check_classifier_flags, open_classifier
 from fsljax.core.errors import UserError
-from fsljax.core.text import csv_text
 
 if TYPE_CHECKING:
     from fsljax.classifier import Classifier, Prediction
     from fsljax.classifier.inputs import ImageInput
 
 logger = logging.getLogger(__name__)
-
-_HEADER = "path,label,score,status"
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -34,6 +29,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     add(
         "--report", metavar="FILE.html", help="write a page that reviews the support and explains each answer"
     )
+    add("--sort-into", metavar="OUT", help="link or copy each image into OUT/CLASS/ or OUT/unknown/")
+    add("--sync", action="store_true", help="make the saved classifier hold exactly what --support holds")
     parser.set_defaults(handler=_predict)
 
 
@@ -41,21 +38,30 @@ def _predict(args: argparse.Namespace) -> None:
     _check(args)
     process.keep_freed_memory()
     with process.without_collecting():
+        from fsljax.classifier import sorting
         from fsljax.classifier.inputs import each_image
         from fsljax.core import storage
 
-    queries = [path for query in args.queries for path in each_image(query)]
+    queries = [
+        path for query in args.queries for path in sorting.without_sorted(map(str, each_image(query)), query)
+    ]
     # The lock spans loading and saving, so that a second update of the file starts from this one's result.
     with storage.locked(args.save) if args.save else contextlib.nullcontext():
         classifier, support = open_classifier(args, args.queries)
+        if args.sync and support:
+            logger.info("%s", classifier.sync(support, skip_unreadable=args.skip_unreadable))
+            support = None
         add_support(classifier, support, args.skip_unreadable)
         if args.save:
             classifier.save(args.save)
     predictions: list[Prediction] = []
     if queries:
         for prediction in _write_predictions(classifier, queries, args.output):
-            if args.report:  # Otherwise nothing is kept, so that memory does not grow with the queries.
+            # Otherwise nothing is kept, so that memory does not grow with the queries.
+            if args.report or args.sort_into:
                 predictions.append(prediction)
+    if args.sort_into:
+        logger.info("%s", sorting.sort_into(args.sort_into, predictions))
     if args.report:
         classifier.report(args.report, queries, predictions)
 
@@ -64,6 +70,7 @@ def _write_predictions(
     classifier: "Classifier", queries: Sequence["ImageInput"], path: str | None
 ) -> Iterator["Prediction"]:
     """Classifies the queries, writes the CSV to `path` or standard output, and yields each prediction."""
+    from fsljax.classifier import prediction_table
     from fsljax.core import storage
     from fsljax.core.progress import progress
 
@@ -72,8 +79,8 @@ def _write_predictions(
     with output as file, progress("Predicting", len(queries), "images") as advance:
         for prediction in classifier.stream(queries, advance=advance):
             if not statuses:  # The header waits for the first answer, so that an early error prints no table.
-                file.write(_HEADER + "\n")
-            file.write(_csv_line(prediction))
+                file.write(prediction_table.HEADER)
+            file.write(prediction_table.csv_line(prediction))
             statuses[prediction.status] += 1
             yield prediction
         if statuses.keys() == {"unreadable"}:  # Raising here leaves an earlier file at `path` as it was.
@@ -85,6 +92,7 @@ def _write_predictions(
 
 def _check(args: argparse.Namespace) -> None:
     """Raises for every mistake in the flags that can be found before a backbone is loaded."""
+    from fsljax.classifier import prediction_table, sorting
     from fsljax.core import storage
     from fsljax.report import page
 
@@ -93,20 +101,16 @@ def _check(args: argparse.Namespace) -> None:
         raise UserError("Give the images to classify, or --save or --report.")
     if args.output and not args.queries:
         raise UserError("--output needs images to classify.")
-    outputs = [storage.locate(path) for path in (args.output, args.save, args.report) if path]
+    outputs = [storage.locate(path) for path in (args.output, args.save, args.report, args.sort_into) if path]
     if len(set(outputs)) < len(outputs):
-        raise UserError("--output, --save and --report need different files.")
+        raise UserError("--output, --save, --report and --sort-into need different files.")
     storage.check_replaceable(args.save, "classifier")
     if args.report:
         page.check_replaceable(args.report)
-    storage.check_replaceable(args.output, "predictions", start=_HEADER + "\n")
-
-
-def _csv_line(prediction: "Prediction") -> str:
-    path, label = csv_text(prediction.path), csv_text(prediction.label or "")
-    line = io.StringIO()
-    # The writer quotes a CR or LF in a name only if its own line terminator has that character.
-    csv.writer(line, lineterminator="\r\n").writerow(
-        [path, label, f"{prediction.score:.4f}", prediction.status]
-    )
-    return line.getvalue()[:-2] + "\n"
+    prediction_table.check_replaceable(args.output)
+    if args.sort_into is not None:
+        if not args.queries:
+            raise UserError("--sort-into needs images to classify.")
+        sorting.check_destination(args.sort_into, args.queries)
+    if args.sync and not (args.classifier and args.support):
+        raise UserError("--sync makes a saved --classifier follow the folders of --support. Give both.")

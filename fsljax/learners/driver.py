@@ -10,10 +10,12 @@ There are two ways in:
 - `FittedLearner` pads one support set, fits it once, and scores queries as they arrive. `predict` uses it.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -37,6 +39,9 @@ _LARGE = 512  # A larger count is padded by at most an eighth.
 # On a CPU, LAPACK's routines wait for XLA's threads. Two concurrent callers can occupy all of those threads
 # and deadlock, so only one fit or score runs at a time.
 _ONE_AT_A_TIME = threading.Lock()
+# Within `steady_shapes`, a task is padded to at least this many rows and classes.
+_STEADY_ROWS, _STEADY_WAY = 64, 32
+_steady = contextvars.ContextVar("steady", default=False)
 
 # What `Learner.fit` returned, and a mask of the classes that have a support row.
 _State = tuple[PyTree, Bool[Array, " way"]]
@@ -111,6 +116,16 @@ def padded(count: int, exact: int = 0) -> int:
     leading_bits = 4 if count > _LARGE else 2
     step = 2 ** max(count.bit_length() - leading_bits, 0)
     return count + -count % step
+
+
+@contextlib.contextmanager
+def steady_shapes() -> Iterator[None]:
+    """Within this context, `FittedLearner` pads generously, so that a growing support seldom recompiles."""
+    token = _steady.set(True)
+    try:
+        yield
+    finally:
+        _steady.reset(token)
 
 
 def nan_scores(method: str) -> UserError:
@@ -207,7 +222,7 @@ class FittedLearner:
         return cls(learner=learner, way=int(labels.max()) + 1, state=state, task=None)
 
     def __call__(self, query: Rows) -> Answers:
-        if self.learner.needs.queries or len(query) == 1:
+        if self.learner.needs.queries or (len(query) == 1 and not _steady.get()):
             # A transductive learner must see all queries at once, and a lone query needs no full block.
             size = padded(len(query))
         else:
@@ -261,6 +276,10 @@ def _padded_task(
     """Returns the support as a task whose numbers of rows and of classes are rounded up by `padded`."""
     rows = padded(len(labels))
     shape = TaskShape.of(labels[None], padded(int(labels.max()) + 1))
+    if _steady.get():
+        rows, way = max(rows, _STEADY_ROWS), max(shape.way, _STEADY_WAY)
+        if support.views.shape[1] == 1:  # With several views, buckets save too much work to do without.
+            shape = TaskShape(way=way, buckets=((way, rows),))
     if left_out is not None:
         labels = np.where(left_out, -1, labels)
     labels = np.pad(labels.astype(np.int32), (0, rows - len(labels)), constant_values=-1)

@@ -2,7 +2,9 @@
 
 import base64
 import html
+import importlib.resources
 import io
+import re
 from collections.abc import Iterable
 
 from etils import epath
@@ -12,24 +14,7 @@ from fsljax.core import storage
 from fsljax.core.errors import UserError
 
 _START = '<!DOCTYPE html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="fsljax">'
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: white;
-       max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
-h2 { margin-top: 2.2rem; border-bottom: 1px solid #d0d7de }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #e6e9ed }
-th { background: #f6f8fa }
-img { max-width: 100% }
-figure { margin: 0 }
-.row { display: flex; gap: .3rem }
-.row figure { flex: 0 1 128px }
-figcaption { max-width: 18rem; font-size: 12px; color: #57606a; overflow-wrap: anywhere }
-.scroll { overflow-x: auto }
-@media (max-width: 40rem) {
-  th, td { padding: .3rem; font-size: 13px }
-  td { max-width: 7rem; overflow-wrap: break-word }
-}
-"""
+STYLE = (importlib.resources.files("fsljax.report") / "style.css").read_text(encoding="utf-8")
 
 
 class Html(str):
@@ -62,10 +47,23 @@ def image(picture: Image.Image | bytes, alt: str, media: str = "image/png") -> H
     return Html(f"<img{_attributes({'src': source, 'alt': alt})}>")
 
 
+def with_contents(parts: Iterable[Html]) -> list[Html]:
+    """Returns the parts after a table of contents, which links to each of them that is an `h2` heading."""
+    links: list[Html] = []
+    body: list[Html] = []
+    for part in parts:
+        if heading := re.fullmatch("<h2>([^<]*)</h2>", part):
+            anchor = f"section-{len(links) + 1}"
+            links.append(tag("li", tag("a", Html(heading[1]), href=f"#{anchor}")))
+            body.append(tag("div", id=anchor))
+        body.append(part)
+    return [tag("nav", tag("ul", *links), class_="contents"), *body]
+
+
 def write_page(path: epath.PathLike, title: str, *body: object) -> None:
     viewport = '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    head = f"{_START}{viewport}{tag('title', title)}<style>{_STYLE}</style>"
-    page = f"{head}\n{tag('body', tag('h1', title), *body)}</html>\n"
+    head = f"{_START}{viewport}{tag('title', title)}<style>{STYLE}</style>"
+    page = f"{head}\n{tag('body', tag('h1', title), *body, class_='report')}</html>\n"
     storage.write_bytes(path, page.encode(errors="replace"))  # A file's name need not be valid Unicode.
 
 

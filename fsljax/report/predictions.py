@@ -1,31 +1,62 @@
 """Writes the HTML page of `fsljax predict --report`."""
 
-import io
+import contextlib
+import dataclasses
+import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 
 from etils import epath
-from PIL import Image, ImageDraw
+from PIL import ImageDraw
 
 from fsljax.classifier.findings import Prediction, Review, Support
-from fsljax.classifier.photos import thumbnail
+from fsljax.classifier.previews import jpeg, preview
 from fsljax.data.dataset import Records
-from fsljax.data.pixels.images import UnreadableImage, decode
+from fsljax.data.pixels.images import UnreadableImage, read
 from fsljax.data.pixels.scale import Scale
-from fsljax.report.page import Html, check_replaceable, image, join, table, tag, write_page
+from fsljax.data.survey import digest
+from fsljax.report.gallery import ShortNames, card, gallery
+from fsljax.report.page import Html, check_replaceable, image, table, tag, with_contents, write_page
 
-QueryDecoder = Callable[[int, str], Image.Image]  # Decodes the query with this index and name.
-
+_SIDE = 320  # The longer side of a picture, in pixels.
 _MAX_PICTURES = 1000  # Later predictions show only names, so that a browser can still open the page.
+_MAX_LARGE_SUPPORT = 300  # For the same reason, later support photos show only their thumbnails.
 _MAX_FINDINGS = 200  # The limit applies to each kind of finding.
-_PHOTOS_PER_SIDE = 3  # A confused pair shows this many photos of each class.
+_PHOTOS_PER_SIDE = 2  # A confused pair shows this many photos of each class.
 _MAX_CLASSES = 10  # The most classes that one sentence names, or that a table shows unfolded.
+
+
+@dataclasses.dataclass
+class _SupportCards:
+    """Makes a support photo's card. The picture comes from its file if that is unchanged."""
+
+    photos: Support
+    digests: Sequence[int]
+    pixel_scale: Scale
+    large: int = 0  # The number of pictures that have come from files.
+
+    def __post_init__(self) -> None:
+        self.short_name = ShortNames(self.photos.names)
+
+    def __call__(self, row: int, *details: object) -> Html:
+        name, class_name, picture = (
+            self.photos.names[row],
+            self.photos.class_names[row],
+            self.photos.thumbnails[row],
+        )
+        if self.large < _MAX_LARGE_SUPPORT and os.path.isfile(name):
+            with contextlib.suppress(UnreadableImage):
+                if digest(content := read(name, name)) == self.digests[row]:
+                    picture = jpeg(preview(content, name, _SIDE, self.pixel_scale))
+                    self.large += 1
+        return card(image(picture, class_name, "image/jpeg"), class_name, self.short_name(name), *details)
 
 
 def write_report(
     path: epath.PathLike,
     settings: Mapping[str, object],
     photos: Support,
+    digests: Sequence[int],
     review: Review,
     queries: Records,
     pixel_scale: Scale,
@@ -34,22 +65,17 @@ def write_report(
     """Writes the review of the support and the predictions, one for each query, as one page."""
     check_replaceable(path)
     facts = {**settings, "Classes": f"{len(review.tested):,}", "Support photos": f"{len(photos.names):,}"}
-    duplicates = [
-        (_photo(photos, a), _photo(photos, b), " and ".join(sorted({photos.class_names[i] for i in (a, b)})))
-        for a, b in review.duplicates[:_MAX_FINDINGS]
-    ]
+    cards = _SupportCards(photos, digests, pixel_scale)
     answers = sorted(enumerate(predictions), key=lambda item: (item[1].status == "ok", item[1].score))
-    write_page(
-        path,
-        "Classifier report",
-        table(facts, [facts.values()]),
+    sections = [
         tag("h2", "What to do next"),
         tag("ol", *(tag("li", step) for step in _steps(review, [answer for _, answer in answers]))),
         *_accuracy(photos, review),
-        *(() if review.accuracy is None else _mistakes(photos, review)),
-        *_findings("Duplicates", ("Photo", "Copy", "In"), duplicates, review.duplicates),
-        *_predictions(photos, lambda i, name: decode(queries[i], name, 1, pixel_scale), answers),
-    )
+        *(() if review.accuracy is None else _mistakes(cards, review)),
+        *_findings("Duplicates", _duplicates(cards, review), review.duplicates),
+        *(_predictions(cards, queries, answers) if answers else ()),
+    ]
+    write_page(path, "Classifier report", table(facts, [facts.values()]), *with_contents(sections))
 
 
 def _steps(review: Review, answers: Sequence[Prediction]) -> Iterator[str]:
@@ -111,88 +137,98 @@ def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
     yield tag("details", tag("summary", "Each class, weakest first"), each, **opened)
 
 
-def _mistakes(photos: Support, review: Review) -> Iterator[Html]:
-    header = "Class", "Taken for", "Times", "The photos", "Photos of that other class"
-    yield from _findings("Confused pairs", header, list(_confused(photos, review)), review.confused)
-    suspects = [
-        (_photo(photos, row), photos.class_names[row], other, f"{score:.2f}")
+def _mistakes(cards: _SupportCards, review: Review) -> Iterator[Html]:
+    # The likely mislabelled matter most, so they are the first to get large pictures.
+    suspects = gallery(
+        cards(row, f"Looks like {other} ({score:.0%}).")
         for row, other, score in review.suspects[:_MAX_FINDINGS]
-    ]
-    yield from _findings(
-        "Likely mislabelled", ("Photo", "Label", "Looks like", "Score"), suspects, review.suspects
     )
+    yield from _findings("Confused pairs", _confused(cards, review), review.confused)
+    yield from _findings("Likely mislabelled", [suspects], review.suspects)
 
 
-def _confused(photos: Support, review: Review) -> Iterator[tuple[object, ...]]:
-    """Yields a row for each confused pair, with the misclassified photos beside those of the other class."""
-    taken_for = dict(review.mistaken)
+def _confused(cards: _SupportCards, review: Review) -> Iterator[Html]:
+    """Yields a heading for each confused pair, and the mistaken photos beside some of the other class."""
+    photos, taken_for = cards.photos, dict(review.mistaken)
     rows_of = defaultdict[tuple[str, str], list[int]](list)  # By true class and held-out answer.
     for row, name in enumerate(photos.class_names):
         rows_of[name, taken_for.get(row, name)].append(row)
     for name, other, times in review.confused[:_MAX_FINDINGS]:
         sides = rows_of[name, other], rows_of[other, other] or [photos.class_names.index(other)]
-        pictures = (
-            tag("div", *(_photo(photos, row) for row in rows[:_PHOTOS_PER_SIDE]), class_="row")
-            for rows in sides
-        )
-        yield name, other, times, *pictures
+        yield tag("h3", f"{name} was taken for {other} {'once' if times == 1 else f'{times:,} times'}")
+        yield gallery(cards(row) for rows in sides for row in rows[:_PHOTOS_PER_SIDE])
 
 
-def _findings(
-    title: str, header: Sequence[str], rows: Sequence[Sequence[object]], found: Sized
-) -> Iterator[Html]:
-    """Yields a section with a table of `rows`, which show the first few of the findings in `found`."""
+def _duplicates(cards: _SupportCards, review: Review) -> Iterator[Html]:
+    pairs = review.duplicates[:_MAX_FINDINGS]
+    yield gallery(
+        each for first, copy in pairs for each in (cards(first), cards(copy, "A copy of the one before."))
+    )
+
+
+def _findings(title: str, shown: Iterable[Html], found: Sized) -> Iterator[Html]:
+    """Yields a section with `shown`, which shows the first few of the findings in `found`."""
     yield tag("h2", title)
-    if len(found) > len(rows):
-        yield tag("p", f"The first {len(rows)} of {len(found):,}.")
-    yield table(header, rows) if rows else tag("p", "None found.")
+    if len(found) > _MAX_FINDINGS:
+        yield tag("p", f"The first {_MAX_FINDINGS} of {len(found):,}.")
+    yield from shown if len(found) else [tag("p", "None found.")]
 
 
 def _predictions(
-    photos: Support, queries: QueryDecoder, answers: Sequence[tuple[int, Prediction]]
+    cards: _SupportCards, queries: Records, answers: Sequence[tuple[int, Prediction]]
 ) -> Iterator[Html]:
     """Yields the section of predictions. `answers` pairs each prediction with its query's index."""
+    photos, short_name = cards.photos, ShortNames(answer.path for _, answer in answers)
     row_of = {name: row for row, name in enumerate(photos.names)}
 
-    def cells(index: int, answer: Prediction, pictured: bool) -> tuple[object, ...]:
+    def query_card(index: int, answer: Prediction) -> Html:
         if answer.nearest is None:
-            return answer.path, tag("em", "blank" if answer.status == "unknown" else "unreadable"), "", "", ""
-        (best, _), *others = answer.ranking
-        return (
-            _query(queries, index, answer) if pictured else answer.path,
-            answer.label or tag("em", f"unknown (or else {best})"),
-            f"{answer.score:.2f}",
-            f"{others[0][0]} ({others[0][1]:.2f})" if others else "",
-            _photo(photos, row_of[answer.nearest]) if pictured else answer.nearest,
+            return card("", _verdict(answer), short_name(answer.path))
+        row = row_of[answer.nearest]
+        nearest = tag(
+            "span",
+            image(photos.thumbnails[row], photos.class_names[row], "image/jpeg"),
+            tag("span", f"Nearest: {photos.class_names[row]}", cards.short_name(answer.nearest)),
+            class_="beside",
         )
+        picture = _query(queries, index, answer, cards.pixel_scale)
+        runner_up = f"Runner-up: {_runner_up(answer)}" if _runner_up(answer) else ""
+        return card(picture, _verdict(answer), short_name(answer.path), runner_up, nearest)
 
-    if answers:
-        statuses = Counter(answer.status for _, answer in answers)
-        counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
-        more = ""
-        if len(answers) > _MAX_PICTURES:
-            more += f" Only the first {_MAX_PICTURES:,} have pictures."
-        if "unknown" in statuses:
-            more += " A score only compares the classes, so an unknown image may have a high one."
-        header = "Query, and the part seen", "Answer", "Score", "Runner-up", "Most similar support photo"
-        yield join([tag("h2", "Predictions"), tag("p", f"{counts}. The least confident come first.{more}")])
-        rows = (cells(index, answer, rank < _MAX_PICTURES) for rank, (index, answer) in enumerate(answers))
-        yield table(header, rows)
+    statuses = Counter(answer.status for _, answer in answers)
+    counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
+    more = ""
+    if len(answers) > _MAX_PICTURES:
+        more += f" Only the first {_MAX_PICTURES:,} have pictures."
+    if "unknown" in statuses:
+        more += " A score only compares the classes, so an unknown image may have a high one."
+    yield tag("h2", "Predictions")
+    yield tag("p", f"{counts}. The least confident come first.{more}")
+    yield gallery(query_card(index, answer) for index, answer in answers[:_MAX_PICTURES])
+    if rest := [answer for _, answer in answers[_MAX_PICTURES:]]:
+        rows = ((short_name(answer.path), _verdict(answer), _runner_up(answer)) for answer in rest)
+        yield table(("Query", "Answer", "Runner-up"), rows)
 
 
-def _photo(photos: Support, row: int) -> Html:
-    picture = image(photos.thumbnails[row], photos.class_names[row], "image/jpeg")
-    return tag("figure", picture, tag("figcaption", photos.names[row]))
+def _verdict(answer: Prediction) -> object:
+    if not answer.ranking:
+        return tag("em", "blank" if answer.status == "unknown" else "unreadable")
+    best = f"{answer.ranking[0][0]} ({answer.score:.0%})"
+    return best if answer.label else tag("em", f"unknown, or else {best}")
 
 
-def _query(queries: QueryDecoder, index: int, answer: Prediction) -> Html:
-    """Returns a query's thumbnail, with the view that counted most outlined."""
+def _runner_up(answer: Prediction) -> str:
+    return "".join(f"{name} ({score:.0%})" for name, score in answer.ranking[1:2])
+
+
+def _query(queries: Records, index: int, answer: Prediction, pixel_scale: Scale) -> Html | str:
+    """Returns a query's picture, with the view that counted most outlined unless that is all of it."""
     try:
-        picture = Image.open(io.BytesIO(thumbnail(queries(index, answer.path))))
+        picture = preview(queries[index], answer.path, _SIDE, pixel_scale)
     except UnreadableImage:  # The file has gone since it was classified.
-        return join([answer.path])
-    if answer.crop:
+        return ""
+    if answer.crop and answer.crop != (0, 0, 1, 1):
         corners = [edge * (side - 1) for edge, side in zip(answer.crop, picture.size * 2, strict=True)]
         for colour, width in ("black", 3), ("yellow", 2):
             ImageDraw.Draw(picture).rectangle(corners, outline=colour, width=width)
-    return tag("figure", image(picture, "query"), tag("figcaption", answer.path))
+    return image(jpeg(picture), "query", "image/jpeg")

@@ -1,8 +1,11 @@
 """What a classifier says about its own answers."""
 
+import base64
+import io
 import re
 
 import pytest
+from PIL import Image
 from scipy import special
 
 from fsljax import Classifier
@@ -66,12 +69,29 @@ def test_the_report_says_what_to_do_next(tiny, folders, photo):
     sections = dict(re.findall("<h2>(.*?)</h2>(.*?)(?=<h2>|$)", page, re.S))
     assert classifier.review().wanting == ["red"] and "Add photos of red." in sections["What to do next"]
     assert "only for photos like the support" in sections["Cross-validated accuracy"]
-    shown = re.findall("<figcaption>support/(.*?)<", sections["Confused pairs"])
-    assert shown[0] == "blue/wrong.png" and [name[:5] for name in shown[1:4]] == ["green"] * 3
+    shown = re.findall('title="support/(.*?)"', sections["Confused pairs"])
+    assert shown[0] == "blue/wrong.png" and [name[:5] for name in shown[1:3]] == ["green"] * 2
     surest_last = [answer.path for answer in sorted(classifier.predict("queries"), key=lambda a: a.score)]
-    assert (
-        re.findall("<figcaption>(queries.*?)<", sections["Predictions"]) == surest_last != sorted(surest_last)
-    )
+    assert re.findall('title="(queries.*?)"', sections["Predictions"]) == surest_last != sorted(surest_last)
+
+
+def test_the_report_has_contents_short_names_and_large_pictures_of_unchanged_files(tiny, folders, photo):
+    def pictures():
+        page = (folders / "report.html").read_text(encoding="utf-8")
+        found = re.findall('class="card"><img src="[^,]*,([^"]*)".*?title=".*?">(.*?)<', page)
+        return page, {name: Image.open(io.BytesIO(base64.b64decode(data))).width for data, name in found}
+
+    for path in "support/blue/wrong.png", "queries/green.png":
+        photo("green", 70).resize((640, 480)).save(path)
+    classifier = Classifier(tiny).fit("support")
+    classifier.report("report.html", "queries")
+    page, widths = pictures()
+    assert widths["wrong.png"] == widths["green.png"] == 320
+    links = re.findall('href="#(.*?)">(.*?)<', page)
+    assert len(links) == 6 and links == re.findall('id="([^"]*)"></div><h2>(.*?)<', page)
+    photo("red", 70).resize((640, 480)).save("support/blue/wrong.png")
+    classifier.report("report.html")
+    assert pictures()[1]["wrong.png"] == 128
 
 
 def test_the_report_says_what_it_did_not_check(tiny, folders, photo):

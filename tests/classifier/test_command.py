@@ -139,7 +139,7 @@ def test_names_stay_text(predict):
     html = Path("out.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;鳥" in html
     assert not re.search("<script|<b>", html)
-    assert set(re.findall('(?:src|href)="(.{5})', html)) == {"data:"}
+    assert set(re.findall('(?:src|href)="(.{5})', html)) == {"data:", "#sect"}
 
 
 @pytest.mark.parametrize("flag", ["--output", "--save", "--report"])

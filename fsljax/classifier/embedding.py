@@ -1,5 +1,8 @@
 """Computes a backbone's features for a user's images."""
 
+import dataclasses
+from typing import Any
+
 import numpy as np
 from etils import epath
 from flax import nnx
@@ -10,17 +13,30 @@ from fsljax.classifier.queries import read_in_chunks
 from fsljax.core.errors import UserError
 from fsljax.features.embed import Embedder
 from fsljax.features.method import parse_method
-from fsljax.models import Backbone
+from fsljax.models import Backbone, BackboneConfig
 from fsljax.runs import load_backbone
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 
-def open_backbone(backbone: Backbone | epath.PathLike, image_size: int | None) -> Backbone:
+def open_backbone(
+    backbone: Backbone | epath.PathLike, image_size: int | None, *, reopening: bool = False
+) -> Backbone:
     """Loads a backbone at this input size. A backbone in memory is copied, so the caller's is unchanged."""
     if isinstance(backbone, Backbone):
         return nnx.clone(backbone).adjust(image_size)
-    return load_backbone(backbone, image_size)
+    return load_backbone(backbone, image_size, reopening=reopening)
+
+
+def describe_crop(config: BackboneConfig) -> dict[str, Any]:
+    """Returns the preprocessing that a fingerprint leaves out, as a classifier's file stores it."""
+    return {name: getattr(config, name) for name in ("crop_fraction", "squash", "interpolation")}
+
+
+def restore_crop(backbone: Backbone, stored: dict[str, Any] | None) -> None:
+    """Gives a backbone the crop of a saved classifier. If none is stored, it is that of release 0.2."""
+    crop = stored or describe_crop(backbone.earlier_config or backbone.config)
+    backbone.config = dataclasses.replace(backbone.config, **crop)
 
 
 def embed(

@@ -19,11 +19,16 @@ from fsljax.weights import hub
 logger = logging.getLogger(__name__)
 
 
-def load_backbone(source: epath.PathLike, image_size: int | None = None) -> Backbone:
-    """Loads a backbone from a run's folder or one of its stages, a weights file or a Hugging Face name."""
+def load_backbone(
+    source: epath.PathLike, image_size: int | None = None, *, reopening: bool = False
+) -> Backbone:
+    """Loads a backbone from a run's folder or one of its stages, a weights file or a Hugging Face name.
+
+    `fsljax.weights.load_weights` describes `reopening`.
+    """
     run, stage = find_run(source)
     if run is None:
-        return weights.load_weights(source, image_size=image_size)
+        return weights.load_weights(source, image_size=image_size, reopening=reopening)
     config = run.config_for_inference()
     # A run that only evaluates has no checkpoint. A run of imported weights has a checkpoint but no data.
     if config.data.path and not config.stages() and not stage:
@@ -57,9 +62,13 @@ def _as_begun(source: str, run: Run) -> Backbone:
     # Format 1 has no "init" record, and always kept the weights' own pooling.
     began, record = run.config_for_inference().backbone, run.data().get("init", {})
     revision = record["revision"] if record.get("source") == source else None
-    backbone = weights.load_weights(source, revision=revision) if revision else load_backbone(source)
     # Only release 0.2 read the models of timm and transformers without their rounding of the crop.
-    if began.crop_rounding == "none" and backbone.earlier_config:
+    earlier = began.crop_rounding == "none"
+    if revision:
+        backbone = weights.load_weights(source, revision=revision, reopening=earlier)
+    else:
+        backbone = load_backbone(source, reopening=earlier)
+    if earlier and backbone.earlier_config:
         backbone.config = backbone.earlier_config
     backbone.config = dataclasses.replace(backbone.config, crop_rounding=began.crop_rounding)
     return backbone.adjust(pooling=began.pooling if record else None)

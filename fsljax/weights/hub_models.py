@@ -10,8 +10,7 @@ from etils import epath
 
 from fsljax.core import storage
 from fsljax.core.errors import UserError
-from fsljax.models import BackboneConfig
-from fsljax.weights import preprocessing
+from fsljax.weights import preprocessing, release_02
 from fsljax.weights.architectures import Fields
 from fsljax.weights.layouts import FAMILIES, LAYOUTS, Network, find_network
 from fsljax.weights.model_files import (
@@ -108,8 +107,11 @@ def read_config(path: epath.PathLike, source: str) -> tuple[Settings, str]:
     )
 
 
-def read_model(file: epath.Path, source: str) -> Weights:
-    """Reads the weights in `file`, with the settings that lie beside it. `source` names them in messages."""
+def read_model(file: epath.Path, source: str, *, reopening: bool = False) -> Weights:
+    """Reads the weights in `file`, with the settings that lie beside it. `source` names them in messages.
+
+    `load_weights` describes `reopening`.
+    """
     settings, layout = read_config(file.parent / CONFIG, source)
     network = find_network(read_entries(file), [LAYOUTS[layout]], source)
     if network is None:
@@ -118,9 +120,20 @@ def read_model(file: epath.Path, source: str) -> Weights:
             f"{' or '.join(LAYOUTS[layout].marks)}. Give each model a folder of its own."
         )
     with _checked(source):
-        if "architecture" in settings:
-            return network.weights(_timm_fields(settings, network.fields))
-        return _transformers_weights(settings, network, file.parent)
+        if "architecture" not in settings:
+            network = network._replace(fields=network.fields | _architecture_fields(settings, network))
+        earlier = release_02.read_fields(settings, file.parent)
+        try:
+            if "architecture" in settings:
+                weights = network.weights(_timm_fields(settings, network.fields))
+            else:
+                weights = _with_processor(settings, network, file.parent)
+        except UnsupportedSetting:
+            if reopening and earlier:
+                return network.weights(earlier)
+            raise
+    weights.earlier_config = dataclasses.replace(weights.config, **earlier) if earlier else None
+    return weights
 
 
 @contextlib.contextmanager
@@ -159,21 +172,21 @@ def _timm_fields(settings: Settings, found: Fields) -> Fields:
     return fields | {"pooling": poolings[pool]}
 
 
-def _transformers_weights(settings: Settings, network: Network, folder: epath.Path) -> Weights:
+def _architecture_fields(settings: Settings, network: Network) -> Fields:
+    """Returns what the config of a model of transformers says of its architecture."""
     model, vision = MODEL_TYPES[settings["model_type"]], _vision(settings)
-    fields = (
-        _transformer_fields(vision, model) if model.activation else _convolutional_fields(vision, network)
-    )
-    preprocessor = optional_settings(folder / PREPROCESSOR)
+    return _transformer_fields(vision, model) if model.activation else _convolutional_fields(vision, network)
+
+
+def _with_processor(settings: Settings, network: Network, folder: epath.Path) -> Weights:
+    """Returns the weights of a model of transformers, with the preprocessing of its image processor."""
     # transformers 5 saves the settings of a processor that also reads text in one file, which comes first.
-    stored = optional_settings(folder / PROCESSOR).get("image_processor") or preprocessor
-    weights = network.weights(
-        fields | preprocessing.from_transformers(stored, model.processor, network.fields)
-    )
+    stored = optional_settings(folder / PROCESSOR).get("image_processor")
+    stored = stored or optional_settings(folder / PREPROCESSOR)
+    processor = MODEL_TYPES[settings["model_type"]].processor
+    weights = network.weights(preprocessing.from_transformers(stored, processor, network.fields))
     if not stored:
         weights.note = f"has no {PREPROCESSOR}, so fsljax assumes {preprocessing.describe(weights.config)}."
-    with contextlib.suppress(UnsupportedSetting):
-        weights.earlier_config = _earlier_config(weights.config, preprocessor, model, network)
     return weights
 
 
@@ -202,12 +215,3 @@ def _convolutional_fields(settings: Settings, network: Network) -> Fields:
     if settings.get("depths", depths) != depths:
         raise UnsupportedSetting("depths", settings["depths"], f"those of its tensors, {depths}")
     return {"epsilon": settings.get("layer_norm_eps", 1e-12)} if network.layout is LAYOUTS["convnext"] else {}
-
-
-def _earlier_config(
-    config: BackboneConfig, preprocessor: Settings, model: ModelType, network: Network
-) -> BackboneConfig:
-    """Returns the config that release 0.2 read, which ignored heads, rescaling and processor_config.json."""
-    unscaled = preprocessor | {"do_rescale": None, "rescale_factor": None}
-    fields = preprocessing.from_transformers(unscaled, model.processor, network.fields)
-    return dataclasses.replace(config, **fields, pooling="token" if model.activation else config.pooling)

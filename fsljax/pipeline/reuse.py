@@ -79,6 +79,7 @@ class StageReuse:
         inputs: dict[str, Any] = {
             "settings": settings.without(fixed_settings(config), labels_and_stages),
             "images": record["splits"],
+            "reading rules": record.get("reading_rules"),  # They decide the validation episodes too.
             "initial weights": record.get("init"),
         }
         for name, stage in config.stages().items():

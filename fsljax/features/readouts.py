@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from fsljax.features.colour import colour_histogram
 from fsljax.features.window import Window, centroid, is_grid, object_window, window_on
 from fsljax.models import Backbone
+from fsljax.models.pair import of_each_backbone
 from fsljax.models.readouts import Readouts
 from fsljax.models.zooms import ImageBatch, over_zooms, zooms_towards
 
@@ -34,6 +35,7 @@ class ReadoutSpec:
         return pooled_over_turns(over_zooms(read, pixels, pixels.shape[1], turned=True))
 
 
+@of_each_backbone
 def focused_readouts(backbone: Backbone, pixels: ImageBatch) -> tuple[Float[Array, "batch _"], ...]:
     """Returns the summaries of the maps where the object is, its colour histogram, and the output feature."""
     readouts, window = _under_window(backbone, pixels)
@@ -41,6 +43,7 @@ def focused_readouts(backbone: Backbone, pixels: ImageBatch) -> tuple[Float[Arra
     return *summaries, colour_histogram(pixels, window), feature
 
 
+@of_each_backbone
 def focused_zooms(backbone: Backbone, pixels: ImageBatch) -> tuple[Float[Array, "batch _"], ...]:
     """Returns `focused_readouts` pooled over the whole image and two rotated zooms towards its object."""
     upright, window = _under_window(backbone, pixels)

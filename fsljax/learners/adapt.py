@@ -48,16 +48,16 @@ class Adapt(Learner):
     implies: ClassVar = {"views": "focus"}
 
     def fit(self, task: Task) -> Adapted:
-        # With few shots, a prior decides the weights: the more alike the output feature finds all the
-        # images, the more the earlier layers count. The prior uses the untransformed feature, because a
-        # transform that centres the features would drive their mean cosine to zero. The halving is empirical.
-        prior = likeness(task.support.untransformed, task.labels) / 2
-        weights = layer_weights(_layers(task.support), task.labels, task.way, prior)
-        x = _concatenated(task.support, weights)
+        weights = weigh_layers(task.support, task)
+        x = concatenated(task.support, weights)
         return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage))
 
+    def vectors(self, state: Adapted, rows: Rows) -> Float[Array, "row dim"]:
+        """Returns the vectors that the discriminant classifies."""
+        return concatenated(rows, state.layers)
+
     def score(self, state: Adapted, query: Rows) -> Scores:
-        to_classes, _ = state.discriminant.distances(_concatenated(query, state.layers))
+        to_classes, _ = state.discriminant.distances(self.vectors(state, query))
         # The logarithm makes the softmax depend on ratios of distances and not on their differences, so a
         # query that is far from every class gets low confidence. A distance that is summed over more layers
         # varies less, so a small lead means more, and the scale grows with the layers' total weight. The
@@ -70,10 +70,19 @@ class Adapt(Learner):
         An unusual image of a known class is far from its class's mean too, but it is further still from the
         mean of the whole support. The ratio therefore tells it from an image of an unknown class.
         """
-        to_classes, to_centre = state.discriminant.distances(_concatenated(query, state.layers), shrunk=False)
+        to_classes, to_centre = state.discriminant.distances(self.vectors(state, query), shrunk=False)
         # The error of a mean of n images inflates the expected squared distance to it by 1 + 1/n.
         expected = 1 + 1 / jnp.maximum(state.discriminant.shots, 1)
         return -(to_classes / expected).min(1) / jnp.sqrt(to_centre)
+
+
+def weigh_layers(support: Rows, task: Task) -> Float[Array, " layer"]:
+    """Returns the weight of each layer of `support`, whose rows have the task's labels."""
+    # With few shots, a prior decides the weights: the more alike the output feature finds all the images, the
+    # more the earlier layers count. The prior uses the untransformed feature, because a transform that
+    # centres the features would drive their mean cosine to zero. The halving is empirical.
+    prior = likeness(support.untransformed, task.labels) / 2
+    return layer_weights(_layers(support), task.labels, task.way, prior)
 
 
 def _layers(rows: Rows) -> list[Float[Array, "row _"]]:
@@ -82,6 +91,6 @@ def _layers(rows: Rows) -> list[Float[Array, "row _"]]:
     return [normalize(x) for x in (*rows.intermediate, rows.features)]
 
 
-def _concatenated(rows: Rows, weights: Float[Array, " layer"]) -> Float[Array, "row dim"]:
+def concatenated(rows: Rows, weights: Float[Array, " layer"]) -> Float[Array, "row dim"]:
     """Concatenates the layers, scaled so that each one's squared distances are multiplied by its weight."""
     return jnp.concatenate([x * jnp.sqrt(w) for x, w in zip(_layers(rows), weights, strict=True)], axis=1)

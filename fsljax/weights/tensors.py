@@ -15,6 +15,7 @@ from flax import nnx
 from fsljax.core.errors import UserError
 from fsljax.core.registry import code_fingerprint
 from fsljax.models import Backbone, BackboneConfig, build_backbone
+from fsljax.models.pair import BackbonePair
 from fsljax.weights.names import RenameRule, torch_name
 
 Tensors = dict[str, np.ndarray]
@@ -128,6 +129,8 @@ def fingerprint(backbone: Backbone) -> str:
     It covers the weights, architecture, pooling and pixel statistics, and the code of a user's backbone. It
     does not cover the input size, the crop rule, dropout or the dtype of the computation.
     """
+    if isinstance(backbone, BackbonePair):
+        return f"{fingerprint(backbone.main)} {fingerprint(backbone.companion)}"
     config, tensors = backbone.config, named_tensors(backbone)
     shapes = {name: value.shape for name, value in tensors.items()}
     statistics = [float(value) for value in (*config.mean, *config.std)]

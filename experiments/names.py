@@ -4,8 +4,8 @@
 
 All columns meet the same episodes, which are those of `experiments.domains`. "Meaningless" replaces the names
 by `class A`, `class B` and so on, and "numbers" by `0`, `1` and so on, in a new random order in each episode.
-"Zero-shot" is `--classes`, and scikit-learn's logistic regression is on SigLIP's feature. The last two columns
-are expected calibration errors.
+"Zero-shot" is `--classes`, and scikit-learn's logistic regression is on SigLIP's feature. The last two
+columns are expected calibration errors.
 """
 
 import argparse

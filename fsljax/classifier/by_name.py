@@ -13,7 +13,7 @@ from fsljax.learners import Rows
 from fsljax.learners.driver import FittedLearner
 from fsljax.methods.sphere import unit
 
-_Probabilities = TypeVar("_Probabilities", np.ndarray, Array)
+Probabilities = TypeVar("Probabilities", np.ndarray, Array)
 
 # A class without photos is handicapped until it trails by `_MARGIN` logits on this share of the support.
 _SHARE = 0.9
@@ -52,7 +52,7 @@ class ClassesWithoutPhotos(NamedTuple):
         handicaps = np.maximum(np.quantile(leads, _SHARE, axis=0) + _MARGIN, 0)
         return cls(texts, np.pad(handicaps, (support.way, 0)).astype(np.float32))
 
-    def added_to(self, probabilities: _Probabilities, query: Rows) -> _Probabilities:
+    def added_to(self, probabilities: Probabilities, query: Rows) -> Probabilities:
         """Returns the probabilities of all classes. It works in NumPy, and can also be traced by JAX."""
         xp, x, way = probabilities.__array_namespace__(), query.features, probabilities.shape[1]
         logits = (x / ((x * x).sum(1, keepdims=True) + 1e-24) ** 0.5) @ self.texts.T - self.handicaps

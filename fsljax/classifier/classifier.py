@@ -15,17 +15,28 @@ from jaxtyping import Float
 
 from fsljax import __version__, weights
 from fsljax.classifier import checks, inputs, queries, scoring, stored, syncing
-from fsljax.classifier.embedding import DEFAULT_BACKBONE, open_backbone
+from fsljax.classifier.descriptions import Descriptions
 from fsljax.classifier.findings import Prediction, Review, Support
 from fsljax.classifier.fitted import FittedClassifier
 from fsljax.classifier.inputs import Images, Labels
+from fsljax.classifier.names import ClassNames, named_classes, open_names
 from fsljax.classifier.photos import Photos, embed_photos, embed_rows
+from fsljax.classifier.quality import (
+    Opened,
+    Quality,
+    backbone_title,
+    check_pair,
+    choose_backbone,
+    joint_learner,
+    open_backbones,
+)
 from fsljax.classifier.review import review
 from fsljax.classifier.thresholds import Threshold, parse_threshold
 from fsljax.config import DataConfig
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.core.progress import progress, unwatched
+from fsljax.core.text import abbreviate
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
 from fsljax.data.layout import Layout
@@ -34,7 +45,9 @@ from fsljax.features.bank import check_bank, given_for
 from fsljax.features.embed import Embedder
 from fsljax.features.method import Method, parse_method
 from fsljax.features.opening import open_source
+from fsljax.learners import Learner
 from fsljax.models import Backbone
+from fsljax.models.pair import BackbonePair
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +59,11 @@ class Classifier:
 
     Use it as `Classifier().fit("support").predict("photo.jpg")`, where `support` has a folder for each class.
 
+    `quality="best"` takes two backbones in place of the default one, and also learns from the classes' names,
+    as any backbone that reads text does. `descriptions`, a mapping or a CSV file, stands in for the names.
+    The classes that it or `classes` names need no photos, so `Classifier(classes=["cat", "dog"])` can predict
+    at once.
+
     `threshold` turns on the answer "unknown". A number rejects an image whose best class has a lower
     probability. "auto" rejects an image that is further from every class than 95% of the held-out support
     photos are, and "auto:10%" makes that 90%.
@@ -55,14 +73,18 @@ class Classifier:
     """
 
     _fitted: FittedClassifier | None = None
+    _names: ClassNames | None = None  # None if the class names are not used.
     _lock: threading.Lock  # Held while the support changes. Predicting needs no lock.
     _source: str | None  # The path or Hugging Face name of the weights. None for a backbone in memory.
 
     def __init__(
         self,
-        backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE,
+        backbone: Backbone | epath.PathLike | None = None,
         method: str = DEFAULT_METHOD,
         *,
+        quality: Quality = "fast",
+        classes: Labels = (),
+        descriptions: Descriptions | None = None,
         image_size: int | None = None,
         threshold: Threshold = None,
         base: epath.PathLike | None = None,
@@ -71,7 +93,10 @@ class Classifier:
         parsed = parse_method(method)
         self.threshold = threshold
         checks.usable(parsed, base is not None, transductive)
-        self._open(backbone, image_size)
+        named = named_classes(classes, descriptions)
+        opened = self._open(choose_backbone(backbone, quality, must_read_text=bool(named)), image_size)
+        check_pair(parsed, self.backbone)
+        self._names = open_names(opened, parsed, named)
         bank = base and open_source(DataConfig(os.fspath(base)), "train", self.backbone)
         if bank:
             origin = {"backbone": self.backbone.config.name, "weights": weights.fingerprint(self.backbone)}
@@ -95,7 +120,7 @@ class Classifier:
 
     @property
     def classes(self) -> list[str]:
-        return list(self._require_fit().photos.classes)
+        return self._require_fit().classes
 
     @property
     def photos(self) -> list[tuple[str, str]]:
@@ -139,11 +164,13 @@ class Classifier:
     def remove(self, classes: Labels = (), *, photos: Images = ()) -> Self:
         """Forgets classes, and photos given by their names in `self.photos` or as images, and fits again."""
         with self._lock:
-            known = self._require_fit().photos
-            kept = np.flatnonzero(~checks.chosen(known, classes, photos))
-            if not len(kept):
+            fitted, unwanted = self._require_fit(), inputs.class_names(classes)
+            known, names = fitted.photos, self._names and self._names.without(unwanted)
+            photographed = [name for name in unwanted if name not in fitted.by_name]
+            kept = np.flatnonzero(~checks.chosen(known, photographed, photos))
+            if not len(kept) and not (names and names.descriptions):
                 raise UserError("That would remove every photo. Use fit to start again.")
-            self._fitted = FittedClassifier.fit(self._method.learner, known.take(kept), self.threshold)
+            self._fitted, self._names = self._fit_to(known.take(kept), names), names
         return self
 
     def sync(
@@ -197,7 +224,7 @@ class Classifier:
         A blank image gets equal probabilities, and an unreadable one raises UserError.
         """
         fitted = self._require_fit()
-        way = len(fitted.photos.classes)
+        way = len(fitted.classes)
         found = [np.zeros((0, way))]
         for chunk in _read_queries(fitted, images):
             readable = chunk.all_images()
@@ -215,17 +242,17 @@ class Classifier:
     ) -> scoring.Score:
         """Measures the accuracy on labelled test photos, given as for `fit`."""
         fitted = self._require_fit()
-        known = fitted.photos
-        test = inputs.spelt_as(inputs.labelled(images, labels, layout, known=known.classes), known.classes)
+        known, classes = fitted.photos, fitted.classes
+        test = inputs.spelt_as(inputs.labelled(images, labels, layout, known=classes), classes)
         with progress("Reading the test photos", len(test), "photos") as advance:
             test = survey.survey(
                 test, skip_unreadable=skip_unreadable, keep=False, scale=known.pixel_scale, advance=advance
             )
-        scoring.check_classes(test, known)
+        scoring.check_classes(test, classes)
         with progress("Scoring", len(test), "photos") as advance:
             records = (test.records[index] for index in range(len(test)))
             answers = [answer.label for answer in self._predictions(fitted, records, advance)]
-        return scoring.score(test, answers, known)
+        return scoring.score(test, answers, known, classes)
 
     def review(self) -> Review:
         """Returns the support's cross-validated accuracy, confusions, duplicates and likely label errors."""
@@ -241,7 +268,7 @@ class Classifier:
         from fsljax.report.predictions import write_report
 
         settings = {
-            "Backbone": os.path.basename(self._source or self.backbone.config.name),
+            "Backbone": backbone_title(self._source, self.backbone),
             "Input size": f"{self._method.views.size or self.backbone.config.image_size} px",
             "Method": self._method.text,
             "Threshold": "off" if self.threshold is None else self.threshold,
@@ -269,13 +296,14 @@ class Classifier:
         """
         storage.check_replaceable(path, "classifier")
         header, arrays = stored.pack(self._method, self._bank, self._require_fit())
-        header |= {
+        of_names, text_features = stored.pack_names(self._names, self.classes)
+        header |= of_names | {
             "backbone": self._source,
             "weights": weights.fingerprint(self.backbone),
             "image_size": self.backbone.config.image_size,
             "threshold": self.threshold,
         }
-        storage.write_arrays(path, "classifier", header, **arrays)
+        storage.write_arrays(path, "classifier", header, **arrays, **text_features)
 
     def export(self, path: epath.PathLike) -> None:
         """Writes a new ONNX file that computes `probabilities` and includes the backbone's weights."""
@@ -301,7 +329,7 @@ class Classifier:
         self = cls.__new__(cls)
         self.threshold = header["threshold"]
         try:
-            self._open(source, header["image_size"])
+            opened = self._open(source, header["image_size"])
         except UserError as error:
             raise UserError(
                 f"Cannot load the backbone of {path} (set it with --backbone). {error}"
@@ -312,21 +340,24 @@ class Classifier:
                 "with, or its code has changed. Give the original with --backbone, or fit again."
             )
         self._bind(contents.method, contents.bank)
-        learner = self._method.learner
-        if header["code"] == contents.method.code:
-            self._fitted = FittedClassifier.restore(
-                learner,
+        self._names = names = stored.unpack_names(header, arrays, opened.main_source)
+        if not contents.photos:
+            self._fitted = self._fit_to(contents.photos, names)
+        elif header["code"] == contents.method.code:
+            restored = FittedClassifier.restore(
+                self._learner(contents.photos, names),
                 contents.photos,
                 state=contents.state,
                 inverse_temperature=header["scale"],
                 sample=contents.sample,
                 rejection_thresholds=contents.rejection_thresholds,
             )
+            self._fitted = _with_named_classes(restored, names)
         else:
             logger.warning(
                 "The code of %s has changed since %s was saved. Fitting again.", self._method.text, path
             )
-            self._fitted = FittedClassifier.fit(learner, contents.photos, self.threshold)
+            self._fitted = self._fit_to(contents.photos, names)
         return self
 
     @property
@@ -351,19 +382,18 @@ class Classifier:
     def with_photos(self, photos: Photos) -> Self:
         """Returns a copy that is fitted to photos from `embed_photos`, in place of this one's own."""
         other = copy.copy(self)
-        other._fitted = FittedClassifier.fit(self._method.learner, photos, self.threshold)
+        other._fitted = self._fit_to(photos, self._names)
         return other
 
-    def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> None:
+    def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> Opened:
         """Loads the backbone. Both `__init__` and `load` begin a classifier with this."""
-        self.backbone = open_backbone(backbone, image_size)
+        opened = open_backbones(backbone, image_size)
+        self.backbone, self._source = opened.backbone, opened.source
         # A classifier's view is exactly central, as in saved classifiers and in the recipe of an ONNX export.
         self.backbone.config = dataclasses.replace(self.backbone.config, crop_rounding="none")
-        self._source = None
-        if not isinstance(backbone, Backbone):
-            self._source = os.fspath(backbone if weights.hub.is_name(backbone) else storage.locate(backbone))
         self._embed = Embedder(self.backbone)
         self._lock = threading.Lock()
+        return opened
 
     def _bind(self, method: Method, bank: Features | None) -> None:
         """Stores the method, after giving its learner what it needs of the bank and the backbone."""
@@ -372,9 +402,24 @@ class Classifier:
         self._bank = bank
 
     def _require_fit(self) -> FittedClassifier:
+        if self._fitted is None and self._names and self._names.descriptions:
+            # This waits until now, so that a classifier that is given photos embeds all names in one go.
+            self._fitted = self._fit_to(Photos.none(), self._names)
         if self._fitted is None:
             raise UserError("This classifier has no photos yet. Call fit first.")
         return self._fitted
+
+    def _fit_to(self, photos: Photos, names: ClassNames | None) -> FittedClassifier:
+        """Returns the method fitted to the embedded photos, and to the names if there are any."""
+        if names and not photos:
+            classes = names.without_photos([])
+            return FittedClassifier.from_names(classes, names.embed(classes))
+        fitted = FittedClassifier.fit(self._learner(photos, names), photos, self.threshold)
+        return _with_named_classes(fitted, names)
+
+    def _learner(self, photos: Photos, names: ClassNames | None) -> Learner:
+        texts = names.embed(names.all_classes(photos.classes))[: len(photos.classes)] if names else None
+        return joint_learner(self._method, paired=isinstance(self.backbone, BackbonePair), texts=texts)
 
     def _learn(self, images: ImageSet, known: Photos | None, skip_unreadable: bool) -> None:
         """Fits the classifier to `images` and the `known` photos together. The caller holds the lock."""
@@ -392,7 +437,7 @@ class Classifier:
         if known:
             photos = known.joined(photos)
         checks.warn_of_doubtful_labels(photos)
-        self._fitted = FittedClassifier.fit(self._method.learner, photos, self.threshold)
+        self._fitted = self._fit_to(photos, self._names)
 
     def _predictions(
         self, fitted: FittedClassifier, images: Images, advance: Callable[[int], None] | None = None
@@ -418,6 +463,14 @@ class Classifier:
             if len(pictures) < len(answers):
                 embed.advance(len(answers) - len(pictures))
             yield from answers
+
+
+def _with_named_classes(fitted: FittedClassifier, names: ClassNames | None) -> FittedClassifier:
+    """Adds the classes that have a name but no photo, if there are any."""
+    if names is None or not (by_name := names.without_photos(fitted.classes)):
+        return fitted
+    logger.info("These classes have no photos, and are known by name alone: %s.", abbreviate(by_name))
+    return fitted.with_named(by_name, names.embed(names.all_classes(fitted.classes)))
 
 
 def _read_queries(fitted: FittedClassifier, images: Images) -> Iterator[queries.Chunk]:

@@ -42,7 +42,7 @@ def spelt_like(names: Iterable[str], known: Iterable[str]) -> list[str]:
 
 
 def read_descriptions(source: Descriptions) -> dict[str, str]:
-    """Returns the description of each class, from a mapping or from a table with `class` and `description`."""
+    """Returns each class's description, from a mapping or a table with `class` and `description`."""
     if isinstance(source, Mapping):
         return {str(name): str(description) for name, description in source.items()}
     if not os.fspath(source) or not storage.exists(path := storage.locate(source)):

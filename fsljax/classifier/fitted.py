@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from fsljax.classifier import thresholds
+from fsljax.classifier.by_name import ClassesWithoutPhotos, Probabilities, zero_shot
 from fsljax.classifier.calibration import CalibratedLearner, HeldOut, calibrate
 from fsljax.classifier.cross_validation import LabelledRows
 from fsljax.classifier.findings import Prediction
@@ -31,7 +32,9 @@ class FittedClassifier:
     """
 
     photos: Photos
-    calibrated: CalibratedLearner
+    calibrated: CalibratedLearner  # It knows the classes that have photos. If none has, it is zero-shot.
+    by_name: tuple[str, ...] = ()  # The classes that have a name but no photo.
+    beside_photos: ClassesWithoutPhotos | None = None  # Scores those classes, if others do have photos.
 
     @classmethod
     def fit(cls, learner: Learner, photos: Photos, threshold: Threshold) -> Self:
@@ -62,35 +65,57 @@ class FittedClassifier:
         )
         return cls(photos, calibrated)
 
+    @classmethod
+    def from_names(cls, classes: Sequence[str], texts: Float[np.ndarray, "way dim"]) -> Self:
+        """Returns a classifier that has no photos, given the text feature of each class."""
+        return cls(Photos.none(), zero_shot(texts), by_name=tuple(classes))
+
+    def with_named(self, classes: Sequence[str], texts: Float[np.ndarray, "all dim"]) -> Self:
+        """Adds classes that have no photo. `texts` has a feature for each of the resulting `classes`."""
+        scorer = ClassesWithoutPhotos.fit(texts, self.calibrated.support)
+        return dataclasses.replace(self, by_name=tuple(classes), beside_photos=scorer)
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes that have photos, and then those that have only a name."""
+        return [*self.photos.classes, *self.by_name]
+
     @property
     def needs(self) -> Needs:
         return self.calibrated.fitted.learner.needs
 
     def check_threshold(self, threshold: Threshold) -> None:
         """Raises UserError if the support has too few photos or classes to predict with this threshold."""
+        if isinstance(threshold, str) and self.by_name:
+            raise UserError(
+                f"--threshold auto needs photos of every class, and {self.by_name[0]} has none. Add some, or "
+                "give a score from 0 to 1 as the threshold."
+            )
         if isinstance(threshold, str):
             self.calibrated.rejection_threshold(thresholds.false_reject_rate(threshold))
-        elif len(self.photos.classes) < 2:
+        elif len(self.classes) < 2:
             raise UserError(
-                f"{self.photos.classes[0]} is the only class. Add another. Or, to tell it from everything "
+                f"{self.classes[0]} is the only class. Add another. Or, to tell it from everything "
                 f"else, give {thresholds.photos_needed(thresholds.DEFAULT_RATE)} photos of it or more (there "
                 f"are {len(self.photos)}) and --threshold auto."
             )
 
     def probabilities(self, query: Rows) -> Float[np.ndarray, "query way"]:
         """Returns the probability of each class for each embedded query."""
-        return self.calibrated.probabilities(self.calibrated.fitted(query).scores)
+        return self._of_all_classes(
+            self.calibrated.probabilities(self.calibrated.fitted(query).scores), query
+        )
 
     def traced_probabilities(self, query: Rows) -> Float[Array, "query way"]:
         """Returns the same as `probabilities`, but can be traced by JAX."""
         scores = self.calibrated.fitted.traced_scores(query)
-        return jax.nn.softmax(self.calibrated.inverse_temperature * scores)
+        return self._of_all_classes(jax.nn.softmax(self.calibrated.inverse_temperature * scores), query)
 
     def predictions(self, names: Sequence[str], query: Rows, threshold: Threshold) -> Iterator[Prediction]:
         """Yields a prediction for each embedded query. A query that `threshold` rejects is "unknown"."""
-        calibrated, classes = self.calibrated, self.photos.classes
+        calibrated, classes = self.calibrated, self.classes
         answers = calibrated.fitted(query)
-        probabilities = calibrated.probabilities(answers.scores)
+        probabilities = self._of_all_classes(calibrated.probabilities(answers.scores), query)
         nearest = self._nearest_photos(query)
         if isinstance(threshold, str):
             least = calibrated.rejection_threshold(thresholds.false_reject_rate(threshold))
@@ -100,7 +125,9 @@ class FittedClassifier:
         for row, name in enumerate(names):
             best = _best_classes(probabilities[row])
             ranking = tuple((classes[label], float(probabilities[row, label])) for label in best)
-            if answers.views is not None:
+            if best[0] >= len(self.photos.classes):  # A class without photos has no view that suits it best.
+                view = 0
+            elif answers.views is not None:
                 view = answers.views[row, best[0]]
             else:  # The learner names no view that decided, so show the one nearest the best class's mean.
                 view = (
@@ -115,9 +142,12 @@ class FittedClassifier:
                 score=score,
                 status="ok" if accepted[row] else "unknown",
                 ranking=ranking,
-                nearest=self.photos.names[nearest[row]],
+                nearest=self.photos.names[nearest[row]] if self.photos else None,
                 crop=None if np.isnan(box).any() else tuple(box.tolist()),
             )
+
+    def _of_all_classes(self, probabilities: Probabilities, query: Rows) -> Probabilities:
+        return self.beside_photos.added_to(probabilities, query) if self.beside_photos else probabilities
 
     def _nearest_photos(self, query: Rows) -> Int[np.ndarray, " query"]:
         """Returns the index of the support photo that has the largest cosine with each query."""

@@ -8,9 +8,12 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float
 
-from fsljax.classifier.descriptions import prompt, spelt_like
+from fsljax.classifier import inputs
+from fsljax.classifier.descriptions import Descriptions, prompt, read_descriptions, spelt_like
+from fsljax.classifier.quality import Opened, takes_more_evidence
 from fsljax.core.errors import UserError
-from fsljax.weights.text_models import load_text_model
+from fsljax.features.method import Method
+from fsljax.weights.text_models import find_tokenizer, has_text_encoder, load_text_model
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +35,9 @@ class ClassNames:
         """Returns the named classes that are not among these, in alphabetical order."""
         return sorted(set(spelt_like(self.descriptions, photographed)) - set(photographed))
 
+    def all_classes(self, photographed: Sequence[str]) -> list[str]:
+        return [*photographed, *self.without_photos(photographed)]
+
     def without(self, classes: Iterable[str]) -> Self:
         """Returns a copy that has forgotten these classes."""
         unwanted = set(spelt_like(classes, self.descriptions))
@@ -52,3 +58,41 @@ class ClassNames:
             model = load_text_model(self.source)
             self.features.update(zip(new, model.logit_scale * model(new), strict=True))
         return np.stack([self.features[text] for text in prompts])
+
+
+def named_classes(classes: inputs.Labels, descriptions: Descriptions | None) -> dict[str, str]:
+    """Returns the description of each class that the user has named, which is empty if there is none."""
+    described = {} if descriptions is None else read_descriptions(descriptions)
+    listed = spelt_like(inputs.class_names(classes), described)
+    if not all(name.strip() for name in listed):
+        raise UserError("A class's name is empty. Give names such as cat,dog,fox.")
+    return dict.fromkeys(listed, "") | described
+
+
+def open_names(opened: Opened, method: Method, named: dict[str, str]) -> ClassNames | None:
+    """Returns the names for a new classifier, or None if its backbone or method cannot use any.
+
+    It raises UserError in that case if the user has `named` some classes.
+    """
+    source, backbone = opened.main_source, opened.backbone
+    if not takes_more_evidence(method):
+        if named:
+            raise UserError(f"Class names need the method adapt, not {method.text}. Leave out --method.")
+        return None
+    # Under another pooling, the images' features are not in the texts' space.
+    pooling = getattr(backbone, "main", backbone).config.pooling
+    if source is None or pooling != "token" or not has_text_encoder(source):
+        if named:
+            raise UserError(
+                f"Class names need a backbone that reads text, and {source or 'one in memory'} does not. "
+                "Leave out --backbone, or give the name or folder of a SigLIP or CLIP model."
+            )
+        return None
+    try:
+        find_tokenizer(source)
+    except UserError as error:
+        if named:
+            raise
+        logger.warning("The class names are not used. %s", error)
+        return None
+    return ClassNames(source, named)

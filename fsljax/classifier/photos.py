@@ -36,6 +36,15 @@ class Photos:
     # How images of more than 8 bits are mapped to 8 bits. Queries are read at the same scale.
     pixel_scale: Scale
 
+    @classmethod
+    def none(cls) -> "Photos":
+        """Returns the support of a classifier that knows its classes by name alone."""
+        features = np.zeros((0, 1), np.float32)
+        rows = Rows.of(features[:, None], readouts=[features])
+        return cls(
+            names=[], class_names=[], digests=np.zeros(0, np.uint64), rows=rows, thumbnails=[], pixel_scale={}
+        )
+
     def __len__(self) -> int:
         return len(self.names)
 

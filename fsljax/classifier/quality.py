@@ -62,6 +62,11 @@ def open_backbones(backbone: Backbone | epath.PathLike, image_size: int | None) 
     return Opened(joined, source="+".join(sources), main_source=sources[0])
 
 
+def backbone_title(source: str | None, backbone: Backbone) -> str:
+    """Returns a short name for a report, without the folders of a path."""
+    return " + ".join(map(os.path.basename, _split_pair(source))) if source else backbone.config.name
+
+
 def _split_pair(text: str) -> list[str]:
     """Splits a text at the "+" that has a backbone on each side. A path may have a "+" of its own."""
 

@@ -8,6 +8,7 @@ from jaxtyping import Int
 from fsljax.classifier.calibration import HeldOut
 from fsljax.classifier.findings import Review
 from fsljax.classifier.fitted import FittedClassifier
+from fsljax.core.errors import UserError
 
 # A photo looks mislabelled if its held-out probabilities pass both of these limits.
 _OWN_CLASS_BELOW = 0.01
@@ -19,6 +20,8 @@ _GOOD_ACCURACY = 0.8
 
 def review(classifier: FittedClassifier) -> Review:
     """Cross-validates the support, and returns the findings."""
+    if not classifier.photos:
+        raise UserError("This classifier has no support photos to review. Give some with --support.")
     calibrated, classes = classifier.calibrated, classifier.photos.classes
     held = calibrated.held_out
     labels = calibrated.support.labels[held.photos]

@@ -72,32 +72,32 @@ class Score:
         }
 
 
-def check_classes(test: ImageSet, known: Photos) -> None:
+def check_classes(test: ImageSet, classes: list[str]) -> None:
     """Warns of test classes that the classifier lacks, and raises UserError if it lacks all of them."""
-    if others := sorted(set(test.classes) - set(known.classes)):
+    if others := sorted(set(test.classes) - set(classes)):
         if len(others) == len(test.classes):
             raise UserError(
                 f"No test class ({abbreviate(others)}) is one of the classifier's "
-                f"({abbreviate(known.classes)}). Name the folders alike."
+                f"({abbreviate(classes)}). Name the folders alike."
             )
         logger.warning("Not in the accuracy, since the classifier has no such class: %s.", abbreviate(others))
 
 
-def score(test: ImageSet, answers: Iterable[str | None], known: Photos) -> Score:
+def score(test: ImageSet, answers: Iterable[str | None], known: Photos, classes: list[str]) -> Score:
     """Tallies the answers, and looks for copies of support photos among the test photos.
 
     `survey` must have read `test`, and `answers` must hold one label or None for each image, in order.
     """
     truths = (test.classes[label] for label in test.labels)
     tally = collections.Counter(zip(truths, answers, strict=True))
-    duplicates = _copies_of_support(test, known)
+    duplicates = _copies_of_support(test, known) if known else []
     if duplicates:
         message = (
             "%d test photos are copies or near copies of support photos, which flatters the accuracy: %s."
         )
         logger.warning(message, len(duplicates), abbreviate([f"{a} = {b}" for a, b in duplicates]))
     sizes = dict(zip(test.classes, np.bincount(test.labels).tolist(), strict=True))
-    ours = set(known.classes)
+    ours = set(classes)
     others = sizes.keys() - ours
     return Score(
         classes={name: (tally[name, name], size) for name, size in sizes.items() if name in ours},

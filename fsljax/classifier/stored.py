@@ -10,6 +10,7 @@ import numpy as np
 
 from fsljax.classifier.calibration import HeldOut
 from fsljax.classifier.fitted import FittedClassifier
+from fsljax.classifier.names import ClassNames
 from fsljax.classifier.photos import Photos
 from fsljax.core.errors import UserError
 from fsljax.core.registry import code_fingerprint
@@ -76,7 +77,7 @@ def unpack(header: Header, arrays: Arrays) -> Contents:
         class_names=header["class_names"],
         digests=arrays["digests"],
         rows=Rows.from_arrays(arrays),
-        thumbnails=files,
+        thumbnails=files[: len(header["names"])],  # Splitting gives one part even if there is no photo.
         pixel_scale=dict(header["pixel_scale"]),
     )
     sample = _with_prefix(_SAMPLE, arrays)
@@ -88,6 +89,22 @@ def unpack(header: Header, arrays: Arrays) -> Contents:
         rejection_thresholds=dict(header.get("rejection_thresholds", [])),
         sample=HeldOut(**sample) if sample else None,
     )
+
+
+def pack_names(names: ClassNames | None, classes: list[str]) -> tuple[Header, Arrays]:
+    """Returns the entries that store the classes' texts with their features, so that no encoder is needed."""
+    if names is None:
+        return {}, {}
+    header = {"descriptions": names.descriptions, "texts": names.prompts(classes)}
+    return header, {"text_features": names.embed(classes)}
+
+
+def unpack_names(header: Header, arrays: Arrays, source: str | None) -> ClassNames | None:
+    """Inverts `pack_names`. `source` is the model that would embed the name of a further class."""
+    if "texts" not in header:
+        return None
+    features = dict(zip(header["texts"], arrays["text_features"], strict=True))
+    return ClassNames(source, header["descriptions"], features)
 
 
 def _prefixed(prefix: str, arrays: Arrays) -> Arrays:

@@ -27,6 +27,16 @@ def add_classifier_parser(
     add("--support", metavar="DIR", help="a folder of example photos for each class")
     add("--classifier", metavar="FILE", help="start from a saved classifier; --support then adds to it")
     add(
+        "--quality",
+        choices=["fast", "best"],
+        type=str.lower,
+        help="best takes two backbones and learns from the class names too, and is slower (default: fast)",
+    )
+    add("--classes", metavar="A,B", help="classes that are known by name, and need no photos")
+    add(
+        "--descriptions", metavar="FILE.csv", help="columns class,description, in place of the folders' names"
+    )
+    add(
         "--backbone",
         metavar="B",
         help="a run, weights or a Hugging Face name (default: facebook/dinov2-small)",
@@ -54,11 +64,12 @@ def add_classifier_parser(
 def check_classifier_flags(args: argparse.Namespace) -> None:
     from fsljax.core import storage
 
-    if args.support is None and args.classifier is None:
+    if all(getattr(args, flag) is None for flag in ("support", "classifier", "classes", "descriptions")):
         raise UserError(
-            "Give --support DIR, with a folder of photos for each class, or a saved --classifier."
+            "Give --support DIR, with a folder of photos for each class, or a saved --classifier, or the "
+            "names of the --classes."
         )
-    for flag in "method", "image_size", "base":
+    for flag in "method", "image_size", "base", "quality", "classes", "descriptions":
         if args.classifier and getattr(args, flag):
             raise UserError(
                 f"A saved classifier has its own --{flag.replace('_', '-')}. Fit again to change it."
@@ -88,9 +99,10 @@ def open_classifier(
         return classifier, labelled(args.support, None, layout_of(args), queries, known=classifier.classes)
     # The support is listed first, so that a mistake in it is reported before a backbone is downloaded.
     support = None if args.support is None else labelled(args.support, None, layout_of(args), queries)
-    given = {
-        name: getattr(args, name) for name in ("backbone", "method", "threshold", "base", "transductive")
-    }
+    flags = "backbone", "method", "quality", "descriptions", "threshold", "base", "transductive"
+    given = {name: getattr(args, name) for name in flags}
+    if args.classes is not None:
+        given["classes"] = [name.strip() for name in args.classes.strip(", ").split(",")]
     size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
     return Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size), support
 

@@ -99,6 +99,8 @@ def _check(args: argparse.Namespace) -> None:
     check_classifier_flags(args)
     if not (args.queries or args.save or args.report):
         raise UserError("Give the images to classify, or --save or --report.")
+    if args.report and args.support is None and args.classifier is None:
+        raise UserError("--report reviews the support photos, so it needs --support.")
     if args.output and not args.queries:
         raise UserError("--output needs images to classify.")
     outputs = [storage.locate(path) for path in (args.output, args.save, args.report, args.sort_into) if path]

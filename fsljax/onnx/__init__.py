@@ -65,7 +65,7 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
         raise _refusal(method, reason) from error
     metadata = {
         "format": FORMAT,
-        "classes": fit.photos.classes,
+        "classes": fit.classes,
         "resize": {
             "size": size,
             "interpolation": backbone.config.interpolation,

@@ -94,11 +94,21 @@ def has_text_encoder(source: str | os.PathLike[str]) -> bool:
     )
 
 
+def find_tokenizer(source: str | os.PathLike[str]) -> epath.Path:
+    """Returns the file of a model's tokenizer, which is downloaded if need be."""
+    folder = _folder(source)
+    if hub.is_name(source):
+        hub.download_file(os.fspath(source), TOKENIZER, commit=folder.name)
+    if not storage.exists(folder / TOKENIZER):
+        raise UserError(
+            f"{source} has no {TOKENIZER}, which class names need. Copy the model's whole folder."
+        )
+    return folder / TOKENIZER
+
+
 def load_text_model(source: str | os.PathLike[str]) -> TextModel:
     """Loads the text side of a model for which `has_text_encoder` is true."""
     name, folder = os.fspath(source), _folder(source)
-    if hub.is_name(source):
-        hub.download_file(name, TOKENIZER, commit=folder.name)
     settings = model_files.read_settings(folder / CONFIG)
     kind = _TYPES[settings["model_type"]]
     weights = model_files.find_weights(folder, name)
@@ -116,7 +126,7 @@ def load_text_model(source: str | os.PathLike[str]) -> TextModel:
     tensors.setdefault(f"{kind.projection}.bias", np.zeros(config.dim, np.float32))
     encoder = nnx.eval_shape(lambda: TextEncoder(config, rngs=ShapesOnly(0)))
     fill(encoder, tensors, [*_RULES, ("^projection", kind.projection)], source=name, misfit=misfit)
-    return TextModel(_tokenizer(folder / TOKENIZER, config), encoder, logit_scale)
+    return TextModel(_tokenizer(find_tokenizer(source), config), encoder, logit_scale)
 
 
 def _folder(source: str | os.PathLike[str]) -> epath.Path:
@@ -145,8 +155,6 @@ def _tokenizer(path: epath.Path, config: TextConfig) -> "Tokenizer":
     """Reads a tokenizer, and sets it to cut and pad every text to the encoder's length."""
     from tokenizers import Tokenizer
 
-    if not storage.exists(path):
-        raise UserError(f"{path} is missing, and class names need it. Copy the model's whole folder.")
     content = storage.read_bytes(path)
     try:
         tokenizer = Tokenizer.from_buffer(content)

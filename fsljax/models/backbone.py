@@ -151,6 +151,11 @@ class Backbone(nnx.Module):
         self, stages: Sequence[BackboneStage], pixels: Pixels, train: TrainContext | None = None
     ) -> list[Map]:
         """Runs `stages` on the pixels. Returns the map after each, and then the map after `finish`."""
+        if pixels.ndim != 4:
+            raise UserError(
+                f"A backbone takes pixels as [batch, height, width, 3], not {list(pixels.shape)}. "
+                "Reshape them, or choose one of an objective's views, as in `crops[:, 0]`."
+            )
         mix = train.mix if train and train.mix else lambda x, site: x
         with in_mode(self, train):
             maps = [mix(self.standardize(pixels), 0)]

@@ -99,6 +99,7 @@ def make_step(
                 _checking_indices(objective, batch),
             ):
                 metrics = model(batch, train)
+            _check_metrics(objective, metrics)
             return metrics["loss"], (metrics, nnx.state(model, nnx.Not(trained)))
 
         gradients, (metrics, rest) = jax.grad(loss, has_aux=True)(state.params)
@@ -110,6 +111,18 @@ def make_step(
         return State(params, rest, optimizer_state), metrics | {"learning_rate": schedule(n)}
 
     return step
+
+
+def _check_metrics(objective: Objective, metrics: object) -> None:
+    """Refuses an objective's result unless it is a dict of scalars that includes `loss`."""
+    name = type(objective).__name__
+    if not isinstance(metrics, dict) or "loss" not in metrics:
+        raise UserError(f'{name} must return a dict with the key "loss", as in {{"loss": loss}}.')
+    for key, value in metrics.items():
+        if shape := jnp.shape(value):
+            raise UserError(
+                f'{name} returned "{key}" with the shape {shape}. Return a scalar, such as its mean.'
+            )
 
 
 @contextlib.contextmanager

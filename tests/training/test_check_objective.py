@@ -61,6 +61,28 @@ def test_a_fault_is_named(loss, message):
 
 
 @pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda backbone, crops: backbone(crops[:, 0]).mean(), 'a dict with the key "loss"'),
+        (lambda backbone, crops: {"cost": backbone(crops[:, 0]).mean()}, 'a dict with the key "loss"'),
+        (lambda backbone, crops: {"loss": backbone(crops[:, 0]).mean(1)}, r'"loss" with the shape \(\d+,\)'),
+        (
+            lambda backbone, crops: {"loss": 0.0, "features": backbone(crops[:, 0])},
+            '"features" with the shape',
+        ),
+        (lambda backbone, crops: {"loss": backbone(crops).mean()}, r"not \[\d+, 1, 4, 4, 3\].*crops\[:, 0\]"),
+    ],
+    ids=["bare loss", "other key", "loss per image", "array as a metric", "axis of views"],
+)
+def test_a_wrong_shape_or_result_is_explained(call, message, monkeypatch):
+    monkeypatch.setattr(
+        FaultyLoss, "__call__", lambda self, batch, train: call(self.backbone, self.views(batch, train))
+    )
+    with pytest.raises(AssertionError, match=message):
+        check_objective(Faulty(call), backbone=BACKBONE)
+
+
+@pytest.mark.parametrize(
     ("operation", "largest"),
     [
         (lambda x, i: x[i], 2),

@@ -3,7 +3,6 @@
 Recipes and `scenes` are shrunk, and every Hugging Face name stands for a tiny backbone.
 """
 
-import glob
 import re
 import shlex
 import shutil
@@ -95,10 +94,7 @@ def test_one_plugin_and_two_commands_take_an_objective_to_a_latex_table(
         ObjectiveConfig.kinds.pop("supcon", None)
     assert len(list(Path("contrast").iterdir())) == 4
     capsys.readouterr()
-    assert (
-        cli.main([name for word in table for name in (sorted(glob.glob(word)) if "*" in word else [word])])
-        == 0
-    )
+    assert cli.main(table) == 0
     latex = capsys.readouterr().out
     rows = [line for line in latex.splitlines() if re.match(r".*(cosine|supcon).*&", line)]
     assert latex.count(r"\begin{tabular}") == 1 and "2 seeds" in latex

@@ -84,6 +84,8 @@ def test_a_get_config_without_a_default_gets_the_demo(tmp_path):
     ("path", "text", "message"),
     [
         ("sed", "1", "Did you mean 'seed'"),
+        ("objective", "cosine", "Did you mean 'pretrain.objective' or 'train.objective'"),
+        ("train.learning_rate", "1", "Did you mean 'train.optimizer.learning_rate'"),
         ("train.optimizer.learning_rat", "1", "Did you mean 'train.optimizer.learning_rate'"),
         ("seed.x", "1", "seed has no parts"),
         ("train", "1", "train is a group"),

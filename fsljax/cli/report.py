@@ -9,7 +9,7 @@ from fsljax.cli.table import add_name_flag
 def add_parser(commands: argparse._SubParsersAction) -> None:
     about = "write one HTML page with a run's curves, results, confusions and crops, or compare several runs"
     parser = commands.add_parser("report", help=about, description=about)
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, finished or not")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, finished or not, or a sweep's folder")
     parser.add_argument(
         "--output", metavar="FILE.html", help="default: RUN/report.html, or ./report.html for several runs"
     )
@@ -24,12 +24,14 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 
 def _report(args: argparse.Namespace) -> None:
     with process.without_collecting():
+        from fsljax.core.run_files import expand_sweeps
         from fsljax.report.run import write_report
         from fsljax.report.several_runs import RunComparison
 
-    several = len(args.runs) > 1
+    runs = expand_sweeps(args.runs)
+    several = len(runs) > 1
     if several or args.curves:
-        comparison = RunComparison(args.runs, args.name)
+        comparison = RunComparison(runs, args.name)
     if args.curves:
         comparison.write_curves(args.curves)
         print(f"Wrote {args.curves}.")
@@ -38,4 +40,4 @@ def _report(args: argparse.Namespace) -> None:
     if several:
         print(f"Wrote {comparison.write_page(args.output or 'report.html')}.")
     else:
-        print(f"Wrote {write_report(args.runs[0], args.output)}.")
+        print(f"Wrote {write_report(runs[0], args.output)}.")

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
 def add_parser(commands: argparse._SubParsersAction) -> None:
     about = "tabulate stored results: methods by shots, over seeds, with differences from the first row"
     parser = commands.add_parser("table", help=about, description=about)
-    parser.add_argument("results", nargs="+", metavar="RUN_OR_JSON", help="runs' folders and results files")
+    parser.add_argument(
+        "results", nargs="+", metavar="RUN_OR_JSON", help="runs, sweeps' folders and results files"
+    )
     formats = ["markdown", "csv", "latex"]
     parser.add_argument("--format", type=str.lower, choices=formats, default="markdown")
     add_name_flag(parser)
@@ -36,9 +38,10 @@ def add_name_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _table(args: argparse.Namespace) -> None:
+    from fsljax.core.run_files import expand_sweeps
     from fsljax.report.table import FORMATS, read_entries, tabulate
 
-    groups = tabulate(read_entries(args.results), args.name)
+    groups = tabulate(read_entries(expand_sweeps(args.results)), args.name)
     for origin in args.published:
         from fsljax.report.table.published_file import with_published
 

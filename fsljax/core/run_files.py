@@ -1,7 +1,7 @@
 """Reads what a run's folder says about itself. Unlike `fsljax.runs`, this does not import JAX."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from etils import epath
@@ -40,3 +40,16 @@ class RunFiles:
         """Yields, without end, the paths that results files can have, in the order in which they are used."""
         yield self.folder / "results.json"
         yield from (self.folder / f"results-{number}.json" for number in itertools.count(2))
+
+
+def expand_sweeps(paths: Iterable[str]) -> list[str]:
+    """Replaces each folder of runs, such as a sweep's, by those runs in the order of their names."""
+    return [run for path in paths for run in _runs_in(path) or [path]]
+
+
+def _runs_in(path: str) -> list[str]:
+    place = RunFiles(path)
+    if not storage.is_dir(path) or place.exists() or storage.exists(next(place.results_files())):
+        return []
+    subfolders, _ = storage.entries(path)
+    return [str(run.folder) for name in subfolders if (run := RunFiles(place.folder / name)).exists()]

@@ -123,10 +123,20 @@ def override(settings: object, path: str, text: str) -> None:
             raise UserError(f"Unknown setting {path!r}: {prefix[:-1]} has no parts.")
         if isinstance(settings, Variant) and step == "name":
             return override(root, prefix[:-1], text)
-        check_choice("setting", prefix + step, [prefix + known for known in field_types(type(settings))])
+        known = field_types(type(settings))
+        if step not in known and (longer := _paths_ending_in(path.removeprefix(prefix), settings, prefix)):
+            raise UserError(f"Unknown setting {path!r}. Did you mean {' or '.join(map(repr, longer))}?")
+        check_choice("setting", prefix + step, [prefix + each for each in known])
         holder, settings, prefix = settings, getattr(settings, step), f"{prefix}{step}."
     if not (isinstance(settings, Variant) and settings.name == text):  # The same kind keeps its values.
         setattr(holder, name, convert(path, text, field_types(type(holder))[name]))
+
+
+def _paths_ending_in(ending: str, settings: object, prefix: str) -> list[str]:
+    """Returns the full paths of the settings, or groups of them, whose last parts are `ending`."""
+    paths = [f".{path}." for path in flatten(to_dict(settings))]
+    starts = dict.fromkeys(path.partition(f".{ending}.")[0] for path in paths if f".{ending}." in path)
+    return [f"{prefix}{start[1:]}.{ending}" for start in starts]
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -142,10 +142,10 @@ def test_a_format_1_run_is_read_with_its_episodes(table):
 
 @pytest.mark.parametrize(
     ("path", "message"),
-    [("nowhere", "There is no run"), (".", "holds no results.json"), ("a/config.json", "holds no results")],
+    [("nowhere", "There is no run"), ("b", "holds no results.json"), ("a/config.json", "holds no results")],
 )
 def test_what_is_no_result_is_named(path, message, capsys):
-    make_run("a")
+    make_run("a"), os.mkdir("b")
     assert main(["table", path]) == 1 and message in capsys.readouterr().err
 
 
@@ -207,6 +207,24 @@ def test_the_rows_of_a_sweep_are_named_by_what_was_swept(swept, names, table):
 def test_a_setting_that_no_name_shows_is_noted(table):
     make_run("a"), make_run("b", changes={"train.steps": "5", "train.batch_size": "8"})
     assert "also differ in train.batch_size." in table("a", "b", format="markdown")
+
+
+def test_a_table_of_one_recipe_has_no_note_about_those_of_other_tables(table):
+    make_run("a"), make_run("b", changes={"train.steps": "5", "train.batch_size": "8"})
+    make_run("c", name="other")
+    content = storage.read_json("b/results.json")
+    on_val = [row | {"split": "val"} for row in content["results"]]
+    storage.write_json("b/results-2.json", {"protocol": content["protocol"], "results": on_val})
+    text = table("a", "b", "c", format="markdown")
+    assert "split: val" in text and text.count("also differ") == 1
+
+
+def test_the_code_of_a_users_objective_is_no_further_difference_from_a_built_in_one(table):
+    make_run("a"), make_run("b", changes={"train.objective": "protonet"})
+    content = storage.read_json("b/results.json")
+    protocol = content["protocol"] | {"training_code": {"train": "c0"}}
+    storage.write_json("b/results.json", {"protocol": protocol, "results": content["results"]})
+    assert "also differ" not in table("a", "b", format="markdown")
 
 
 def test_rows_take_the_names_that_the_user_gives(table, capsys):

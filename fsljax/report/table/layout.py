@@ -165,9 +165,12 @@ def _published_row(
 
 
 def _notes(lines: Sequence[Line]) -> Iterator[str]:
+    # Labels are made for all tables together, so a label's namesakes may be in another table.
+    distinct = {label for line in lines for label in (line.backbone, line.method)}
+    namesakes = collections.Counter(label.name for label in distinct)
     for line in lines:
         for label in line.backbone, line.method:
-            if label.unshown:
+            if label.unshown and namesakes[label.name] > 1:
                 yield f"The rows of {label.name} also differ in {abbreviate(label.unshown)}."
         yield from (f"{line.method.full} {row['note']}." for row in line.rows if "note" in row)
 

@@ -36,8 +36,8 @@ def run_recipe(run: RunFiles, protocol: dict[str, Any]) -> Recipe:
         "float32" if setting == "auto" else setting
     )
     facts |= {f"{name} images": split.get("fingerprint") for name, split in run.data()["splits"].items()}
-    code = settings.flatten(protocol.get("training_code", {}))
-    facts["training code"] = "+".join(code.values()) or None
+    if code := settings.flatten(protocol.get("training_code", {})):
+        facts["training code"] = "+".join(code.values())
     name = f"{config['name']}:{config['preset']}" if config.get("preset") else config["name"]
     return Recipe(name=name, facts=facts, seed=config["seed"], run=run.folder)
 

@@ -63,7 +63,8 @@ def _labels(runs: Sequence[RunFiles]) -> dict[epath.Path | None, Label]:
     fill_in_defaults(set(recipes))
     if not all(map(_protocol, runs)):  # An unfinished run has not recorded these, so they cannot be compared.
         for recipe in recipes:
-            del recipe.facts["training precision"], recipe.facts["training code"]
+            del recipe.facts["training precision"]
+            recipe.facts.pop("training code", None)
 
     def key(recipe: Recipe) -> str:
         return json.dumps(recipe.facts, sort_keys=True)

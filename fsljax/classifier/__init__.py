@@ -1,6 +1,6 @@
 """Classifies a user's own photos from a few labelled examples of each class."""
 
 from fsljax.classifier.classifier import Classifier
-from fsljax.classifier.findings import Prediction
+from fsljax.classifier.findings import Prediction, Suggestion
 
-__all__ = ["Classifier", "Prediction"]
+__all__ = ["Classifier", "Prediction", "Suggestion"]

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -15,12 +15,14 @@ from jaxtyping import Float
 
 from fsljax import __version__, weights
 from fsljax.classifier import checks, inputs, queries, scoring, stored, syncing
+from fsljax.classifier.candidates import Candidates
 from fsljax.classifier.descriptions import Descriptions
-from fsljax.classifier.findings import Prediction, Review, Support
+from fsljax.classifier.findings import Prediction, Review, Suggestion, Support
 from fsljax.classifier.fitted import FittedClassifier
-from fsljax.classifier.inputs import Images, Labels
+from fsljax.classifier.inputs import ImageInput, Images, Labels
 from fsljax.classifier.names import ClassNames, named_classes, open_names
 from fsljax.classifier.photos import Photos, embed_photos, embed_rows
+from fsljax.classifier.pile import Pile, list_pile
 from fsljax.classifier.quality import (
     Opened,
     Quality,
@@ -33,7 +35,7 @@ from fsljax.classifier.quality import (
 from fsljax.classifier.review import review
 from fsljax.classifier.thresholds import Threshold, parse_threshold
 from fsljax.config import DataConfig
-from fsljax.core import storage
+from fsljax.core import settings, storage
 from fsljax.core.errors import UserError
 from fsljax.core.progress import progress, unwatched
 from fsljax.core.text import abbreviate
@@ -45,13 +47,14 @@ from fsljax.features.bank import check_bank, given_for
 from fsljax.features.embed import Embedder
 from fsljax.features.method import Method, parse_method
 from fsljax.features.opening import open_source
-from fsljax.learners import Learner
+from fsljax.learners import Learner, Rows
 from fsljax.models import Backbone
 from fsljax.models.pair import BackbonePair
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_METHOD = "adapt"
+_SUGGESTIONS = 20
 
 
 class Classifier:
@@ -133,6 +136,7 @@ class Classifier:
         images: Images | ImageSet,
         labels: Labels | None = None,
         *,
+        unlabelled: Images | None = None,
         skip_unreadable: bool = False,
         layout: Layout | None = None,
     ) -> Self:
@@ -140,25 +144,33 @@ class Classifier:
 
         An image is a path, an array, a file's bytes or a PIL image. If this or any other change fails, the
         classifier stays as it was.
+
+        The classifier also learns from the `unlabelled` images, which may be of any classes or of none.
         """
         support = inputs.labelled(images, labels, layout)
+        pile = list_pile(unlabelled, self._method)
         with self._lock:
-            self._learn(support, known=None, skip_unreadable=skip_unreadable)
+            self._learn(support, pile, earlier=None, skip_unreadable=skip_unreadable)
         return self
 
     def add(
         self,
-        images: Images | ImageSet,
+        images: Images | ImageSet | None = None,
         labels: Labels | None = None,
         *,
+        unlabelled: Images | None = None,
         skip_unreadable: bool = False,
         layout: Layout | None = None,
     ) -> Self:
-        """Adds photos, given as for `fit`, and fits again. Only new photos are embedded."""
+        """Adds photos, given as for `fit`, and fits again. Only new photos are embedded.
+
+        `unlabelled` images take the place of any earlier ones, which otherwise stay in use.
+        """
+        pile = list_pile(unlabelled, self._method)
         with self._lock:
-            known = self._fitted.photos if self._fitted else None
-            support = inputs.labelled(images, labels, layout, known=known.classes if known else None)
-            self._learn(support, known=known, skip_unreadable=skip_unreadable)
+            classes = self._fitted.photos.classes if self._fitted else None
+            support = None if images is None else inputs.labelled(images, labels, layout, known=classes)
+            self._learn(support, pile, earlier=self._fitted, skip_unreadable=skip_unreadable)
         return self
 
     def remove(self, classes: Labels = (), *, photos: Images = ()) -> Self:
@@ -170,7 +182,7 @@ class Classifier:
             kept = np.flatnonzero(~checks.chosen(known, photographed, photos))
             if not len(kept) and not (names and names.descriptions):
                 raise UserError("That would remove every photo. Use fit to start again.")
-            self._fitted, self._names = self._fit_to(known.take(kept), names), names
+            self._fitted, self._names = self._fit_to(known.take(kept), names, self._pile), names
         return self
 
     def sync(
@@ -210,13 +222,38 @@ class Classifier:
         """
         return list(self.stream(images))
 
-    def stream(self, images: Images, *, advance: Callable[[int], None] | None = None) -> Iterator[Prediction]:
+    def stream(
+        self,
+        images: Images,
+        *,
+        advance: Callable[[int], None] | None = None,
+        candidates: Candidates | None = None,
+    ) -> Iterator[Prediction]:
         """Yields what `predict` returns, in constant memory unless the method is transductive.
 
         Predictions come a chunk at a time. To show progress sooner, give `advance`, which is called with the
-        number of images in each batch that has been processed.
+        number of images in each batch that has been processed. The images are added to any `candidates`, so
+        that `report` can suggest some to label without embedding them again.
         """
-        return self._predictions(self._require_fit(), images, advance)
+        return self._predictions(self._require_fit(), images, advance, candidates)
+
+    def suggest(self, images: Images, count: int = _SUGGESTIONS) -> list[Suggestion]:
+        """Returns the `count` images that are most worth labelling next, or fewer if there are no more.
+
+        They represent the parts of `images` that the classifier doubts. Those that look like no known class
+        come last. Before `fit`, they represent all of the images.
+        """
+        count = settings.convert("count", count, settings.Count)
+        fitted, items = self._fitted, list(inputs.each_image(images))
+        candidates = Candidates(fitted)
+        with progress("Embedding the images", len(items), "images") as advance:
+            embed = dataclasses.replace(self._embed, advance=advance)
+            scale = fitted.photos.pixel_scale if fitted else None
+            for pictures in queries.read_pictures(items, scale, skipped=advance):
+                candidates.add(pictures, self._embed_queries(embed, fitted, pictures))
+        if items and not len(candidates):
+            raise UserError("Every image is blank or unreadable, so there is nothing to suggest.")
+        return candidates.suggest(count)
 
     def probabilities(self, images: Images) -> Float[np.ndarray, "image classes"]:
         """Returns the probability of every class for each image, ignoring the threshold.
@@ -259,15 +296,20 @@ class Classifier:
         return review(self._require_fit())
 
     def report(
-        self, path: epath.PathLike, images: Images = (), predictions: Iterable[Prediction] | None = None
+        self,
+        path: epath.PathLike,
+        images: Images = (),
+        predictions: Iterable[Prediction] | None = None,
+        candidates: Candidates | None = None,
     ) -> None:
         """Writes one HTML page with the findings of `review` and the predictions for `images`.
 
-        The predictions are made now, unless they are given.
+        The predictions are made now, unless they are given. Given ones need the `candidates` that `stream`
+        filled, for the page to suggest images to label.
         """
         from fsljax.report.predictions import write_report
 
-        settings = {
+        facts: dict[str, object] = {
             "Backbone": backbone_title(self._source, self.backbone),
             "Input size": f"{self._method.views.size or self.backbone.config.image_size} px",
             "Method": self._method.text,
@@ -276,17 +318,22 @@ class Classifier:
         sources = inputs.Sources(list(inputs.each_image(images)))
         fitted = self._require_fit()
         photos = fitted.photos
-        answers = self._predictions(fitted, sources.items) if predictions is None else predictions
+        if fitted.pile:
+            facts["Unlabelled photos"] = f"{len(fitted.pile.digests):,}"
+        if predictions is None and len(sources):
+            candidates = Candidates(fitted)
+            predictions = list(self._predictions(fitted, sources.items, candidates=candidates))
         support = Support(photos.names, photos.class_names, photos.thumbnails)
         write_report(
             path,
-            settings,
+            facts,
             photos=support,
             digests=photos.digests.tolist(),
             review=review(fitted),
             queries=sources,
             pixel_scale=photos.pixel_scale,
-            predictions=answers if len(sources) else (),
+            predictions=predictions if predictions and len(sources) else (),
+            suggestions=candidates.suggest(_SUGGESTIONS) if candidates else (),
         )
 
     def save(self, path: epath.PathLike) -> None:
@@ -351,13 +398,14 @@ class Classifier:
                 inverse_temperature=header["scale"],
                 sample=contents.sample,
                 rejection_thresholds=contents.rejection_thresholds,
+                pile=contents.pile,
             )
             self._fitted = _with_named_classes(restored, names)
         else:
             logger.warning(
                 "The code of %s has changed since %s was saved. Fitting again.", self._method.text, path
             )
-            self._fitted = self._fit_to(contents.photos, names)
+            self._fitted = self._fit_to(contents.photos, names, contents.pile)
         return self
 
     @property
@@ -382,7 +430,7 @@ class Classifier:
     def with_photos(self, photos: Photos) -> Self:
         """Returns a copy that is fitted to photos from `embed_photos`, in place of this one's own."""
         other = copy.copy(self)
-        other._fitted = self._fit_to(photos, self._names)
+        other._fitted = self._fit_to(photos, self._names, self._pile)
         return other
 
     def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> Opened:
@@ -409,20 +457,42 @@ class Classifier:
             raise UserError("This classifier has no photos yet. Call fit first.")
         return self._fitted
 
-    def _fit_to(self, photos: Photos, names: ClassNames | None) -> FittedClassifier:
-        """Returns the method fitted to the embedded photos, and to the names if there are any."""
+    def _fit_to(self, photos: Photos, names: ClassNames | None, pile: Pile | None = None) -> FittedClassifier:
+        """Returns the method fitted to the embedded photos, and to any names and unlabelled photos."""
         if names and not photos:
             classes = names.without_photos([])
             return FittedClassifier.from_names(classes, names.embed(classes))
-        fitted = FittedClassifier.fit(self._learner(photos, names), photos, self.threshold)
+        fitted = FittedClassifier.fit(self._learner(photos, names), photos, self.threshold, pile)
         return _with_named_classes(fitted, names)
 
     def _learner(self, photos: Photos, names: ClassNames | None) -> Learner:
         texts = names.embed(names.all_classes(photos.classes))[: len(photos.classes)] if names else None
         return joint_learner(self._method, paired=isinstance(self.backbone, BackbonePair), texts=texts)
 
-    def _learn(self, images: ImageSet, known: Photos | None, skip_unreadable: bool) -> None:
-        """Fits the classifier to `images` and the `known` photos together. The caller holds the lock."""
+    @property
+    def _pile(self) -> Pile | None:
+        return self._fitted.pile if self._fitted else None
+
+    def _learn(
+        self,
+        images: ImageSet | None,
+        unlabelled: Sequence[ImageInput] | None,
+        earlier: FittedClassifier | None,
+        skip_unreadable: bool,
+    ) -> None:
+        """Fits the classifier to the new images and what `earlier` holds. The caller holds the lock."""
+        known, pile = (earlier.photos, earlier.pile) if earlier else (None, None)
+        photos = known if images is None else self._extended(known, images, skip_unreadable)
+        if not photos:
+            raise UserError("This classifier has no labelled photos yet. Give some.")
+        if unlabelled is not None:
+            pile = Pile.embed(self.backbone, self._method, unlabelled, photos) if unlabelled else None
+        elif photos is known:
+            return
+        self._fitted = self._fit_to(photos, self._names, pile)
+
+    def _extended(self, known: Photos | None, images: ImageSet, skip_unreadable: bool) -> Photos:
+        """Returns the `known` photos together with `images`, or `known` itself if no image is new."""
         scale = None
         if known:
             images, scale = inputs.spelt_as(images, known.classes), known.pixel_scale
@@ -431,16 +501,25 @@ class Classifier:
         if known:
             images = images.take(np.flatnonzero(~known.holds(images)))
             if not len(images):
-                return
+                return known
         with progress("Embedding the support", len(images), "photos") as advance:
             photos = embed_photos(Embedder(self.backbone, advance), self._method, images)
         if known:
             photos = known.joined(photos)
         checks.warn_of_doubtful_labels(photos)
-        self._fitted = self._fit_to(photos, self._names)
+        return photos
+
+    def _embed_queries(self, embed: Embedder, fitted: FittedClassifier | None, images: ImageSet) -> Rows:
+        if fitted and fitted.pile:
+            return fitted.pile.rows_for(embed, self._method, images)
+        return embed_rows(embed, self._method, images)
 
     def _predictions(
-        self, fitted: FittedClassifier, images: Images, advance: Callable[[int], None] | None = None
+        self,
+        fitted: FittedClassifier,
+        images: Images,
+        advance: Callable[[int], None] | None = None,
+        candidates: Candidates | None = None,
     ) -> Iterator[Prediction]:
         """Reads, embeds and classifies the images a chunk at a time, and yields the predictions."""
         threshold = self.threshold
@@ -455,9 +534,10 @@ class Classifier:
                 answers[position] = Prediction(chunk.names[position], None, 0.0, "unknown")
             pictures = chunk.readable.take(np.flatnonzero(~blank))
             if len(pictures):
-                found = fitted.predictions(
-                    pictures.names, embed_rows(embed, self._method, pictures), threshold
-                )
+                rows = self._embed_queries(embed, fitted, pictures)
+                if candidates is not None:
+                    candidates.add(pictures, rows)
+                found = fitted.predictions(pictures.names, rows, threshold)
                 for position, answer in zip(chunk.positions[~blank], found, strict=True):
                     answers[position] = answer
             if len(pictures) < len(answers):

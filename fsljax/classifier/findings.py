@@ -19,6 +19,16 @@ class Prediction:
 
 
 @dataclasses.dataclass(frozen=True)
+class Suggestion:
+    """An image that is worth labelling."""
+
+    path: str  # As in `Prediction`.
+    guess: str | None  # The most probable class. None if no photo is labelled yet.
+    score: float | None  # The estimated probability of that class.
+    status: Literal["ok", "unknown"]  # An "unknown" image looks like none of the classes.
+
+
+@dataclasses.dataclass(frozen=True)
 class Review:
     """The findings of cross-validating the support.
 

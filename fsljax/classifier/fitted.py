@@ -14,6 +14,7 @@ from fsljax.classifier.calibration import CalibratedLearner, HeldOut, calibrate
 from fsljax.classifier.cross_validation import LabelledRows
 from fsljax.classifier.findings import Prediction
 from fsljax.classifier.photos import Photos
+from fsljax.classifier.pile import Pile
 from fsljax.classifier.thresholds import Threshold
 from fsljax.core.errors import UserError
 from fsljax.learners import Learner, Needs, Rows
@@ -35,14 +36,16 @@ class FittedClassifier:
     calibrated: CalibratedLearner  # It knows the classes that have photos. If none has, it is zero-shot.
     by_name: tuple[str, ...] = ()  # The classes that have a name but no photo.
     beside_photos: ClassesWithoutPhotos | None = None  # Scores those classes, if others do have photos.
+    pile: Pile | None = None  # The unlabelled photos that the learner has learnt from too.
 
     @classmethod
-    def fit(cls, learner: Learner, photos: Photos, threshold: Threshold) -> Self:
+    def fit(cls, learner: Learner, photos: Photos, threshold: Threshold, pile: Pile | None = None) -> Self:
         """Fits and calibrates the learner, and sets an automatic `threshold` if there are enough photos."""
+        learner = pile.wrap(learner, photos) if pile else learner
         calibrated = calibrate(learner, photos.rows, photos.labels, photos.groups())
         if isinstance(threshold, str) and calibrated.can_reject(thresholds.false_reject_rate(threshold)):
             calibrated.rejection_threshold(thresholds.false_reject_rate(threshold))
-        return cls(photos, calibrated)
+        return cls(photos, calibrated, pile=pile)
 
     @classmethod
     def restore(
@@ -54,8 +57,10 @@ class FittedClassifier:
         inverse_temperature: float,
         sample: HeldOut | None,
         rejection_thresholds: dict[float, float],
+        pile: Pile | None = None,
     ) -> Self:
         """Returns what `fit` would, from the results that a file has stored."""
+        learner = pile.wrap(learner, photos) if pile else learner
         calibrated = CalibratedLearner(
             support=LabelledRows(photos.rows, photos.labels, photos.groups),
             fitted=FittedLearner.restore(learner, photos.rows, photos.labels, state),
@@ -63,7 +68,7 @@ class FittedClassifier:
             sample=sample,
             rejection_thresholds=rejection_thresholds,
         )
-        return cls(photos, calibrated)
+        return cls(photos, calibrated, pile=pile)
 
     @classmethod
     def from_names(cls, classes: Sequence[str], texts: Float[np.ndarray, "way dim"]) -> Self:

@@ -1,11 +1,11 @@
-"""Writes predictions as the rows of a CSV file."""
+"""Writes predictions and suggestions as the rows of a CSV file."""
 
 import csv
 import io
 
 from etils import epath
 
-from fsljax.classifier.findings import Prediction
+from fsljax.classifier.findings import Prediction, Suggestion
 from fsljax.core import storage
 from fsljax.core.text import csv_text
 
@@ -18,10 +18,17 @@ def check_replaceable(path: epath.PathLike | None) -> None:
 
 
 def csv_line(prediction: Prediction) -> str:
-    path, label = csv_text(prediction.path), csv_text(prediction.label or "")
+    return _line(prediction.path, prediction.label, prediction.score, prediction.status)
+
+
+def suggestion_line(suggestion: Suggestion) -> str:
+    return _line(suggestion.path, suggestion.guess, suggestion.score, suggestion.status)
+
+
+def _line(path: str, label: str | None, score: float | None, status: str) -> str:
     line = io.StringIO()
     # The writer quotes a CR or LF in a name only if its own line terminator has that character.
     csv.writer(line, lineterminator="\r\n").writerow(
-        [path, label, f"{prediction.score:.4f}", prediction.status]
+        [csv_text(path), csv_text(label or ""), "" if score is None else f"{score:.4f}", status]
     )
     return line.getvalue()[:-2] + "\n"

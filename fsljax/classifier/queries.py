@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Int
@@ -12,6 +13,8 @@ from fsljax.core.errors import UserError
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
 from fsljax.data.pixels.scale import Scale
+
+logger = logging.getLogger(__name__)
 
 CHUNK = 256  # The usual number of images in a chunk.
 _CHUNK_BYTES = 64 * 2**20  # A chunk that exceeds this is decoded again when it is embedded.
@@ -50,3 +53,19 @@ def read_in_chunks(images: inputs.Images, size: int | None, scale: Scale | None)
         read = survey.read_all(unlabelled, memory=_CHUNK_BYTES, scale=scale, apart=scale is not None)
         yield Chunk(names=names, readable=read.images, positions=read.kept, faults=read.faults)
         start += len(items)
+
+
+def read_pictures(
+    images: inputs.Images, scale: Scale | None, skipped: Callable[[int], None]
+) -> Iterator[ImageSet]:
+    """Yields the images in chunks, without the blank ones and with a warning for each unreadable one.
+
+    `skipped` is called with the number of images that a chunk leaves out.
+    """
+    for chunk in read_in_chunks(images, CHUNK, scale):
+        for fault in chunk.faults:
+            logger.warning("%s", fault)
+        pictures = chunk.readable.take(np.flatnonzero(~np.asarray(chunk.readable.blank, bool)))
+        skipped(len(chunk.names) - len(pictures))
+        if len(pictures):
+            yield pictures

@@ -32,7 +32,8 @@ def review(classifier: FittedClassifier) -> Review:
         (classes[a], classes[b]) for a, b in zip(labels[wrong], held.predicted[wrong], strict=True)
     )
     pictures = calibrated.support.pictures.tolist()
-    cheaper = calibrated.fitted.learner.stand_in()
+    learner = calibrated.fitted.learner
+    cheaper = learner.stand_in()
     return Review(
         tested={name: (right[label], count[label]) for label, name in enumerate(classes)},
         confused=[(*pair, times) for pair, times in mistakes.most_common()],
@@ -40,7 +41,7 @@ def review(classifier: FittedClassifier) -> Review:
         duplicates=sorted((first, photo) for photo, first in enumerate(pictures) if first != photo),
         mistaken=[(int(held.photos[i]), classes[held.predicted[i]]) for i in np.flatnonzero(wrong)],
         wanting=[classes[label] for label in _needing_photos(calibrated.support.distinct, right, count)],
-        stand_in=cheaper.name if cheaper else None,
+        stand_in=cheaper.name if cheaper and cheaper.name != learner.name else None,
     )
 
 

@@ -1,7 +1,7 @@
 """Converts a classifier to and from the header and arrays of its file.
 
-The file holds the method with all of its settings, the support's features, the calibration, and the fitted
-state, whose arrays are named by their pytree paths.
+The file holds the method with all of its settings, the features of the support and of any unlabelled photos,
+the calibration, and the fitted state, whose arrays are named by their pytree paths.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from fsljax.classifier.calibration import HeldOut
 from fsljax.classifier.fitted import FittedClassifier
 from fsljax.classifier.names import ClassNames
 from fsljax.classifier.photos import Photos
+from fsljax.classifier.pile import Pile
 from fsljax.core.errors import UserError
 from fsljax.core.registry import code_fingerprint
 from fsljax.data.pixels.scale import FULL_RANGE
@@ -23,6 +24,7 @@ Header = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 _STATE = "state."
 _SAMPLE = "held_out."
+_PILE = "pile."
 
 
 class Contents(NamedTuple):
@@ -31,6 +33,7 @@ class Contents(NamedTuple):
     method: Method
     bank: Features | None
     photos: Photos
+    pile: Pile | None
     state: Arrays  # The learner's fitted state.
     sample: HeldOut | None  # The cross-validation that calibrated it. Older files lack it.
     rejection_thresholds: dict[float, float]  # By false reject rate.
@@ -46,6 +49,8 @@ def pack(method: Method, bank: Features | None, fitted: FittedClassifier) -> tup
     arrays = photos.rows.arrays() | _prefixed(_STATE, calibrated.fitted.arrays())
     if calibrated.sample is not None:
         arrays |= _prefixed(_SAMPLE, calibrated.sample._asdict())
+    if fitted.pile:
+        arrays |= _prefixed(_PILE, fitted.pile.arrays())
     if bank:
         arrays |= {"bank": bank.rows.features, "bank_labels": bank.labels}
     return header, arrays | {
@@ -80,11 +85,12 @@ def unpack(header: Header, arrays: Arrays) -> Contents:
         thumbnails=files[: len(header["names"])],  # Splitting gives one part even if there is no photo.
         pixel_scale=dict(header["pixel_scale"]),
     )
-    sample = _with_prefix(_SAMPLE, arrays)
+    sample, pile = _with_prefix(_SAMPLE, arrays), _with_prefix(_PILE, arrays)
     return Contents(
         method=method,
         bank=bank,
         photos=photos,
+        pile=Pile.from_arrays(pile) if pile else None,
         state=_with_offsets(_with_prefix(_STATE, arrays)),
         rejection_thresholds=dict(header.get("rejection_thresholds", [])),
         sample=HeldOut(**sample) if sample else None,

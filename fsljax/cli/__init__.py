@@ -21,13 +21,14 @@ from fsljax.cli import (
     run,
     score,
     streams,
+    suggest,
     table,
     weights,
 )
 from fsljax.core import cluster, plugins
 from fsljax.core.errors import UserError, is_out_of_memory
 
-_COMMANDS = (run, evaluate, predict, score, label, table, report, data, weights)
+_COMMANDS = (run, evaluate, predict, score, suggest, label, table, report, data, weights)
 # These leave the accelerator free, so that they can run beside training.
 _CPU_COMMANDS = {"data", "export", "import", "report", "table"}
 

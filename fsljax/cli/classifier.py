@@ -61,6 +61,11 @@ def add_classifier_parser(
     return parser
 
 
+def add_unlabelled_flag(parser: argparse.ArgumentParser) -> None:
+    about = "learn from these unlabelled images too, which may be the queries themselves; may be repeated"
+    parser.add_argument("--unlabelled", action="append", default=[], metavar="PILE", help=about)
+
+
 def check_classifier_flags(args: argparse.Namespace) -> None:
     from fsljax.core import storage
 
@@ -107,9 +112,14 @@ def open_classifier(
     return Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size), support
 
 
-def add_support(classifier: "Classifier", support: "ImageSet | None", skip_unreadable: bool) -> None:
-    """Adds the support, if there is one, and logs the size of the classifier."""
-    if support:
-        classifier.add(support, skip_unreadable=skip_unreadable)
+def add_support(
+    classifier: "Classifier",
+    support: "ImageSet | None",
+    skip_unreadable: bool,
+    unlabelled: Sequence[str] = (),
+) -> None:
+    """Adds the support and the unlabelled images, if there are any, and logs the size of the classifier."""
+    if support or unlabelled:
+        classifier.add(support, unlabelled=unlabelled or None, skip_unreadable=skip_unreadable)
     way = len(classifier.classes)
     logger.info("%d %s, from %d photos.", way, "class" if way == 1 else "classes", len(classifier.photos))

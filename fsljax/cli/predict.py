@@ -9,11 +9,18 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from fsljax.cli import process
-from fsljax.cli.classifier import add_classifier_parser, add_support, check_classifier_flags, open_classifier
+from fsljax.cli.classifier import (
+    add_classifier_parser,
+    add_support,
+    add_unlabelled_flag,
+    check_classifier_flags,
+    open_classifier,
+)
 from fsljax.core.errors import UserError
 
 if TYPE_CHECKING:
     from fsljax.classifier import Classifier, Prediction
+    from fsljax.classifier.candidates import Candidates
     from fsljax.classifier.inputs import ImageInput
 
 logger = logging.getLogger(__name__)
@@ -31,6 +38,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
     add("--sort-into", metavar="OUT", help="link or copy each image into OUT/CLASS/ or OUT/unknown/")
     add("--sync", action="store_true", help="make the saved classifier hold exactly what --support holds")
+    add_unlabelled_flag(parser)
     parser.set_defaults(handler=_predict)
 
 
@@ -39,6 +47,7 @@ def _predict(args: argparse.Namespace) -> None:
     process.keep_freed_memory()
     with process.without_collecting():
         from fsljax.classifier import sorting
+        from fsljax.classifier.candidates import Candidates
         from fsljax.classifier.inputs import each_image
         from fsljax.core import storage
 
@@ -47,27 +56,31 @@ def _predict(args: argparse.Namespace) -> None:
     ]
     # The lock spans loading and saving, so that a second update of the file starts from this one's result.
     with storage.locked(args.save) if args.save else contextlib.nullcontext():
-        classifier, support = open_classifier(args, args.queries)
+        classifier, support = open_classifier(args, [*args.queries, *args.unlabelled])
         if args.sync and support:
             logger.info("%s", classifier.sync(support, skip_unreadable=args.skip_unreadable))
             support = None
-        add_support(classifier, support, args.skip_unreadable)
+        add_support(classifier, support, args.skip_unreadable, args.unlabelled)
         if args.save:
             classifier.save(args.save)
     predictions: list[Prediction] = []
+    candidates = Candidates(classifier.fitted) if args.report else None
     if queries:
-        for prediction in _write_predictions(classifier, queries, args.output):
+        for prediction in _write_predictions(classifier, queries, args.output, candidates):
             # Otherwise nothing is kept, so that memory does not grow with the queries.
             if args.report or args.sort_into:
                 predictions.append(prediction)
     if args.sort_into:
         logger.info("%s", sorting.sort_into(args.sort_into, predictions))
     if args.report:
-        classifier.report(args.report, queries, predictions)
+        classifier.report(args.report, queries, predictions, candidates)
 
 
 def _write_predictions(
-    classifier: "Classifier", queries: Sequence["ImageInput"], path: str | None
+    classifier: "Classifier",
+    queries: Sequence["ImageInput"],
+    path: str | None,
+    candidates: "Candidates | None",
 ) -> Iterator["Prediction"]:
     """Classifies the queries, writes the CSV to `path` or standard output, and yields each prediction."""
     from fsljax.classifier import prediction_table
@@ -77,7 +90,7 @@ def _write_predictions(
     statuses: collections.Counter[str] = collections.Counter()
     output = storage.writing(path, text=True) if path else contextlib.nullcontext(sys.stdout)
     with output as file, progress("Predicting", len(queries), "images") as advance:
-        for prediction in classifier.stream(queries, advance=advance):
+        for prediction in classifier.stream(queries, advance=advance, candidates=candidates):
             if not statuses:  # The header waits for the first answer, so that an early error prints no table.
                 file.write(prediction_table.HEADER)
             file.write(prediction_table.csv_line(prediction))

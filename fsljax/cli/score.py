@@ -4,7 +4,13 @@ import argparse
 from typing import TYPE_CHECKING
 
 from fsljax.cli import process
-from fsljax.cli.classifier import add_classifier_parser, add_support, check_classifier_flags, open_classifier
+from fsljax.cli.classifier import (
+    add_classifier_parser,
+    add_support,
+    add_unlabelled_flag,
+    check_classifier_flags,
+    open_classifier,
+)
 from fsljax.cli.layout import layout_of
 from fsljax.core.text import markdown_text
 
@@ -18,6 +24,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser = add_classifier_parser(commands, "score", "measure a classifier on labelled photos of your own")
     parser.add_argument("test", metavar="TEST", help="a folder of new photos for each class")
     parser.add_argument("--json", metavar="FILE", help="write the figures")
+    add_unlabelled_flag(parser)
     parser.set_defaults(handler=_score)
 
 
@@ -28,11 +35,11 @@ def _score(args: argparse.Namespace) -> None:
     from fsljax.core import storage
 
     storage.check_replaceable(args.json, "score")
-    classifier, support = open_classifier(args, [args.test])
+    classifier, support = open_classifier(args, [args.test, *args.unlabelled])
     # The test photos are listed before the support is embedded, so that a mistake in them costs no time.
     known = [*(classifier.classes if args.classifier else ()), *(support.classes if support else ())]
     test = labelled(args.test, None, layout_of(args), known=known)
-    add_support(classifier, support, args.skip_unreadable)
+    add_support(classifier, support, args.skip_unreadable, args.unlabelled)
     score = classifier.score(test, skip_unreadable=args.skip_unreadable)
     if args.json:
         storage.write_json(args.json, {"kind": "score", **score.describe()})

@@ -19,6 +19,7 @@ from fsljax.learners import (  # noqa: F401
     nearest,
     prototypes,
     pt_map,
+    self_training,
     soc,
     soft_kmeans,
     tcpr,

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from etils import epath
 from PIL import ImageDraw
 
-from fsljax.classifier.findings import Prediction, Review, Support
+from fsljax.classifier.findings import Prediction, Review, Suggestion, Support
 from fsljax.classifier.previews import jpeg, preview
 from fsljax.data.dataset import Records
 from fsljax.data.pixels.images import UnreadableImage, read
@@ -61,6 +61,7 @@ def write_report(
     queries: Records,
     pixel_scale: Scale,
     predictions: Iterable[Prediction],
+    suggestions: Sequence[Suggestion],
 ) -> None:
     """Writes the review of the support and the predictions, one for each query, as one page."""
     check_replaceable(path)
@@ -69,16 +70,20 @@ def write_report(
     answers = sorted(enumerate(predictions), key=lambda item: (item[1].status == "ok", item[1].score))
     sections = [
         tag("h2", "What to do next"),
-        tag("ol", *(tag("li", step) for step in _steps(review, [answer for _, answer in answers]))),
+        tag(
+            "ol",
+            *(tag("li", step) for step in _steps(review, [answer for _, answer in answers], suggestions)),
+        ),
         *_accuracy(photos, review),
         *(() if review.accuracy is None else _mistakes(cards, review)),
         *_findings("Duplicates", _duplicates(cards, review), review.duplicates),
+        *(_suggestions(cards, queries, answers, suggestions) if suggestions else ()),
         *(_predictions(cards, queries, answers) if answers else ()),
     ]
     write_page(path, "Classifier report", table(facts, [facts.values()]), *with_contents(sections))
 
 
-def _steps(review: Review, answers: Sequence[Prediction]) -> Iterator[str]:
+def _steps(review: Review, answers: Sequence[Prediction], suggestions: Sequence[Suggestion]) -> Iterator[str]:
     """Yields the advice for the section "What to do next"."""
     if review.suspects:
         yield f"Check the labels under “Likely mislabelled” ({len(review.suspects):,})."
@@ -96,11 +101,10 @@ def _steps(review: Review, answers: Sequence[Prediction]) -> Iterator[str]:
     if review.confused:
         first, second, _ = review.confused[0]
         yield f"Compare {first} with {second} under “Confused pairs”. Add photos that show how they differ."
+    if suggestions:
+        yield "Label the images under “Label these next”, and add them to the support."
     if wrong := round(sum(1 - answer.score for answer in answers if answer.status == "ok")):
-        yield (
-            f"Check the labels under “Predictions”, from the top. By their scores, expect about {wrong:,} to "
-            "be wrong in all. Add those that you correct to the support."
-        )
+        yield f"Check the labels under “Predictions”. By their scores, expect about {wrong:,} to be wrong."
     yield "Label some photos from another day or place, and run the command fsljax score on them."
 
 
@@ -172,6 +176,32 @@ def _findings(title: str, shown: Iterable[Html], found: Sized) -> Iterator[Html]
     if len(found) > _MAX_FINDINGS:
         yield tag("p", f"The first {_MAX_FINDINGS} of {len(found):,}.")
     yield from shown if len(found) else [tag("p", "None found.")]
+
+
+def _suggestions(
+    cards: _SupportCards,
+    queries: Records,
+    answers: Sequence[tuple[int, Prediction]],
+    suggestions: Sequence[Suggestion],
+) -> Iterator[Html]:
+    """Yields the section of the queries that are most worth labelling."""
+    short_name = ShortNames(answer.path for _, answer in answers)
+    by_path = {answer.path: (index, answer) for index, answer in answers}
+
+    def cards_of(status: str) -> list[Html]:
+        chosen = (by_path[each.path] for each in suggestions if each.status == status)
+        return [
+            card(_query(queries, index, answer, cards.pixel_scale), _verdict(answer), short_name(answer.path))
+            for index, answer in chosen
+        ]
+
+    yield tag("h2", "Label these next")
+    if known := cards_of("ok"):
+        yield tag("p", "Each of these stands for other images whose answers are in doubt.")
+        yield gallery(known)
+    if unknown := cards_of("unknown"):
+        yield tag("h3", "These look like none of the classes")
+        yield gallery(unknown)
 
 
 def _predictions(

@@ -15,6 +15,7 @@ from fsljax.classifier import Classifier
 from fsljax.classifier.classifier import DEFAULT_METHOD
 from fsljax.classifier.embedding import DEFAULT_BACKBONE
 from fsljax.classifier.inputs import Images
+from fsljax.classifier.thresholds import Threshold
 from fsljax.core.errors import UserError
 from fsljax.models import Backbone
 
@@ -26,6 +27,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     """A few-shot image classifier with scikit-learn's interface, whose arguments are those of `Classifier`.
 
     `X` holds paths, PIL images, RGB arrays or the bytes of image files. Labels keep their type.
+
+    With a `threshold`, `predict` gives a rejected image `unknown_label`, which is not in `classes_`. Its
+    default is "unknown" if the labels are text, and otherwise -1. `predict_proba` ignores the threshold.
     """
 
     def __init__(
@@ -36,12 +40,16 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         image_size: int | None = None,
         base: epath.PathLike | None = None,
         transductive: bool = False,
+        threshold: Threshold = None,
+        unknown_label: str | float | None = None,
     ):
         self.backbone = backbone
         self.method = method
         self.image_size = image_size
         self.base = base
         self.transductive = transductive
+        self.threshold = threshold
+        self.unknown_label = unknown_label
 
     def __sklearn_tags__(self) -> "Tags":
         tags = super().__sklearn_tags__()
@@ -57,11 +65,19 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             warnings.filterwarnings("ignore", "The number of unique classes")
             check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
-        classifier = Classifier(**self.get_params(deep=False))
+        params = self.get_params(deep=False)
+        answers = _with_unknown(classes, params.pop("unknown_label"))
+        classifier = Classifier(**params)
+        if classifier.threshold is not None and answers[-1] in classes.tolist():
+            raise UserError(
+                f"{answers[-1]} is a class, so it cannot mean unknown. Give another unknown_label."
+            )
         # `Classifier` sorts its classes as text, so zero padding keeps them in the order of `classes_`.
         classifier.fit(_images(X), [f"{label:09}" for label in labels])
-        # Both are set only now, so that a failed fit leaves the estimator as it was.
-        self.classes_, self.classifier_ = classes, classifier
+        if classifier.fitted and classifier.threshold is not None:
+            classifier.fitted.check_threshold(classifier.threshold)
+        # These are set only now, so that a failed fit leaves the estimator as it was.
+        self.classes_, self.classifier_, self._answers = classes, classifier, answers
         return self
 
     def predict_proba(self, X: Images) -> Float[np.ndarray, "image classes"]:
@@ -69,8 +85,23 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return self.classifier_.probabilities(_images(X))
 
     def predict(self, X: Images) -> np.ndarray:
-        best = self.predict_proba(X).argmax(1)
-        return self.classes_[best]
+        check_is_fitted(self)
+        if self.classifier_.threshold is None:
+            return self.classes_[self.predict_proba(X).argmax(1)]
+        indices = []
+        for answer in self.classifier_.stream(_images(X)):
+            if answer.status == "unreadable":
+                raise UserError(f"Cannot read the image {answer.path}.")
+            indices.append(-1 if answer.label is None else int(answer.label))
+        return self._answers[indices]
+
+
+def _with_unknown(classes: np.ndarray, unknown: str | float | None) -> np.ndarray:
+    """Returns the classes and then the label for an unknown image, in a dtype that changes neither."""
+    are_text = isinstance(classes[0], str)
+    if unknown is None:
+        unknown = "unknown" if are_text else -1
+    return np.array([*classes.tolist(), unknown], None if isinstance(unknown, str) == are_text else object)
 
 
 def _images(X: Images) -> Images:

@@ -288,8 +288,8 @@ class Classifier:
         scoring.check_classes(test, classes)
         with progress("Scoring", len(test), "photos") as advance:
             records = (test.records[index] for index in range(len(test)))
-            answers = [answer.label for answer in self._predictions(fitted, records, advance)]
-        return scoring.score(test, answers, known, classes)
+            answers = list(self._predictions(fitted, records, advance))
+        return scoring.score(test, answers, fitted, self.threshold)
 
     def review(self) -> Review:
         """Returns the support's cross-validated accuracy, confusions, duplicates and likely label errors."""
@@ -353,10 +353,10 @@ class Classifier:
         storage.write_arrays(path, "classifier", header, **arrays, **text_features)
 
     def export(self, path: epath.PathLike) -> None:
-        """Writes a new ONNX file that computes `probabilities` and includes the backbone's weights."""
+        """Writes a new ONNX file that computes `probabilities`, with the weights and the threshold."""
         from fsljax.onnx import write_onnx
 
-        write_onnx(path, self.backbone, self._method, self._require_fit())
+        write_onnx(path, self.backbone, self._method, self._require_fit(), self.threshold)
 
     @classmethod
     def load(
@@ -407,6 +407,11 @@ class Classifier:
             )
             self._fitted = self._fit_to(contents.photos, names, contents.pile)
         return self
+
+    @property
+    def source(self) -> str | None:
+        """The path or Hugging Face name of the backbone's weights. None for a backbone in memory."""
+        return self._source
 
     @property
     def method(self) -> Method:

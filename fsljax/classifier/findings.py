@@ -16,6 +16,8 @@ class Prediction:
     ranking: tuple[tuple[str, float], ...] = ()  # The five best classes, with their scores.
     nearest: str | None = None  # The name of the most similar support photo.
     crop: tuple[float, ...] | None = None  # The view that counted most: x0, y0, x1, y1, from 0 to 1.
+    # The in-distribution score that an automatic threshold judged. None with any other threshold.
+    familiarity: float | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -122,9 +122,11 @@ class FittedClassifier:
         answers = calibrated.fitted(query)
         probabilities = self._of_all_classes(calibrated.probabilities(answers.scores), query)
         nearest = self._nearest_photos(query)
+        familiarity = None
         if isinstance(threshold, str):
             least = calibrated.rejection_threshold(thresholds.false_reject_rate(threshold))
-            accepted = calibrated.familiarity(query, answers) >= least
+            familiarity = calibrated.familiarity(query, answers)
+            accepted = familiarity >= least
         else:
             accepted = probabilities.max(1) >= (threshold or 0)
         for row, name in enumerate(names):
@@ -149,6 +151,7 @@ class FittedClassifier:
                 ranking=ranking,
                 nearest=self.photos.names[nearest[row]] if self.photos else None,
                 crop=None if np.isnan(box).any() else tuple(box.tolist()),
+                familiarity=None if familiarity is None else float(familiarity[row]),
             )
 
     def _of_all_classes(self, probabilities: Probabilities, query: Rows) -> Probabilities:

@@ -7,28 +7,45 @@ from etils import epath
 
 from fsljax.classifier.findings import Prediction, Suggestion
 from fsljax.core import storage
+from fsljax.core.errors import UserError
 from fsljax.core.text import csv_text
 
-HEADER = "path,label,score,status\n"
+HEADER = "path,label,score,status,guess,runner_up,runner_up_score\n"
+_EARLIER_HEADER = "path,label,score,status\n"  # That of the files that release 0.2 wrote.
 
 
 def check_replaceable(path: epath.PathLike | None) -> None:
     """Raises UserError if writing to `path` would replace anything but earlier predictions."""
-    storage.check_replaceable(path, "predictions", start=HEADER)
+    try:
+        storage.check_replaceable(path, "predictions", start=HEADER)
+    except UserError:
+        storage.check_replaceable(path, "predictions", start=_EARLIER_HEADER)
 
 
 def csv_line(prediction: Prediction) -> str:
-    return _line(prediction.path, prediction.label, prediction.score, prediction.status)
+    """Returns a prediction's row. Its guess is the best class, even if the threshold has rejected it."""
+    ranking = prediction.ranking
+    guess = ranking[0][0] if ranking else prediction.label
+    runner_up, runner_up_score = ranking[1] if len(ranking) > 1 else (None, None)
+    return _line(
+        prediction.path,
+        prediction.label,
+        prediction.score,
+        prediction.status,
+        guess,
+        runner_up,
+        runner_up_score,
+    )
 
 
 def suggestion_line(suggestion: Suggestion) -> str:
     return _line(suggestion.path, suggestion.guess, suggestion.score, suggestion.status)
 
 
-def _line(path: str, label: str | None, score: float | None, status: str) -> str:
+def _line(*cells: str | float | None) -> str:
     line = io.StringIO()
     # The writer quotes a CR or LF in a name only if its own line terminator has that character.
     csv.writer(line, lineterminator="\r\n").writerow(
-        [csv_text(path), csv_text(label or ""), "" if score is None else f"{score:.4f}", status]
+        csv_text(cell or "") if isinstance(cell, str | None) else f"{cell:.4f}" for cell in cells
     )
     return line.getvalue()[:-2] + "\n"

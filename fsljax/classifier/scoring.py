@@ -4,12 +4,16 @@ import collections
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
-import scipy
 
+from fsljax.classifier.findings import Prediction
+from fsljax.classifier.fitted import FittedClassifier
+from fsljax.classifier.intervals import accuracy_interval
 from fsljax.classifier.photos import Photos, signatures, thumbnails
+from fsljax.classifier.rejection import ThresholdOutcome, threshold_outcomes
+from fsljax.classifier.thresholds import Threshold
 from fsljax.core.errors import UserError
 from fsljax.core.progress import progress
 from fsljax.core.text import abbreviate
@@ -34,6 +38,9 @@ class Score:
     # The number of out-of-distribution photos answered `unknown`, and their total.
     strangers: tuple[int, int]
     duplicates: list[tuple[str, str]]  # A test photo, and the support photo that it copies.
+    # Whether each photo that counts in the accuracy was answered correctly, in order.
+    correct: list[bool] = dataclasses.field(repr=False)
+    thresholds: list[ThresholdOutcome]  # What several thresholds would do. Empty if the classifier has none.
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -50,10 +57,7 @@ class Score:
     def interval(self) -> tuple[float, float]:
         """The 95% Wilson interval, in percent. It covers the sampling of test photos, not of the support."""
         right, photos = self.counts
-        z = float(scipy.special.ndtri(0.975))
-        centre = right + z**2 / 2
-        half = z * (right * (photos - right) / photos + z**2 / 4) ** 0.5
-        return 100 * (centre - half) / (photos + z**2), 100 * (centre + half) / (photos + z**2)
+        return accuracy_interval(right, photos)
 
     def describe(self) -> dict[str, object]:
         """Returns the figures as `fsljax score --json` writes them."""
@@ -69,6 +73,7 @@ class Score:
             "classes": {name: {"right": r, "photos": n} for name, (r, n) in self.classes.items()},
             "confused": [{"class": a, "taken_for": b, "photos": n} for a, b, n in self.confused],
             "strangers": dict(zip(("refused", "photos"), self.strangers, strict=True)),
+            **({"thresholds": [outcome._asdict() for outcome in self.thresholds]} if self.thresholds else {}),
         }
 
 
@@ -83,27 +88,32 @@ def check_classes(test: ImageSet, classes: list[str]) -> None:
         logger.warning("Not in the accuracy, since the classifier has no such class: %s.", abbreviate(others))
 
 
-def score(test: ImageSet, answers: Iterable[str | None], known: Photos, classes: list[str]) -> Score:
+def score(
+    test: ImageSet, answers: Sequence[Prediction], fitted: FittedClassifier, threshold: Threshold
+) -> Score:
     """Tallies the answers, and looks for copies of support photos among the test photos.
 
-    `survey` must have read `test`, and `answers` must hold one label or None for each image, in order.
+    `survey` must have read `test`, and `answers` must hold a prediction for each image, in order.
     """
-    truths = (test.classes[label] for label in test.labels)
-    tally = collections.Counter(zip(truths, answers, strict=True))
-    duplicates = _copies_of_support(test, known) if known else []
+    truths = [test.classes[label] for label in test.labels]
+    pairs = [(truth, answer.label) for truth, answer in zip(truths, answers, strict=True)]
+    tally = collections.Counter(pairs)
+    duplicates = _copies_of_support(test, fitted.photos) if fitted.photos else []
     if duplicates:
         message = (
             "%d test photos are copies or near copies of support photos, which flatters the accuracy: %s."
         )
         logger.warning(message, len(duplicates), abbreviate([f"{a} = {b}" for a, b in duplicates]))
     sizes = dict(zip(test.classes, np.bincount(test.labels).tolist(), strict=True))
-    ours = set(classes)
+    ours = set(fitted.classes)
     others = sizes.keys() - ours
     return Score(
         classes={name: (tally[name, name], size) for name, size in sizes.items() if name in ours},
         confused=[(a, b, n) for (a, b), n in tally.most_common() if a != b and a in ours],
         strangers=(sum(tally[name, None] for name in others), sum(sizes[name] for name in others)),
         duplicates=duplicates,
+        correct=[truth == answer for truth, answer in pairs if truth in ours],
+        thresholds=[] if threshold is None else threshold_outcomes(fitted, answers, truths, threshold),
     )
 
 

@@ -28,7 +28,7 @@ def add_classifier_parser(
     add("--classifier", metavar="FILE", help="start from a saved classifier; --support then adds to it")
     add(
         "--quality",
-        choices=["fast", "best"],
+        metavar="fast|best",
         type=str.lower,
         help="best takes two backbones and learns from the class names too, and is slower (default: fast)",
     )

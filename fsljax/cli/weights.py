@@ -1,11 +1,8 @@
 """`fsljax import` and `fsljax export`."""
 
 import argparse
-import logging
 
 from fsljax.core.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -73,5 +70,3 @@ def _export_classifier(args: argparse.Namespace) -> None:
     # A transductive method is allowed to load, so that `export` can say why it cannot be exported.
     classifier = Classifier.load(args.source, args.backbone, transductive=True)
     classifier.export(args.file)
-    if classifier.threshold is not None:
-        logger.warning("%s gives probabilities, and does not apply the classifier's threshold.", args.file)

@@ -5,9 +5,11 @@ import json
 from collections.abc import Sequence
 
 from etils import epath
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, UInt8
 
 from fsljax.classifier.fitted import FittedClassifier
+from fsljax.classifier.rejection import traced_accepted
+from fsljax.classifier.thresholds import Threshold
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.features.method import Method
@@ -29,33 +31,45 @@ def check_export(path: epath.PathLike) -> None:
     storage.check_replaceable(path)
 
 
-def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: FittedClassifier) -> None:
-    """Writes the backbone and the fitted learner as one graph from uint8 images to class probabilities."""
+def write_onnx(
+    path: epath.PathLike, backbone: Backbone, method: Method, fit: FittedClassifier, threshold: Threshold
+) -> None:
+    """Writes the backbone and the fitted learner as one graph from uint8 images to class probabilities.
+
+    With a threshold, the graph also says whether each image is of a known class.
+    """
     check_export(path)
     from fsljax.onnx import tiles
     from fsljax.onnx.convert import convert
-    from fsljax.onnx.graph import serialized
+    from fsljax.onnx.graph import node, serialized
     from fsljax.onnx.primitives import Unsupported
 
     if reason := _obstacle(method):
         raise _refusal(method, reason)
+    if threshold is not None:
+        fit.check_threshold(threshold)
     views = method.views
     size, needs = views.size or backbone.config.image_size, method.needs
     framing = views.framing(backbone.config)
 
-    def classify(read: Sequence[Array], pixels: UInt8[Array, "1 size size 3"]) -> Float[Array, " way"]:
+    def classify(read: Sequence[Array], pixels: UInt8[Array, "1 size size 3"]) -> list[Array]:
+        """Returns the probabilities and then, if there is a threshold, 1 for known or 0 for unknown."""
         readouts = read if needs.readouts else ()
         query = Rows.of(read[-1][:, None], None, readouts, pixels if needs.pixels else None)
-        return fit.traced_probabilities(query)[0]
+        probabilities = fit.traced_probabilities(query)
+        if threshold is None:
+            return [probabilities[0]]
+        return [probabilities[0], traced_accepted(fit, query, probabilities, threshold).astype("float32")]
 
-    def outputs(image: UInt8[Array, "size size 3"]) -> list[Float[Array, " way"]]:
+    def outputs(image: UInt8[Array, "size size 3"]) -> list[Array]:
         pixels = image[None]
         read = views.readout(needs)(backbone, pixels / 255)
         if framing.tile_above is None:
-            return [classify(read, pixels)]
-        # The second output takes the batch as one long picture: first all of it, and then its tiles.
+            return classify(read, pixels)
+        # The further outputs take the batch as one long picture: first all of it, and then its tiles.
         averaged = [tiles.mean_of_other_images(x) for x in read]
-        return [classify(read, pixels), classify(averaged, tiles.of_first_image(pixels))]
+        # They are reversed, so that `tiled` is the last output with or without a threshold.
+        return [*classify(read, pixels), *reversed(classify(averaged, tiles.of_first_image(pixels)))]
 
     try:
         with PLAIN(True):
@@ -77,9 +91,15 @@ def write_onnx(path: epath.PathLike, backbone: Backbone, method: Method, fit: Fi
         "fold_above": framing.fold_above,
         "pixel_scale": fit.photos.pixel_scale,
         "method": method.describe(),
+        "threshold": threshold,
     }
     texts = {key: json.dumps(value) for key, value in metadata.items()}
-    names = ("images", "probabilities", "tiled")[: 1 + len(results)]
+    names = ["images", "probabilities", "tiled"]
+    if threshold is not None:
+        names[2:2] = "known", "tiled_known"
+        # Equal operations are written once, so `tiled` could lose its name to a step towards `tiled_known`.
+        results[3:] = [node("Identity", [tiled], tiled.layout) for tiled in results[3:]]
+    names = names[: 1 + len(results)]
     storage.write_bytes(path, serialized(source, results, names=names, metadata=texts))
 
 

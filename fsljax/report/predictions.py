@@ -10,6 +10,7 @@ from etils import epath
 from PIL import ImageDraw
 
 from fsljax.classifier.findings import Prediction, Review, Suggestion, Support
+from fsljax.classifier.intervals import accuracy_interval
 from fsljax.classifier.previews import jpeg, preview
 from fsljax.data.dataset import Records
 from fsljax.data.pixels.images import UnreadableImage, read
@@ -24,6 +25,7 @@ _MAX_LARGE_SUPPORT = 300  # For the same reason, later support photos show only 
 _MAX_FINDINGS = 200  # The limit applies to each kind of finding.
 _PHOTOS_PER_SIDE = 2  # A confused pair shows this many photos of each class.
 _MAX_CLASSES = 10  # The most classes that one sentence names, or that a table shows unfolded.
+_LOW_ACCURACY = 90  # Below this percentage, the report suggests other settings.
 
 
 @dataclasses.dataclass
@@ -98,6 +100,14 @@ def _steps(review: Review, answers: Sequence[Prediction], suggestions: Sequence[
         if others > 0:
             names += f" and {others:,} other classes"
         yield f"Add photos of {names}. These have the fewest photos, or the most mistakes."
+    if review.accuracy is not None and review.accuracy < _LOW_ACCURACY:
+        yield (
+            f"The cross-validated accuracy is only {review.accuracy:.0f}%. More photos help most. "
+            "Also try --quality best, with --descriptions if the class names say little, or "
+            "--method tune if the classes look alike or the images are unlike everyday photos. Choose among "
+            "them on new photos, with fsljax score --quality fast,best or --method adapt,tune. "
+            "Cross-validation on the support can rank them wrongly."
+        )
     if review.confused:
         first, second, _ = review.confused[0]
         yield f"Compare {first} with {second} under “Confused pairs”. Add photos that show how they differ."
@@ -117,14 +127,18 @@ def _accuracy(photos: Support, review: Review) -> Iterator[Html]:
             "looked for, and the scores are rough.",
         )
         return
-    tested = sum(count for _, count in review.tested.values())
+    correct, tested = map(sum, zip(*review.tested.values(), strict=True))
+    low, high = accuracy_interval(correct, tested)
     yield tag(
         "p",
         tag("strong", f"{review.accuracy:.1f}%"),
         f" of {tested:,} support photos were classified correctly while held out. ",
+        f"The 95% interval is {low:.1f} to {high:.1f}. ",
         "A class with only one picture is not tested. " if tested < len(photos.names) else "",
         "This holds only for photos like the support's: with ",
-        "another camera, light or background, or other specimens, the accuracy may be far lower.",
+        "another camera, light or background, or other specimens, the accuracy may be far lower. ",
+        "The figure and its interval are too optimistic if support photos share a scene, because a held-out ",
+        "photo then has a close relative among the rest.",
     )
     if review.stand_in:
         yield tag(

@@ -33,7 +33,7 @@ def test_a_corrupt_query_is_named_and_the_rest_are_answered(predict):
     Path("queries/broken.JPG").write_bytes(Path("queries/red.png").read_bytes()[:200])
     Path("queries/._blue.png").write_bytes(b"litter")
     status, rows, err = predict("queries --threshold auto")
-    assert (status, list(rows[0])) == (0, ["path", "label", "score", "status"])
+    assert (status, list(rows[0])[:4]) == (0, ["path", "label", "score", "status"])
     found = {row["path"]: (row["label"], row["status"]) for row in rows}
     assert len(found) == 5
     assert found["queries/broken.JPG"] == ("", "unreadable")

@@ -36,7 +36,9 @@ def test_each_row_is_that_of_a_separate_run_and_is_paired_with_the_first(mixed, 
     assert [(row["backbone"], row["method"]) for row in results] == pairs
     assert capsys.readouterr().out.count(r"| a\|\*b\*.safetensors ") == 2
     first, last = (
-        np.array([a.label == Path(a.path).parent.name for a in Classifier(*pair).fit("support").predict(mixed)])
+        np.array(
+            [a.label == Path(a.path).parent.name for a in Classifier(*pair).fit("support").predict(mixed)]
+        )
         for pair in (pairs[0], pairs[-1])
     )
     gain = results[-1]["gain"]

@@ -121,6 +121,25 @@ def test_the_file_agrees_for_every_shape_of_picture(method, snippet, photo, tmp_
     np.testing.assert_allclose(answers, classifier.probabilities(photos), atol=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("method", "threshold"), [("adapt", "auto"), ("whole+proto", "auto"), ("whole+proto", 0.9)]
+)
+def test_the_file_rejects_what_predict_does(method, threshold, snippet, tiny, folders, photo):
+    classifier = Classifier(tiny, method, threshold=threshold).fit("support")
+    classifier.export("c.onnx")
+    for step, share in enumerate(np.linspace(0, 1, 11)):
+        for shape in (64, 48), (200, 48):
+            blend = Image.blend(photo("blue", 50), photo("green", 50), share)
+            blend.resize(shape).save(f"queries/{step}-{shape[0]}.png")
+    answers = classifier.predict("queries")
+    assert {answer.status for answer in answers} == {"ok", "unknown"}
+    rejecting, plain = snippet["load"]("c.onnx", reject=True), snippet["load"]("c.onnx")
+    assert [rejecting(answer.path) is None for answer in answers] == [not answer.label for answer in answers]
+    scores = [max(plain(answer.path).values()) for answer in answers]
+    np.testing.assert_allclose(scores, [answer.score for answer in answers], atol=5e-3)
+    assert operations("c.onnx")
+
+
 def test_the_page_ignores_metadata_that_other_tools_add(snippet, tiny, photo, tmp_path):
     import onnx
 
@@ -181,7 +200,7 @@ def test_the_command(folders, write_backbone, snippet, capsys, monkeypatch):
         fails("c.npz c.safetensors", "FILE.onnx")
         fails("new.safetensors c.onnx", "is no saved classifier")
         assert cli.main(["export", "c.npz", "c.onnx", "--backbone=new.safetensors", "--plugin=own.py"]) == 0
-        assert "does not apply the classifier's threshold" in capsys.readouterr().err
+        assert snippet["load"]("c.onnx", reject=True)("queries/green.png")
     finally:
         Learner.kinds.pop("onnx-own", None)
     written = Path("c.onnx").read_bytes()

@@ -180,8 +180,11 @@ def test_a_saved_classifier_can_be_reviewed_and_changed_without_its_photos(relea
 def test_predict_writes_the_releases_answers(release, source):
     command(f"predict queries {source} --output answers.csv --report answers.html --save saved.npz")
     rows = csv.DictReader(io.StringIO(Path("answers.csv").read_text("utf-8")))
-    ours = [row | {"label": row["label"] or None, "score": float(row["score"])} for row in rows]
     columns = "path", "label", "score", "status"
+    ours = [
+        {name: row[name] for name in columns} | {"label": row["label"] or None, "score": float(row["score"])}
+        for row in rows
+    ]
     theirs = [
         {name: row[name] for name in columns}
         for row in with_blank_unknown(release.expected["classifiers"]["proto"]["predictions"])

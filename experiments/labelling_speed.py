@@ -82,6 +82,9 @@ def main() -> None:
         for count in args.labels:
             labels.write_text("path,label\n" + "".join(f"{i:05}.jpg,{classes[i]}\n" for i in range(count)))
             page = browser.new_page()
+            with label_server(pile, "--labels", labels) as address:  # The first start may compile.
+                page.goto(address)
+                page.wait_for_selector("#grid .card")
             start = time.perf_counter()
             with label_server(pile, "--labels", labels) as address:
                 page.goto(address)

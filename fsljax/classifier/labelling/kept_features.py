@@ -11,16 +11,18 @@ import logging
 import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool
 
 from fsljax.classifier import queries
 from fsljax.classifier.classifier import Classifier
 from fsljax.classifier.photos import Photos
-from fsljax.core import storage
+from fsljax.core import storage, threads
 from fsljax.core.errors import StorageError, UserError
 from fsljax.core.progress import progress
 from fsljax.data import survey
@@ -109,10 +111,10 @@ def write_shard(cache: Path, stamps: list[str], embedded: EmbeddedFiles) -> None
 
 def _read_shards(cache: Path, wanted: set[str], scale: Scale) -> Iterator[_Shard]:
     """Yields the files of the cache that are still of use, and deletes the others."""
-    for file in sorted(cache.glob("*.npz")):
-        shard = None
-        with contextlib.suppress(UserError):  # A damaged file is made again.
-            shard = _read_shard(file)
+    files = sorted(cache.glob("*.npz"))
+    with ThreadPoolExecutor(threads.THREADS) as pool:
+        shards = list(pool.map(_read_shard, files))
+    for file, shard in zip(files, shards, strict=True):
         if shard and not wanted.isdisjoint(shard.stamps):
             used = shard.embedded.photos.pixel_scale
             if all(list(used[kind]) == list(scale[kind]) for kind in used.keys() & scale.keys()):
@@ -122,8 +124,11 @@ def _read_shards(cache: Path, wanted: set[str], scale: Scale) -> Iterator[_Shard
             file.unlink()
 
 
-def _read_shard(file: Path) -> _Shard:
-    header, arrays = storage.read_arrays(file, _KIND)
+def _read_shard(file: Path) -> _Shard | None:
+    try:
+        header, arrays = storage.read_arrays(file, _KIND)
+    except UserError:  # A damaged file is made again.
+        return None
     files = np.split(arrays["thumbnails"], arrays["thumbnail_ends"][:-1])
     photos = Photos(
         names=header["stamps"],
@@ -157,20 +162,28 @@ def _embed(
 
 def _joined(shards: list[_Shard], paths: dict[str, str], scale: Scale) -> EmbeddedFiles | None:
     """Returns the photos of the shards whose stamps are keys of `paths`, in that order."""
-    row_of = {stamp: row for row, stamp in enumerate(stamp for shard in shards for stamp in shard.stamps)}
-    found = {path: row_of[stamp] for stamp, path in paths.items() if stamp in row_of}
+    place_of = {
+        stamp: (number, row) for number, shard in enumerate(shards) for row, stamp in enumerate(shard.stamps)
+    }
+    found = {path: place_of[stamp] for stamp, path in paths.items() if stamp in place_of}
     if not found:
         return None
-    order = np.array(list(found.values()))
+    numbers, rows = np.transpose(list(found.values()))
+
+    def gathered(*arrays: np.ndarray) -> np.ndarray:
+        """Takes one array from each shard. Joining them and then reordering would copy everything twice."""
+        result = np.empty((len(found), *arrays[0].shape[1:]), arrays[0].dtype)
+        for number, array in enumerate(arrays):
+            result[numbers == number] = array[rows[numbers == number]]
+        return result
+
     parts = [shard.embedded.photos for shard in shards]
-    blank = np.concatenate([shard.embedded.blank for shard in shards])
-    thumbnails = [file for part in parts for file in part.thumbnails]
     photos = Photos(
         names=list(found),
         class_names=[""] * len(found),
-        digests=np.concatenate([part.digests for part in parts])[order],
-        rows=parts[0].rows.joined(*(part.rows for part in parts[1:]))[order],
-        thumbnails=[thumbnails[row] for row in order],
+        digests=gathered(*(part.digests for part in parts)),
+        rows=jax.tree.map(gathered, *(part.rows for part in parts)),
+        thumbnails=[parts[number].thumbnails[row] for number, row in found.values()],
         pixel_scale=scale,
     )
-    return EmbeddedFiles(photos, blank[order])
+    return EmbeddedFiles(photos, gathered(*(shard.embedded.blank for shard in shards)))

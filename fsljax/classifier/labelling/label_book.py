@@ -29,10 +29,13 @@ class _Change(NamedTuple):
 class LabelBook:
     """The labels of a pile. Every change is saved before its method returns."""
 
-    def __init__(self, file: LabelsFile, names: Sequence[str], given: Sequence[str]) -> None:
+    def __init__(
+        self, file: LabelsFile, names: Sequence[str], given: Sequence[str], named: Sequence[str]
+    ) -> None:
         """`names` are the paths from the pile of its photos.
 
         `given` holds the class that the support gives each of them, or "", and then those of its own photos.
+        `named` are further classes that the classifier knows from the start.
         """
         self._file, self._names = file, names
         self._given = np.array(given, object)
@@ -40,7 +43,7 @@ class LabelBook:
         self._photo_of |= {name: photo for photo, name in enumerate(names)}
         self._history: list[_Change] = []
         self._lock = threading.Lock()
-        self.support_classes = sorted(set(given) - {""})
+        self.support_classes = sorted({*given, *named} - {""})
         self.classes = list(self.support_classes)  # In the order in which they were added.
         self.labels: PhotoLabels = self._given
         self._follow_file()
@@ -150,7 +153,9 @@ class LabelBook:
         if name not in self.classes:
             raise UserError(f"There is no class {name!r}. The classes are {abbreviate(self.classes)}.")
         if name in self.support_classes:
-            raise UserError(f"{name} is a class of the support. Change it there, and start again.")
+            raise UserError(
+                f"{name} is a class of the support or of the command. Change it there, and start again."
+            )
 
     @staticmethod
     def _spelt(typed: str, classes: Sequence[str]) -> str:

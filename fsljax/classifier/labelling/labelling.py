@@ -62,8 +62,8 @@ class Labelling:
         self.paths = self._opened.photos.names
         self._size = self._opened.pile_size
         self._names = [path.removeprefix(self.pile).lstrip("/") for path in self.paths[: self._size]]
-        self._book = LabelBook(file, self._names, self._opened.given)
         self._live = LiveClassifier(self._classifier, self._opened.photos, self._opened.blank)
+        self._book = LabelBook(file, self._names, self._opened.given, self._live.named_classes)
         self._shown: dict[int, str] = {}  # The last guess that was returned for each photo, while unlabelled.
 
     def label(self, labels: Mapping[int, str | None]) -> None:
@@ -164,7 +164,7 @@ class Labelling:
     def classifier(self) -> Classifier:
         """Returns a new classifier that has learnt every photo that has a class."""
         labels = self._book.labels
-        if not has_class(labels).any():
+        if not (has_class(labels).any() or self._live.named_classes):
             raise UserError("No photo has a class yet. Label some first.")
         return self._classifier.with_photos(self._live.support(labels))
 
@@ -220,7 +220,7 @@ class Labelling:
     def _held_out_scores(self, whole: WholePile) -> np.ndarray:
         """Returns each photo's probability of its own label while it was held out, or 1 if it was not."""
         scores = np.ones(len(self.paths))
-        if whole.fitted:
+        if whole.fitted and whole.fitted.photos:
             with steady_shapes():
                 held = whole.fitted.calibrated.held_out
             photo_of = {path: photo for photo, path in reversed(list(enumerate(self.paths)))}

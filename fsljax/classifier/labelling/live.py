@@ -20,6 +20,7 @@ from fsljax.classifier.cross_validation import LabelledRows
 from fsljax.classifier.fitted import FittedClassifier
 from fsljax.classifier.labelling.label_book import PhotoLabels
 from fsljax.classifier.photos import Photos
+from fsljax.core.errors import UserError
 from fsljax.data.labels.own_tables import NO_CLASS
 from fsljax.learners.driver import FittedLearner, steady_shapes
 from fsljax.methods.sphere import unit
@@ -57,6 +58,7 @@ class LiveClassifier:
 
     def __init__(self, classifier: Classifier, photos: Photos, blank: Bool[np.ndarray, " photo"]) -> None:
         self._classifier, self._photos, self._blank = classifier, photos, blank
+        self.named_classes = _named_classes(classifier)
         self._units = unit(np.asarray(photos.rows.features))
         self._quick: tuple[PhotoLabels | None, FittedClassifier | None] = None, None
         self._quick_lock, self._pile_lock = threading.Lock(), threading.Lock()
@@ -99,21 +101,22 @@ class LiveClassifier:
         eligible[guesses.photos[guesses.best == NO_CLASS]] = False  # The user has dealt with their like.
         if not eligible.any():
             return []
-        if whole.fitted is None:
+
+        def for_pile(values: np.ndarray) -> np.ndarray:
+            spread = np.zeros(size, values.dtype)
+            spread[guesses.photos] = values
+            return spread
+
+        doubt = for_pile(suggestions.doubts(guesses.probabilities))
+        if whole.fitted is None or not whole.fitted.photos:
             choice = suggestions.choose(
-                sketches[:size], count, labelled=sketches[labels != ""], eligible=eligible
+                sketches[:size], count, labelled=sketches[labels != ""], doubt=doubt, eligible=eligible
             )
         else:
-
-            def for_pile(values: np.ndarray) -> np.ndarray:
-                spread = np.zeros(size, values.dtype)
-                spread[guesses.photos] = values
-                return spread
-
             assessment = suggestions.Assessment(
                 guess=for_pile(guesses.probabilities.argmax(1)),
                 score=for_pile(guesses.scores),
-                doubt=for_pile(suggestions.doubts(guesses.probabilities)),
+                doubt=doubt,
                 familiarity=for_pile(guesses.familiarity),
             )
             with steady_shapes():
@@ -132,15 +135,19 @@ class LiveClassifier:
         return others[np.argsort(-(self._units[others] @ self._units[photo]), kind="stable")[:count]]
 
     def _fit(self, labels: PhotoLabels) -> FittedClassifier | None:
-        if len(set(labels[has_class(labels)])) < 2:
+        if len({*labels[has_class(labels)], *self.named_classes}) < 2:
             return None
         with steady_shapes():
             return self._classifier.with_photos(self.support(labels)).fitted
 
     def _refit(self, labels: PhotoLabels) -> FittedClassifier | None:
-        """Fits only the learner again, unless the classes have changed."""
+        """Fits only the learner again, unless the classes have changed or some have no photo."""
         _, earlier = self._quick
-        if earlier is None or set(earlier.photos.classes) != set(labels[has_class(labels)]):
+        if (
+            earlier is None
+            or earlier.by_name
+            or set(earlier.photos.classes) != set(labels[has_class(labels)])
+        ):
             return self._fit(labels)
         photos = self.support(labels)
         with steady_shapes():
@@ -155,7 +162,7 @@ class LiveClassifier:
         best = np.full(len(photos), "", object)
         if fitted is None or not len(photos):
             return Guesses(photos, best, [], np.zeros((len(photos), 0)), np.zeros(len(photos)))
-        calibrated, classes = fitted.calibrated, fitted.photos.classes
+        calibrated, classes = fitted.calibrated, fitted.classes
         probabilities, familiarity = np.zeros((len(photos), len(classes))), np.zeros(len(photos))
         no_class = self._blank[photos]
         for start in range(0, len(photos), _BLOCK):
@@ -163,7 +170,10 @@ class LiveClassifier:
             rows = self._photos.rows[photos[block]]
             with steady_shapes():
                 answers = calibrated.fitted(rows)
-            probabilities[block] = calibrated.probabilities(answers.scores)
+                # The classes that have only a name are not the learner's.
+                probabilities[block] = (
+                    fitted.probabilities(rows) if fitted.by_name else calibrated.probabilities(answers.scores)
+                )
             familiarity[block] = calibrated.familiarity(rows, answers)
             no_class[block] |= self._nearest_has_no_class(labels, photos[block]) & _is_low(
                 familiarity[block], calibrated.sample
@@ -179,6 +189,14 @@ class LiveClassifier:
             return np.zeros(len(photos), bool)
         labelled = np.flatnonzero(labels != "")
         return labels[labelled[(self._units[photos] @ self._units[labelled].T).argmax(1)]] == NO_CLASS
+
+
+def _named_classes(classifier: Classifier) -> list[str]:
+    """Returns the classes that a classifier can guess before any label, from its own photos or names."""
+    try:
+        return classifier.classes
+    except UserError:  # It has neither photos nor names.
+        return []
 
 
 def _is_low(familiarity: Float[np.ndarray, " photo"], held: HeldOut | None) -> Bool[np.ndarray, " photo"]:

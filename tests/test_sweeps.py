@@ -192,6 +192,19 @@ def test_a_view_out_of_range_stops_a_sweep_before_it_trains(command, plugin, tmp
     assert not (tmp_path / "runs").exists()
 
 
+def test_a_users_objective_is_compared_with_ours_in_one_precision(command, plugin, tmp_path):
+    plugin.write_text(PLUGIN % 0)
+    flags = "--plugin", plugin, "--sweep", "train.objective=cosine,swept", "--workdir", tmp_path / "runs"
+    with mock.patch("fsljax.pipeline.run", side_effect=UserError("Not trained.")) as run:
+        command(*flags, "--config.precision=auto", status=1)
+    assert [call.args[0].precision for call in run.call_args_list] == ["float32", "float32"]
+
+
+def test_a_sweeps_folder_in_place_of_a_run_is_named_as_such(swept):
+    with pytest.raises(UserError, match=r"is a folder of runs. Name one of them"):
+        Run(swept[0]).config()
+
+
 def test_a_failed_run_does_not_stop_the_others(command, swept, tmp_path):
     shutil.copytree(swept[0], tmp_path, dirs_exist_ok=True)
     flags = "--sweep", "train.optimizer.learning_rate=1e12,0.01,0.02", "--workdir", tmp_path

@@ -41,7 +41,7 @@ def _table(args: argparse.Namespace) -> None:
     from fsljax.core.run_files import expand_sweeps
     from fsljax.report.table import FORMATS, read_entries, tabulate
 
-    groups = tabulate(read_entries(expand_sweeps(args.results)), args.name)
+    groups = tabulate(read_entries(expand_sweeps(args.results, only_finished=True)), args.name)
     for origin in args.published:
         from fsljax.report.table.published_file import with_published
 

@@ -1,12 +1,15 @@
 """Reads what a run's folder says about itself. Unlike `fsljax.runs`, this does not import JAX."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from etils import epath
 
 from fsljax.core import storage
+
+logger = logging.getLogger(__name__)
 
 # These settings and groups may change when a run is resumed. Data is recognised by its fingerprint, not by
 # its path.
@@ -41,15 +44,27 @@ class RunFiles:
         yield self.folder / "results.json"
         yield from (self.folder / f"results-{number}.json" for number in itertools.count(2))
 
+    def has_results(self) -> bool:
+        return storage.exists(next(self.results_files()))
 
-def expand_sweeps(paths: Iterable[str]) -> list[str]:
+
+def expand_sweeps(paths: Iterable[str], only_finished: bool = False) -> list[str]:
     """Replaces each folder of runs, such as a sweep's, by those runs in the order of their names."""
-    return [run for path in paths for run in _runs_in(path) or [path]]
+    expanded = []
+    for path in paths:
+        runs = runs_in(path)
+        if only_finished and (finished := [run for run in runs if RunFiles(run).has_results()]):
+            for run in sorted(set(runs) - set(finished)):
+                logger.warning("%s has no results yet, so it is left out.", run)
+            runs = finished
+        expanded += runs or [path]
+    return expanded
 
 
-def _runs_in(path: str) -> list[str]:
+def runs_in(path: epath.PathLike) -> list[str]:
+    """Returns the runs in a folder that is not itself a run."""
     place = RunFiles(path)
-    if not storage.is_dir(path) or place.exists() or storage.exists(next(place.results_files())):
+    if not storage.is_dir(path) or place.exists() or place.has_results():
         return []
     subfolders, _ = storage.entries(path)
     return [str(run.folder) for name in subfolders if (run := RunFiles(place.folder / name)).exists()]

@@ -13,6 +13,7 @@ from fsljax import pipeline
 from fsljax.config import Config
 from fsljax.core import sharding
 from fsljax.core.errors import StorageError, UserError
+from fsljax.core.user_code import is_ours
 from fsljax.pipeline import stages
 from fsljax.pipeline.checks import check_config, check_data
 from fsljax.pipeline.default_folder import default_folder
@@ -50,6 +51,7 @@ def run_sweep(
     for combination in combinations:
         with _naming(combination):
             check_config(combination.config)
+    combinations = _in_one_precision(combinations)
     folders = _choose_folders(combinations, workdir, datasets)
     _check_inputs(combinations, folders, datasets, train)
 
@@ -82,6 +84,22 @@ def _naming(combination: Combination) -> Iterator[None]:
         raise
     except UserError as error:
         raise UserError(f"With {combination.label}: {error}") from error
+
+
+def _in_one_precision(combinations: Sequence[Combination]) -> Sequence[Combination]:
+    """Sets "auto" to float32 on a CPU if the sweep compares a user's objective with ours.
+
+    A user's objective always trains in float32 there, while ours might take bfloat16.
+    """
+    ours = {is_ours(stage.objective) for each in combinations for stage in each.config.stages().values()}
+    if sharding.on_accelerator() or len(ours) < 2:
+        return combinations
+    return [
+        each._replace(config=dataclasses.replace(each.config, precision="float32"))
+        if each.config.precision == "auto"
+        else each
+        for each in combinations
+    ]
 
 
 def _choose_folders(

@@ -14,7 +14,7 @@ from fsljax.config import Config, ObjectiveConfig
 from fsljax.core import settings, sharding, storage
 from fsljax.core.errors import DamagedFile, UserError
 from fsljax.core.registry import code_fingerprint
-from fsljax.core.run_files import MAY_CHANGE, RunFiles
+from fsljax.core.run_files import MAY_CHANGE, RunFiles, runs_in
 from fsljax.features import Features, load_features
 from fsljax.models import Backbone
 from fsljax.runs import lock
@@ -44,6 +44,8 @@ class Run(RunFiles):
     def config_for_inference(self) -> Config:
         """Returns the config without importing any objective, so its objectives may be placeholders."""
         if not self.exists():
+            if runs := runs_in(self.folder):
+                raise UserError(f"{self.folder} is a folder of runs. Name one of them, such as {runs[0]}.")
             raise UserError(
                 f"There is no run in {self.folder}, so no checkpoint. Train first, or check the path."
             )

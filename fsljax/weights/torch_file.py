@@ -87,6 +87,11 @@ class Unpickler(pickle.Unpickler):
 def read_torch(path: Path) -> dict[str, dict[str, np.ndarray]]:
     """Returns the named tensors of each top-level entry. Tensors at the top level have the entry name ""."""
     content = load_torch(path)
+    if isinstance(content, Inert) and not content:  # An unknown kind of dictionary does keep its items.
+        raise UserError(
+            f"{path} holds a whole Python object, whose code fsljax does not run. Save the weights alone, "
+            "with torch.save(model.state_dict(), FILE)."
+        )
     entries = {**content, "": content} if isinstance(content, dict) else {"": {}}
     return {
         str(entry): {str(name): x for name, x in state.items() if isinstance(x, np.ndarray)}

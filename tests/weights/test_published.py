@@ -184,3 +184,10 @@ def test_another_network_is_refused_rather_than_half_loaded(tmp_path, change, me
     change(model)
     with pytest.raises(UserError, match=message):
         load_weights(save(tmp_path / "a.tar", model, "state"))
+
+
+def test_a_whole_saved_model_is_refused_with_the_way_out(tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.save(torch.nn.Linear(2, 2), tmp_path / "model.pt")
+    with pytest.raises(UserError, match=r"torch.save\(model.state_dict"):
+        read_torch(tmp_path / "model.pt")

@@ -1,7 +1,7 @@
 """Sorts photos into a folder for each class, as hard links or else as copies.
 
 A hidden record lists the files that sorting has made, so that a later run can bring them up to date. Only a
-listed file is ever removed, and only if it is identical to a photo that has just been sorted elsewhere.
+listed file is ever removed, and only if it is identical to a photo that is being sorted elsewhere.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import logging
 import os
 import re
 import shutil
@@ -22,9 +23,11 @@ from fsljax.classifier.findings import Prediction
 from fsljax.core import storage
 from fsljax.core.errors import UserError
 from fsljax.core.progress import progress
-from fsljax.core.text import path_key
+from fsljax.core.text import abbreviate, path_key
 from fsljax.data import tree, unlabelled
 from fsljax.data.naming import is_litter
+
+logger = logging.getLogger(__name__)
 
 _RECORD = ".fsljax-sorted.json"
 _FORBIDDEN = r'[/\\\0-\x1f<>:"|?*]|[. ]$' if os.name == "nt" else r"[/\\\0-\x1f]"
@@ -80,14 +83,18 @@ def without_sorted(paths: Iterable[str], top: epath.PathLike) -> list[str]:
 def sort_into(folder: epath.PathLike, predictions: Iterable[Prediction]) -> SortedCounts:
     """Puts the photo of each prediction into `folder/CLASS`, or into `folder/unknown` if it has no label.
 
-    The originals stay where they are. Unreadable photos are left out.
+    The originals stay where they are. Photos that are unreadable, or have gone since, are left out.
     """
     answers = {answer.path: answer.label for answer in predictions if answer.status != "unreadable"}
     check_destination(folder, answers)
+    if gone := [source for source in answers if not _real(source).is_file()]:
+        logger.warning("Leaving out photos that are no longer there: %s.", abbreviate(gone))
+    for source in gone:
+        del answers[source]
     root = _real(folder)
-    folders = _folder_names(set(answers.values()))
     with storage.locked(root / _RECORD), storage.translated("sort photos into", folder):
         recorded = dict(storage.read_json(root / _RECORD)["files"]) if (root / _RECORD).exists() else {}
+        folders = _folder_names(root, set(answers.values()))
         digest = _digester()
         digests = {}
         with progress("Sorting", len(answers), "photos") as advance:
@@ -97,25 +104,28 @@ def sort_into(folder: epath.PathLike, predictions: Iterable[Prediction]) -> Sort
         moved = _moved_by_user(root, recorded, digest)
         wanted = {source: folders[label] for source, label in answers.items() if digests[source] not in moved}
         places = _places(root, wanted, digest)
-        new = {place: source for source, place in places.items() if not (root / place).exists()}
-        elsewhere = {digests[source] for source in places}
+        elsewhere = {digests[source] for source in places} - {None}
         stale = {
             place
             for place in recorded.keys() - places.values()
             if _real(root / place).is_relative_to(root) and digest(root / place) in elsewhere
         }
+        # These go first, since on a disk that ignores letter case one may be the very file that is wanted.
+        for place in stale:
+            (root / place).unlink(missing_ok=True)
+            del recorded[place]
+            with contextlib.suppress(OSError):  # The folder is not empty.
+                (root / place).parent.rmdir()
 
+        new = {place: source for source, place in places.items() if not (root / place).exists()}
         # New files are recorded before they are made, so that an interrupted run leaves none unlisted.
         recorded |= {place: digests[source] for place, source in new.items()}
         storage.write_json(root / _RECORD, {"kind": "sorted", "files": recorded})
+        if folders[None] in wanted.values():
+            (root / folders[None]).mkdir(exist_ok=True)
+            (root / folders[None] / unlabelled.MARKER).touch()
         for place, source in new.items():
             _link_or_copy(_real(source), root / place)
-        if None in answers.values() and (root / folders[None]).is_dir():
-            (root / folders[None] / unlabelled.MARKER).touch()
-        for place in stale:
-            (root / place).unlink()
-            with contextlib.suppress(OSError):  # The folder is not empty.
-                (root / place).parent.rmdir()
         files = {p: known for p, known in recorded.items() if (root / p).exists() or known in moved}
         storage.write_json(root / _RECORD, {"kind": "sorted", "files": files})
     return SortedCounts(
@@ -148,8 +158,17 @@ def _digester() -> Callable[[Path], str | None]:
     return digest
 
 
-def _folder_names(labels: set[str | None]) -> dict[str | None, str]:
-    """Returns a visible folder's name for each label. They differ even where a disk ignores letter case."""
+def _folder_names(root: Path, labels: set[str | None]) -> dict[str | None, str]:
+    """Returns a visible folder's name for each label. They differ even where a disk ignores letter case.
+
+    A class that is called "unknown" never shares a folder with the photos of no class, of any run.
+    """
+
+    def suits(name: str, label: str | None) -> bool:
+        if (root / name / unlabelled.MARKER).exists():
+            return label is None
+        return label is not None or not any((root / name).glob("*"))
+
     names: dict[str | None, str] = {}
     taken: set[str] = set()
     for label in [*sorted(label for label in labels if label is not None), None]:
@@ -157,8 +176,13 @@ def _folder_names(labels: set[str | None]) -> dict[str | None, str]:
         while len(os.fsencode(plain)) > _LONGEST_FOLDER:
             plain = plain[:-1]
         plain = f"_{plain}" if is_litter(plain) else plain
-        names[label] = next(name for name in _numbered(plain, "") if _folded(name) not in taken)
+        free = (name for name in _numbered(plain, "") if _folded(name) not in taken)
+        names[label] = next(name for name in free if suits(name, label))
         taken.add(_folded(names[label]))
+    if renamed := [f"{label} as {name}" for label, name in names.items() if label not in (None, name)]:
+        logger.warning(
+            "Some classes cannot give a folder their name, and appear so: %s.", abbreviate(renamed)
+        )
     return names
 
 

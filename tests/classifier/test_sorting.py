@@ -7,6 +7,7 @@ import pytest
 from fsljax.classifier import Prediction
 from fsljax.classifier.sorting import sort_into
 from fsljax.core.errors import UserError
+from fsljax.data.unlabelled import MARKER
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +66,32 @@ def test_a_photo_that_the_user_has_moved_stays_there():
     for _ in range(2):
         assert sort({"a.jpg": "cat", "b.jpg": "dog"}).left == 1
         assert contents() == {"dog/a.jpg": "a.jpg", "dog/b.jpg": "b.jpg"}
+
+
+def test_a_photo_that_has_gone_since_it_was_classified_stops_nothing(caplog):
+    sort({"a.jpg": "cat", "b.jpg": "cat"})
+    Path("pile/a.jpg").unlink()
+    Path("out/cat/b.jpg").unlink()
+    assert sort({"a.jpg": "dog", "b.jpg": "dog"}).placed == 1
+    assert contents() == {"cat/a.jpg": "a.jpg", "dog/b.jpg": "b.jpg"} and "pile/a.jpg" in caplog.text
+
+
+def test_a_class_keeps_its_photos_if_its_new_name_leads_to_the_same_folder():
+    sort({"a.jpg": "cat"})
+    Path("out/cat/notes.txt").touch()
+    if not Path("out/Cat").exists():  # This imitates a disk that ignores letter case.
+        Path("out/Cat").symlink_to("cat")
+    sort({"a.jpg": "Cat"})
+    assert Path("out/Cat/a.jpg").read_text() == "a.jpg"
+
+
+@pytest.mark.parametrize("labels", [(None, "unknown"), ("unknown", None)])
+def test_a_class_called_unknown_is_kept_apart_from_the_unknown_photos_of_another_run(labels):
+    for name, label in zip(("a.jpg", "b.jpg"), labels, strict=True):
+        sort({name: label})
+    assert contents() == {"unknown/a.jpg": "a.jpg", "unknown (2)/b.jpg": "b.jpg"}
+    marked = [Path("out", folder, MARKER).exists() for folder in ("unknown", "unknown (2)")]
+    assert marked == [label is None for label in labels]
 
 
 def test_every_class_gets_its_own_visible_folder_inside_the_destination():

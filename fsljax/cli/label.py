@@ -22,8 +22,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--labels",
         dest="labels_file",
         metavar="FILE.csv",
-        default="labels.csv",
-        help="keep the labels here (default: labels.csv)",
+        help="keep the labels here (default: PILE-labels.csv, beside the pile)",
     )
     add("--port", type=int, default=0, metavar="N", help="the port on 127.0.0.1 (default: any free one)")
     add("--no-browser", action="store_true", help="only print the page's address")
@@ -36,7 +35,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 
 def _label(args: argparse.Namespace) -> None:
     if not importlib.util.find_spec("aiohttp"):
-        raise UserError("The page needs the label extra: pip install 'fsljax[label]'")
+        raise UserError("The page needs the label extra: pip install '.[label]' in fsljax's folder.")
     if args.support is not None or args.classifier is not None:
         check_classifier_flags(args)
     process.keep_freed_memory()
@@ -45,19 +44,24 @@ def _label(args: argparse.Namespace) -> None:
         import webbrowser
 
         from fsljax.classifier.labelling import Labelling
+        from fsljax.core import storage
         from fsljax.label import server
         from fsljax.label.actions import SavePlaces
 
     def ready(address: str, single_use_address: str) -> None:
         print(address, flush=True)
         logger.info("Every label is saved at once in %s. Press Ctrl-C to stop.", outputs.labels)
+        # From now on several threads fit at once, and their progress bars cannot share a terminal.
+        logging.getLogger("fsljax").setLevel(logging.WARNING)
         if not args.no_browser:  # Some browsers return only when they are closed.
             threading.Thread(target=webbrowser.open, args=[single_use_address], daemon=True).start()
 
+    if args.labels_file is None:  # Each pile has its own, since cameras give different photos the same names.
+        args.labels_file = f"{storage.locate(args.pile)}-labels.csv"
+    _check(args)
     outputs = SavePlaces.beside(
         args.labels_file, classifier=args.save, answers=args.output, folders=args.sort_into
     )
-    _check(args)
     with server.listen(args.port) as listener:
         classifier, support = open_classifier(args, [args.pile])
         labelling = Labelling(args.pile, outputs.labels, classifier, support)

@@ -1,4 +1,6 @@
 import csv
+import dataclasses
+import logging
 import os
 from pathlib import Path
 
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 
 from fsljax import Classifier, Layout, cli
+from fsljax.classifier.fitted import FittedClassifier
 from fsljax.classifier.inputs import labelled
 from fsljax.classifier.labelling import Labelling
 from fsljax.core import storage
@@ -51,7 +54,8 @@ def test_the_suggestions_are_those_of_the_classifier(start, classifier):
     assert {answer.name[:3] for answer in labelling.suggest(3)} == {"blu", "gre", "red"}
     labelling.label(FIRST)
     shown = labelling.suggest(5)
-    assert len(shown) == 5 and not any(answer.label for answer in shown)
+    expected = labelling.classifier().suggest("pile", 5)
+    assert [labelling.paths[answer.photo] for answer in shown] == [each.path for each in expected]
     assert {a.photo for a in shown}.isdisjoint(
         a.photo for a in labelling.suggest(5, [a.photo for a in shown])
     )
@@ -135,6 +139,28 @@ def test_no_label_is_lost_to_a_second_program_a_failed_write_or_an_absent_photo(
     assert [row[0] for row in rows()] == ["blue0.png", "green0.png", "blue1.png"]
 
 
+def test_an_edit_by_hand_counts_at_once_and_a_stale_spreadsheet_can_be_undone(start):
+    labelling = start()
+    labelling.label(FIRST)
+    opened = Path("labels.csv").read_text()
+    labelling.label({1: "blue", 9: "green"})
+    Path("labels.csv").write_text(opened.replace(",red,", ",rose,"))
+    assert labelling.classifier().classes == ["blue", "green", "rose"]
+    progress = labelling.progress(wait=False)
+    assert (progress.last_change, progress.last_change_is_outside) == ("removing 2 labels", True)
+    assert labelling.undo() == [1, 9]
+    assert [row[1] for row in rows()] == ["blue", "green", "rose", "blue", "green"]
+    assert labelling.undo() == [16] and not labelling.progress(wait=False).last_change_is_outside
+
+
+def test_a_row_may_give_a_path_as_suggest_prints_it(start, pile):
+    Path("labels.csv").write_text(f"path,label\npile/blue0.png,blue\n{pile}/red0.png,red\n,lost\n")
+    labelling = start()
+    assert labelling.progress(wait=False).labelled == 2
+    labelling.label({0: "navy\r\tblue"})
+    assert rows()[0][:2] == ("pile/blue0.png", "navy blue") and len(rows()) == 3
+
+
 def test_a_file_from_a_spreadsheet_opens_and_one_with_other_columns_is_left_alone(start):
     Path("labels.csv").write_text(
         "\ufeffMy labels\r\nLabel;Path\r\n\r\nred;red0.png\r\n;red1.png\r\n", "utf-8"
@@ -169,6 +195,43 @@ def test_only_new_and_changed_photos_are_embedded_again(start, pile, write_photo
     assert len(start().paths) == 25 and len(embedded) == 27
 
 
+def test_a_support_in_the_folder_of_the_pile_leaves_the_kept_features_alone(start, pile, monkeypatch):
+    support = labelled(["pile/blue0.png", "pile/red0.png"], ["blue", "red"])
+    start(support=support)
+    monkeypatch.delattr(Classifier, "embed_photos")
+    assert len(start(support=support).paths) == 24
+
+
+def test_only_the_saved_classifier_has_the_threshold_and_the_unlabelled_photos(pile, tiny, monkeypatch):
+    fitted, piles = FittedClassifier.fit, []
+
+    def watched(learner, photos, threshold, pile):
+        piles.append((threshold, pile is not None))
+        return dataclasses.replace(fitted(learner, photos, threshold), pile=pile)
+
+    monkeypatch.setattr(FittedClassifier, "fit", watched)  # Self-training would take long to compile.
+    classifier = Classifier(tiny, threshold=0.5)
+    classifier.fit(["pile/blue0.png", "pile/red0.png"], ["blue", "red"], unlabelled="pile")
+    piles.clear()
+    labelling = Labelling("pile", "labels.csv", classifier)
+    labelling.label({8: "green"})
+    assert labelling.answers([9])[0].guess == "green" and set(piles) == {(None, False)}
+    labelling.classifier()
+    assert piles[-1] == (0.5, True)
+
+
+def test_each_pile_has_its_own_labels_and_serving_draws_no_progress_bar(pile, tiny, monkeypatch):
+    pytest.importorskip("aiohttp")
+
+    async def serve(labelling, outputs, listener, ready):
+        ready("address", "address")
+        assert not logging.getLogger("fsljax.core.progress").isEnabledFor(logging.INFO)
+
+    monkeypatch.setattr("fsljax.label.server.serve", serve)
+    assert cli.main(["label", "pile/", "--backbone", str(tiny), "--no-browser"]) == 0
+    assert [path.name for path in Path().glob("*.csv")] == ["pile-labels.csv"]
+
+
 def test_photos_like_one_of_no_class_are_set_aside(start, pile, write_photo):
     for seed in range(4):
         write_photo(pile / f"white{seed}.png", "white", seed)
@@ -201,7 +264,7 @@ def test_a_support_counts_as_labelled_and_the_page_overrules_it(start, pile, wri
         ("pile --labels labels.xlsx", "must end in .csv"),
         ("pile --port 99999", "Cannot listen"),
         ("pile --sort-into .", "since it holds pile"),
-        ("pile --output labels.csv", "different names"),
+        ("pile --output pile-labels.csv", "different names"),
         ("pile --method tune", "too slow"),
     ],
 )

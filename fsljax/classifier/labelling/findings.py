@@ -34,4 +34,5 @@ class LabellingProgress:
     recent: tuple[int, int]  # How many of the latest labelled photos had been guessed rightly, of how many.
     expected_accuracy: float | None  # The mean score of the guesses for the unlabelled photos.
     last_change: str | None  # What `undo` would take back.
+    last_change_is_outside: bool  # Whether another program made that change, by saving the file.
     is_current: bool  # Whether the guesses take all labels into account.

@@ -59,7 +59,7 @@ def embed_files(
     """
     cache = cache_of(classifier, folder)
     stamps = {stamp: path for path in paths if (stamp := stamp_of(folder, path))}
-    shards = list(_read_shards(cache, set(stamps), scale))
+    shards = list(_read_shards(cache, folder, set(stamps), scale))
     for shard in shards:
         scale = {**shard.embedded.photos.pixel_scale, **scale}
     held = {stamp for shard in shards for stamp in shard.stamps}
@@ -109,8 +109,8 @@ def write_shard(cache: Path, stamps: list[str], embedded: EmbeddedFiles) -> None
         logger.warning("The features will not be kept for next time. %s", error)
 
 
-def _read_shards(cache: Path, wanted: set[str], scale: Scale) -> Iterator[_Shard]:
-    """Yields the files of the cache that are still of use, and deletes the others."""
+def _read_shards(cache: Path, folder: str, wanted: set[str], scale: Scale) -> Iterator[_Shard]:
+    """Yields the files of the cache that hold wanted photos, and deletes those that are of no more use."""
     files = sorted(cache.glob("*.npz"))
     with ThreadPoolExecutor(threads.THREADS) as pool:
         shards = list(pool.map(_read_shard, files))
@@ -120,8 +120,15 @@ def _read_shards(cache: Path, wanted: set[str], scale: Scale) -> Iterator[_Shard
             if all(list(used[kind]) == list(scale[kind]) for kind in used.keys() & scale.keys()):
                 yield shard
                 continue
+        elif shard and any(_is_current(folder, stamp) for stamp in shard.stamps):
+            continue  # A pile and its support may be different photos of one folder.
         with contextlib.suppress(OSError):
             file.unlink()
+
+
+def _is_current(folder: str, stamp: str) -> bool:
+    path = os.path.join(folder, stamp.rpartition("\n")[0])
+    return os.path.isfile(os.path.expanduser(path)) and stamp_of(folder, path) == stamp
 
 
 def _read_shard(file: Path) -> _Shard | None:

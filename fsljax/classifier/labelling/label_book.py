@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -18,26 +19,32 @@ logger = logging.getLogger(__name__)
 
 # Each photo's label, or "" if it has none. A change makes a new array, so other threads need no lock.
 PhotoLabels = Shaped[np.ndarray, " photo"]
+_RowChanges = dict[str, tuple[LabelRow | None, LabelRow | None]]  # Each changed row, before and after.
 
 
 class _Change(NamedTuple):
     description: str
-    rows: dict[str, tuple[LabelRow | None, LabelRow | None]]  # Each changed row, before and after.
+    rows: _RowChanges
     classes: list[str]  # The classes before.
+    is_outside: bool = False  # Whether another program made it.
 
 
 class LabelBook:
-    """The labels of a pile. Every change is saved before its method returns."""
+    """The labels of a pile. Every change is saved before its method returns.
+
+    Another program may save the file too. What it changes or removes can be undone, since a spreadsheet that
+    was opened earlier saves the labels of that time.
+    """
 
     def __init__(
-        self, file: LabelsFile, names: Sequence[str], given: Sequence[str], named: Sequence[str]
+        self, file: LabelsFile, pile: str, names: Sequence[str], given: Sequence[str], named: Sequence[str]
     ) -> None:
-        """`names` are the paths from the pile of its photos.
+        """`names` are the paths from the folder `pile` of its photos.
 
         `given` holds the class that the support gives each of them, or "", and then those of its own photos.
         `named` are further classes that the classifier knows from the start.
         """
-        self._file, self._names = file, names
+        self._file, self._pile, self._names = file, os.path.expanduser(pile), names
         self._given = np.array(given, object)
         self._photo_of = {path_key(name): photo for photo, name in enumerate(names)}
         self._photo_of |= {name: photo for photo, name in enumerate(names)}
@@ -45,17 +52,28 @@ class LabelBook:
         self._lock = threading.Lock()
         self.support_classes = sorted({*given, *named} - {""})
         self.classes = list(self.support_classes)  # In the order in which they were added.
-        self.labels: PhotoLabels = self._given
+        self._labels: PhotoLabels = self._given
         self._follow_file()
         if absent := [path for path in file.rows if self._find(path) is None]:
             logger.warning(
                 "Some labelled photos are not in the pile, and keep their rows: %s.", abbreviate(absent)
             )
 
+    def labels(self) -> PhotoLabels:
+        """Returns the labels as the file has them now. The array is the same one until they change."""
+        with self._lock:
+            self._file.refresh()
+            self._note_outside_changes()
+            return self._labels
+
     @property
     def last_change(self) -> str | None:
         """Describes the change that `undo` would take back."""
         return next((change.description for change in self._history[-1:]), None)
+
+    @property
+    def last_change_is_outside(self) -> bool:
+        return any(change.is_outside for change in self._history[-1:])
 
     def guesses_were_right(self) -> list[bool]:
         """Says for each photo that had a guess before it was labelled, in order, whether that was right."""
@@ -63,8 +81,7 @@ class LabelBook:
 
     def label(self, labels: Mapping[int, str | None], guesses: Mapping[int, str]) -> None:
         """Sets the photos' labels, or removes those that are None. `guesses` are kept with new labels."""
-        count = "1 photo" if len(labels) == 1 else f"{len(labels):,} photos"
-        with self._changing(f"labelling {count}") as (rows, classes):
+        with self._changing(f"labelling {_counted(len(labels), 'photo')}") as (rows, classes):
             spelt = {
                 typed: self._spelt(typed, classes) for typed in set(labels.values()) if typed is not None
             }
@@ -105,10 +122,11 @@ class LabelBook:
     def undo(self) -> list[int]:
         """Takes back the last change, and returns the photos whose labels it had set."""
         with self._lock:
-            if not self._history:
-                raise UserError("There is nothing to undo.")
-            change = self._history[-1]
             with self._file.editing() as rows:
+                self._note_outside_changes()
+                if not self._history:
+                    raise UserError("There is nothing to undo.")
+                change = self._history[-1]
                 for path, (before, after) in change.rows.items():
                     if rows.get(path) != after:  # Another program has changed it since.
                         continue
@@ -126,7 +144,7 @@ class LabelBook:
         """Yields the rows and the classes to change. If the change or its saving fails, nothing changes."""
         with self._lock:
             with self._file.editing() as rows:
-                self._follow_file()
+                self._note_outside_changes()
                 before, classes = self._file.rows, list(self.classes)
                 yield rows, classes
             pairs = {path: (before.get(path), rows.get(path)) for path in {**before, **rows}}
@@ -136,18 +154,46 @@ class LabelBook:
             self.classes = classes
             self._follow_file()
 
+    def _note_outside_changes(self) -> None:
+        """Follows what another program has saved, and adds the labels that it replaced to the history."""
+        rows = self._file.rows
+        if rows is self._rows:
+            return
+        changed: _RowChanges = {}
+        removed: _RowChanges = {}
+        for path, before in self._rows.items():
+            if (after := rows.get(path)) is None:
+                removed[path] = before, after
+            elif after.label != before.label:
+                changed[path] = before, after
+        # The removals come last, so that one undo brings them back and keeps the corrections.
+        for verb, pairs in ("changing", changed), ("removing", removed):
+            if pairs:
+                description = f"{verb} {_counted(len(pairs), 'label')}"
+                logger.warning("Another program has saved %s, %s.", self._file.path, description)
+                self._history.append(_Change(description, pairs, self.classes, is_outside=True))
+        self._follow_file()
+
     def _follow_file(self) -> None:
         """Takes the labels, and any new classes, from the file's rows."""
         rows, labels = self._file.rows, self._given.copy()
+        self._rows = rows
         self._path_of = {photo: path for path in rows if (photo := self._find(path)) is not None}
         labels[list(self._path_of)] = [rows[path].label for path in self._path_of.values()]
         used = (rows[path].label for path in self._path_of.values())
         self.classes = [name for name in dict.fromkeys([*self.classes, *used]) if name != NO_CLASS]
-        if not np.array_equal(labels, self.labels):
-            self.labels = labels
+        if not np.array_equal(labels, self._labels):
+            self._labels = labels
 
     def _find(self, path: str) -> int | None:
-        return self._photo_of[path] if path in self._photo_of else self._photo_of.get(path_key(path))
+        """Returns a row's photo. Its path starts from the pile, or is one that `fsljax suggest` prints."""
+        if path in self._photo_of:
+            return self._photo_of[path]
+        key = path_key(path)
+        if key not in self._photo_of:
+            with contextlib.suppress(ValueError):  # The path is empty, or on another drive.
+                key = path_key(os.path.relpath(key, self._pile))
+        return self._photo_of.get(key)
 
     def _check_own(self, name: str) -> None:
         if name not in self.classes:
@@ -165,3 +211,7 @@ class LabelBook:
         name = class_name(typed)
         alike = (known for known in classes if len(name) > 1 and known.casefold() == name.casefold())
         return name if name in classes else next(alike, name)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

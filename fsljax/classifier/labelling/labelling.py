@@ -63,7 +63,7 @@ class Labelling:
         self._size = self._opened.pile_size
         self._names = [path.removeprefix(self.pile).lstrip("/") for path in self.paths[: self._size]]
         self._live = LiveClassifier(self._classifier, self._opened.photos, self._opened.blank)
-        self._book = LabelBook(file, self._names, self._opened.given, self._live.named_classes)
+        self._book = LabelBook(file, self.pile, self._names, self._opened.given, self._live.named_classes)
         self._shown: dict[int, str] = {}  # The last guess that was returned for each photo, while unlabelled.
 
     def label(self, labels: Mapping[int, str | None]) -> None:
@@ -91,7 +91,7 @@ class Labelling:
 
     def answers(self, photos: Iterable[int]) -> list[PhotoAnswer]:
         """Returns each photo's label or, if it has none, the guess of a classifier that knows all labels."""
-        indices, labels = self._indices(photos), self._book.labels
+        indices, labels = self._indices(photos), self._book.labels()
         guesses = self._live.guesses(labels, indices[labels[indices] == ""])
         found = {}
         for row, photo in enumerate(guesses.photos.tolist()):
@@ -102,8 +102,13 @@ class Labelling:
         return [found.get(p) or self._labelled(p, labels[p]) for p in indices.tolist()]
 
     def suggest(self, count: int = 20, skipped: Iterable[int] = ()) -> list[PhotoAnswer]:
-        """Returns the photos that are most worth labelling next, as `Classifier.suggest` would."""
-        return self.answers(self._live.suggest(self._book.labels, self._size, count, self._indices(skipped)))
+        """Returns the photos that are most worth labelling next, as `Classifier.suggest` would.
+
+        Unlike that, it may return near copies of labelled photos, since the user has to sort those too.
+        """
+        return self.answers(
+            self._live.suggest(self._book.labels(), self._size, count, self._indices(skipped))
+        )
 
     def gallery(self, name: str, *, labelled: bool = False) -> list[int]:
         """Returns the pile's photos that are guessed to be of a class, or else those labelled with it.
@@ -122,13 +127,13 @@ class Labelling:
 
     def nearest(self, photo: int, count: int = 4) -> list[PhotoAnswer]:
         """Returns the labelled photos that are most like this one."""
-        labels, (photo,) = self._book.labels, self._indices([photo])
+        labels, (photo,) = self._book.labels(), self._indices([photo])
         return [self._labelled(p, labels[p]) for p in self._live.nearest(labels, photo, count).tolist()]
 
     def progress(self, *, wait: bool = True) -> LabellingProgress:
         """Counts the labels and guesses. Without `wait`, the guesses may be those from before a change."""
         whole = self._whole_pile() if wait else self._live.latest
-        labels, book = self._book.labels, self._book
+        labels, book = self._book.labels(), self._book
         labelled, guessed, expected = Counter(labels[: self._size]), Counter[str](), None
         if whole:
             still_open = labels[whole.guesses.photos] == ""
@@ -146,6 +151,7 @@ class Labelling:
             recent=(sum(recent), len(recent)),
             expected_accuracy=expected,
             last_change=book.last_change,
+            last_change_is_outside=book.last_change_is_outside,
             is_current=whole is not None and whole.labels is labels,
         )
 
@@ -163,7 +169,7 @@ class Labelling:
 
     def classifier(self) -> Classifier:
         """Returns a new classifier that has learnt every photo that has a class."""
-        labels = self._book.labels
+        labels = self._book.labels()
         if not (has_class(labels).any() or self._live.named_classes):
             raise UserError("No photo has a class yet. Label some first.")
         return self._classifier.with_photos(self._live.support(labels))
@@ -201,7 +207,7 @@ class Labelling:
         return sorting.sort_into(folder, self.predictions())
 
     def _whole_pile(self) -> WholePile:
-        return self._live.whole_pile(self._book.labels)
+        return self._live.whole_pile(self._book.labels())
 
     def _name(self, photo: int) -> str:
         return self._names[photo] if photo < self._size else self.paths[photo]

@@ -39,6 +39,12 @@ class LabelsFile:
             if not self._content:  # Writing now shows at once whether the file can be written.
                 self._write({})
 
+    def refresh(self) -> None:
+        """Reads the rows again if another program has saved the file. A missing or empty file loses none."""
+        content = storage.read_bytes(self.path) if storage.exists(self.path) else b""
+        if content and content != self._content:
+            self.rows, self._content = self._parse(), content
+
     @contextlib.contextmanager
     def editing(self) -> Iterator[dict[str, LabelRow]]:
         """Yields the rows as the file has them now, and then saves them if they were changed.
@@ -46,9 +52,7 @@ class LabelsFile:
         Reading the file again under a lock keeps what another program has saved in the meantime.
         """
         with storage.locked(self.path):
-            content = storage.read_bytes(self.path) if storage.exists(self.path) else b""
-            if content and content != self._content:
-                self.rows, self._content = self._parse(), content
+            self.refresh()
             rows = dict(self.rows)
             yield rows
             if rows != self.rows:
@@ -87,7 +91,8 @@ class LabelsFile:
 
 def class_name(typed: str) -> str:
     """Returns a class's name as it will be read back from the file, or raises UserError if it is none."""
-    name = "" if UNWRITABLE.search(" ".join(typed.split())) else _tidy(typed)
+    line = " ".join(typed.split())
+    name = "" if UNWRITABLE.search(line) else _tidy(line)
     if not 0 < len(name) <= _LONGEST_NAME:
         raise UserError(f"A class needs a name of 1 to {_LONGEST_NAME} ordinary characters.")
     return name

@@ -4,8 +4,10 @@ There are two speeds. `guesses` fits the learner once and scores a few photos, w
 `whole_pile` calibrates again and scores every unlabelled photo. Both find the same best class.
 """
 
+import copy
 import dataclasses
 import functools
+import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -24,6 +26,8 @@ from fsljax.core.errors import UserError
 from fsljax.data.labels.own_tables import NO_CLASS
 from fsljax.learners.driver import FittedLearner, steady_shapes
 from fsljax.methods.sphere import unit
+
+logger = logging.getLogger(__name__)
 
 _BLOCK = 512  # The number of photos whose features are copied and scored at once.
 # A photo is guessed to have no class if its nearest labelled photo has none, and if it is also less familiar
@@ -57,7 +61,7 @@ class LiveClassifier:
     """Answers for `photos` from any labels of them. Several threads may use it."""
 
     def __init__(self, classifier: Classifier, photos: Photos, blank: Bool[np.ndarray, " photo"]) -> None:
-        self._classifier, self._photos, self._blank = classifier, photos, blank
+        self._classifier, self._photos, self._blank = _quick_to_fit(classifier), photos, blank
         self.named_classes = _named_classes(classifier)
         self._units = unit(np.asarray(photos.rows.features))
         self._quick: tuple[PhotoLabels | None, FittedClassifier | None] = None, None
@@ -117,7 +121,8 @@ class LiveClassifier:
                 guess=for_pile(guesses.probabilities.argmax(1)),
                 score=for_pile(guesses.scores),
                 doubt=doubt,
-                familiarity=for_pile(guesses.familiarity),
+                # The support's familiarity says nothing of the classes that have no photo.
+                familiarity=np.full(size, np.inf) if whole.fitted.by_name else for_pile(guesses.familiarity),
             )
             with steady_shapes():
                 choice = suggestions.choose_for(
@@ -189,6 +194,18 @@ class LiveClassifier:
             return np.zeros(len(photos), bool)
         labelled = np.flatnonzero(labels != "")
         return labels[labelled[(self._units[photos] @ self._units[labelled].T).argmax(1)]] == NO_CLASS
+
+
+def _quick_to_fit(classifier: Classifier) -> Classifier:
+    """Returns a copy without the threshold and the unlabelled photos, which would slow every label down."""
+    quick = copy.copy(classifier)
+    quick.threshold = None
+    if quick.fitted and quick.fitted.pile:
+        logger.info(
+            "Only the classifier that you save learns from its unlabelled photos, since that is slow."
+        )
+        quick.add(unlabelled=[])
+    return quick
 
 
 def _named_classes(classifier: Classifier) -> list[str]:

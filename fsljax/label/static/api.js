@@ -24,3 +24,8 @@ export const about = await call("about");
 export function shownName(name) {
   return name === about.no_class ? "None of these" : name;
 }
+
+/** Returns the class that a typed name means, so that "None of these" never becomes a class of its own. */
+export function typedClass(name) {
+  return name.trim().toLowerCase() === shownName(about.no_class).toLowerCase() ? about.no_class : name;
+}

@@ -1,5 +1,5 @@
 // Connects the page's buttons, forms and keys to the session.
-import { about, call } from "./api.js";
+import { about, call, typedClass } from "./api.js";
 import { byId, say } from "./dom.js";
 import { NUMBER_KEYS } from "./overview.js";
 import { Session } from "./session.js";
@@ -104,7 +104,7 @@ function onKey(event) {
     return;
   }
   const pressesButton = event.target.matches("button") && (key === "enter" || key === " ");
-  const isBrowsers = event.altKey || ((event.ctrlKey || event.metaKey) && key !== "z" && key !== "a");
+  const isBrowsers = event.altKey || ((event.ctrlKey || event.metaKey) && (event.shiftKey || !"az".includes(key)));
   const action = (dialog ? PHOTO_KEYS : GRID_KEYS)[key];
   if (!action || pressesButton || isBrowsers) return;
   event.preventDefault();
@@ -141,18 +141,19 @@ for (const part of document.querySelectorAll("header, nav ul, .toolbar")) {
 }
 onSubmit("label-as", (name) => {
   grid.focus();
-  session.label(name);
+  session.label(typedClass(name));
 });
-onSubmit("add-class", (name) => session.addClass(name));
+onSubmit("add-class", (name) => session.addClass(typedClass(name)));
 onSubmit("rename-form", (name) => {
   byId("rename").close();
-  session.renameClass(name);
+  session.renameClass(typedClass(name));
 });
 byId("rename-form").oninput = ({ target }) => {
   const merges = session.classes.some(({ name }) => name === target.value && name !== session.view.name);
   byId("rename-submit").textContent = merges ? "Merge" : "Rename";
 };
-// Another tab may have changed the labels.
+window.addEventListener("beforeunload", (event) => session.unsaved && event.preventDefault());
+// Another tab or program may have changed the labels.
 window.addEventListener("focus", () => Promise.all([session.refreshProgress(), session.refreshAnswers()]));
 
 byId("pile").textContent = about.pile.split("/").filter(Boolean).pop() ?? about.pile;

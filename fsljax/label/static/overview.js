@@ -16,6 +16,8 @@ export function drawProgress(progress) {
   }
   byId("progress").textContent = `${number(progress.labelled)} of ${number(progress.photos)} labelled`;
   byId("accuracy").textContent = sentences.join(" ");
+  byId("outside").hidden = !progress.last_change_is_outside;
+  byId("outside").textContent = `Another program has saved the file, ${progress.last_change}. Undo takes that back.`;
   byId("undo").disabled = !progress.last_change;
   byId("undo").title = progress.last_change ? `Undo ${progress.last_change}` : "";
   byId("classes").ariaBusy = String(!progress.is_current);

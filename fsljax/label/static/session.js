@@ -10,6 +10,7 @@ const PAUSE_MS = 400; // The whole pile is scored again once no label has come f
 
 export class Session {
   classes = [];
+  unsaved = 0; // The number of changes that the server has not confirmed yet.
   // The open gallery. A name of null stands for the suggestions.
   view = { name: null, labelled: false, photos: [], start: 0 };
   grid = new Grid({
@@ -175,9 +176,10 @@ export class Session {
   /** Sends a change, and then fetches what it has altered. */
   async #change(action, parameters) {
     this.#changes++;
+    this.unsaved++;
     clearTimeout(this.#pause);
     const sent = this.#saving.then(() => call(action, parameters));
-    this.#saving = sent.catch(() => {});
+    this.#saving = sent.catch(() => {}).then(() => this.unsaved--);
     const result = await sent;
     this.refreshAnswers();
     await this.refreshProgress();

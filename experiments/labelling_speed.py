@@ -94,9 +94,8 @@ def main() -> None:
                 shown = time.perf_counter() - start
                 times = []
                 for _ in range(15):
-                    page.wait_for_timeout(
-                        1000
-                    )  # The pile is being scored again, as it is behind a user's labels.
+                    # The pile is being scored again, as it is behind a user's labels.
+                    page.wait_for_timeout(1000)
                     times.append(page.evaluate(_TIME_A_KEY, "Enter"))
             page.close()
             spans = [f"{np.median(each):.0f} ms (at most {each.max():.0f})" for each in np.transpose(times)]

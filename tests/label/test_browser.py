@@ -49,6 +49,11 @@ def test_from_an_unlabelled_pile_to_sorted_folders(pile, tiny, write_photo):
         with label_server(*arguments) as address:
             page.goto(address)
             expect(page.locator("#grid .card")).to_have_count(20)
+            keys.press("j")  # The keys still work after a visit to the field of an empty gallery.
+            expect(page.locator("#empty")).to_be_visible()
+            for key in "t", "Escape", "k":
+                keys.press(key)
+            expect(page.locator("#grid[aria-busy=false] .card")).to_have_count(20)
             for count, (colour, name) in enumerate(
                 {"blue": "blue", "green": MARKUP, "red": "red"}.items(), 1
             ):
@@ -83,6 +88,16 @@ def test_from_an_unlabelled_pile_to_sorted_folders(pile, tiny, write_photo):
             keys.press("3")  # The same photo gets another wrong label, which outlives the server.
             wait_for(5)
             assert labels()[wrong] == "red"
+
+            Path("labels.csv").write_text("path,label\n")  # A spreadsheet saves what it read at the start.
+            page.evaluate("dispatchEvent(new Event('focus'))")
+            expect(page.locator("#outside")).to_contain_text("removing 5 labels")
+            keys.press("z")
+            wait_for(5)
+            keys.press("s")
+            keys.press("Enter")
+            expect(page.locator("#saved")).to_contain_text("24 placed")
+            assert Path("labels-sorted/red", wrong).exists()
             page.goto("about:blank")
 
         write_photo(pile / "blue-late.png", "blue", 30)
@@ -102,7 +117,7 @@ def test_from_an_unlabelled_pile_to_sorted_folders(pile, tiny, write_photo):
             wait_for(13, 25)
             page.locator("#open-save").click()
             messages = {
-                "Sorted folders": "25 placed",
+                "Sorted folders": "taken out of their earlier folders",
                 "Answers": "answers.csv",
                 "Classifier": "classifier.npz",
             }
@@ -112,6 +127,7 @@ def test_from_an_unlabelled_pile_to_sorted_folders(pile, tiny, write_photo):
         assert not faults
 
     sorted_photos = {path.name: path.parent.name for path in Path("labels-sorted").glob("*/*")}
+    assert len(list(Path("labels-sorted").glob("*/*"))) == 25
     assert sorted_photos.keys() == {path.name for path in pile.iterdir()}
     assert all(name.startswith(folder) for name, folder in sorted_photos.items())
     assert len(Path("labels-answers.csv").read_text().splitlines()) == 26

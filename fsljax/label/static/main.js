@@ -100,7 +100,10 @@ function onKey(event) {
   const dialog = document.querySelector("dialog[open]");
   if (dialog && dialog.id !== "viewer") return;
   if (event.target.matches("form input")) {
-    if (key === "escape") grid.focus();
+    if (key === "escape") {
+      event.target.blur(); // An empty gallery has no photo to take the focus.
+      grid.focus();
+    }
     return;
   }
   const pressesButton = event.target.matches("button") && (key === "enter" || key === " ");

@@ -36,7 +36,9 @@ export function drawClasses(classes, shown, on) {
   }
   [null, ...classes].forEach((counts, place) => {
     const button = list.children[place].querySelector(".open");
-    button.ariaCurrent = String((counts?.name ?? null) === shown);
+    const isShown = (counts?.name ?? null) === shown;
+    if (isShown && button.ariaCurrent === "false") button.scrollIntoView({ block: "nearest" });
+    button.ariaCurrent = String(isShown);
     if (!counts) return;
     button.querySelector("b").textContent = `✓${number(counts.labelled)}`;
     button.querySelector(".guessed").textContent = ` +${number(counts.guessed)}`;
@@ -52,7 +54,7 @@ function row(name, text, on) {
 
 function classRow(name, place, on) {
   const node = row(name, shownName(name), on);
-  const key = name === about.no_class ? "0" : place < NUMBER_KEYS ? String(place + 1) : "✓";
+  const key = name === about.no_class ? "0" : place < NUMBER_KEYS ? String(place + 1) : "+";
   const title = `Label as ${shownName(name)}`;
   node.prepend(element("button", { className: "key", title, ariaLabel: title, onclick: () => on.label(name) }, key));
   return node;

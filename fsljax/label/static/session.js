@@ -226,6 +226,7 @@ export class Session {
 
   get #hint() {
     const { name, labelled } = this.view;
+    if (!this.grid.busy && !this.grid.answers.length) return "";
     if (name !== null && labelled) return "The labels that the classifier most doubts come first.";
     if (name !== null) return "The doubtful come first. Correct the wrong ones, then select all and confirm.";
     if (this.grid.answers.some(({ guess }) => guess)) return "Confirm or correct these. They teach the most.";

@@ -114,8 +114,11 @@ def sort_into(folder: epath.PathLike, predictions: Iterable[Prediction]) -> Sort
         for place in stale:
             (root / place).unlink(missing_ok=True)
             del recorded[place]
-            with contextlib.suppress(OSError):  # The folder is not empty.
-                (root / place).parent.rmdir()
+        for emptied in {(root / place).parent for place in stale}:
+            if set(os.listdir(emptied)) <= {unlabelled.MARKER}:
+                (emptied / unlabelled.MARKER).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # It is a link to a folder.
+                    emptied.rmdir()
 
         new = {place: source for source, place in places.items() if not (root / place).exists()}
         # New files are recorded before they are made, so that an interrupted run leaves none unlisted.

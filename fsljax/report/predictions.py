@@ -82,7 +82,8 @@ def write_report(
         *(_suggestions(cards, queries, answers, suggestions) if suggestions else ()),
         *(_predictions(cards, queries, answers) if answers else ()),
     ]
-    write_page(path, "Classifier report", table(facts, [facts.values()]), *with_contents(sections))
+    pairs = (tag("div", tag("dt", name), tag("dd", value)) for name, value in facts.items())
+    write_page(path, "Classifier report", tag("dl", *pairs, class_="facts"), *with_contents(sections))
 
 
 def _steps(review: Review, answers: Sequence[Prediction], suggestions: Sequence[Suggestion]) -> Iterator[str]:
@@ -172,9 +173,10 @@ def _confused(cards: _SupportCards, review: Review) -> Iterator[Html]:
     for row, name in enumerate(photos.class_names):
         rows_of[name, taken_for.get(row, name)].append(row)
     for name, other, times in review.confused[:_MAX_FINDINGS]:
-        sides = rows_of[name, other], rows_of[other, other] or [photos.class_names.index(other)]
+        mistaken = [cards(row, f"Taken for {other}.") for row in rows_of[name, other][:_PHOTOS_PER_SIDE]]
+        examples = rows_of[other, other][:_PHOTOS_PER_SIDE] or [photos.class_names.index(other)]
         yield tag("h3", f"{name} was taken for {other} {'once' if times == 1 else f'{times:,} times'}")
-        yield gallery(cards(row) for rows in sides for row in rows[:_PHOTOS_PER_SIDE])
+        yield gallery([*mistaken, *map(cards, examples)])
 
 
 def _duplicates(cards: _SupportCards, review: Review) -> Iterator[Html]:

@@ -88,7 +88,7 @@ def test_the_report_has_contents_short_names_and_large_pictures_of_unchanged_fil
     page, widths = pictures()
     assert widths["wrong.png"] == widths["green.png"] == 320
     links = re.findall('href="#(.*?)">(.*?)<', page)
-    assert len(links) == 6 and links == re.findall('id="([^"]*)"></div><h2>(.*?)<', page)
+    assert len(links) == 7 and links == re.findall('id="([^"]*)"></div><h2>(.*?)<', page)
     photo("red", 70).resize((640, 480)).save("support/blue/wrong.png")
     classifier.report("report.html")
     assert pictures()[1]["wrong.png"] == 128

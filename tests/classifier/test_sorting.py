@@ -43,7 +43,7 @@ def test_a_second_run_brings_the_folders_up_to_date(links, monkeypatch):
     assert sort({"day2/a.jpg": "cat", "a.jpg": "cat", "b.jpg": None}).unchanged == 3
     sort({"a.jpg": "dog", "day2/a.jpg": "dog", "b.jpg": "bird"})
     assert contents() == {"dog/a.jpg": "a.jpg", "dog/a (2).jpg": "day2/a.jpg", "bird/b.jpg": "b.jpg"}
-    assert not Path("out/cat").exists() and contents("pile") == before
+    assert not Path("out/cat").exists() and not Path("out/unknown").exists() and contents("pile") == before
 
 
 def test_no_photo_of_the_user_is_overwritten_or_removed():

@@ -14,14 +14,15 @@ from etils import epath
 from jaxtyping import Float
 
 from fsljax import __version__, weights
-from fsljax.classifier import checks, inputs, queries, scoring, stored, syncing
+from fsljax.classifier import answering, checks, inputs, scoring, stored, syncing
 from fsljax.classifier.candidates import Candidates
 from fsljax.classifier.descriptions import Descriptions
 from fsljax.classifier.findings import Prediction, Review, Suggestion, Support
 from fsljax.classifier.fitted import FittedClassifier
+from fsljax.classifier.fitting import Fitter
 from fsljax.classifier.inputs import ImageInput, Images, Labels
 from fsljax.classifier.names import ClassNames, named_classes, open_names
-from fsljax.classifier.photos import Photos, embed_photos, embed_rows
+from fsljax.classifier.photos import Photos, embed_photos
 from fsljax.classifier.pile import Pile, list_pile
 from fsljax.classifier.quality import (
     Opened,
@@ -29,7 +30,6 @@ from fsljax.classifier.quality import (
     backbone_title,
     check_pair,
     choose_backbone,
-    joint_learner,
     open_backbones,
 )
 from fsljax.classifier.review import review
@@ -38,7 +38,6 @@ from fsljax.config import DataConfig
 from fsljax.core import settings, storage
 from fsljax.core.errors import UserError
 from fsljax.core.progress import progress, unwatched
-from fsljax.core.text import abbreviate
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
 from fsljax.data.layout import Layout
@@ -47,7 +46,6 @@ from fsljax.features.bank import check_bank, given_for
 from fsljax.features.embed import Embedder
 from fsljax.features.method import Method, parse_method
 from fsljax.features.opening import open_source
-from fsljax.learners import Learner, Rows
 from fsljax.models import Backbone
 from fsljax.models.pair import BackbonePair
 
@@ -182,7 +180,7 @@ class Classifier:
             kept = np.flatnonzero(~checks.chosen(known, photographed, photos))
             if not len(kept) and not (names and names.descriptions):
                 raise UserError("That would remove every photo. Use fit to start again.")
-            self._fitted, self._names = self._fit_to(known.take(kept), names, self._pile), names
+            self._fitted, self._names = self._fitter(names).fit(known.take(kept), self._pile), names
         return self
 
     def sync(
@@ -244,30 +242,14 @@ class Classifier:
         come last. Before `fit`, they represent all of the images.
         """
         count = settings.convert("count", count, settings.Count)
-        fitted, items = self._fitted, list(inputs.each_image(images))
-        candidates = Candidates(fitted)
-        with progress("Embedding the images", len(items), "images") as advance:
-            embed = dataclasses.replace(self._embed, advance=advance)
-            scale = fitted.photos.pixel_scale if fitted else None
-            for pictures in queries.read_pictures(items, scale, skipped=advance):
-                candidates.add(pictures, self._embed_queries(embed, fitted, pictures))
-        if items and not len(candidates):
-            raise UserError("Every image is blank or unreadable, so there is nothing to suggest.")
-        return candidates.suggest(count)
+        return answering.suggestions(self._embed, self._method, self.fitted, images, count)
 
     def probabilities(self, images: Images) -> Float[np.ndarray, "image classes"]:
         """Returns the probability of every class for each image, ignoring the threshold.
 
         A blank image gets equal probabilities, and an unreadable one raises UserError.
         """
-        fitted = self._require_fit()
-        way = len(fitted.classes)
-        found = [np.zeros((0, way))]
-        for chunk in _read_queries(fitted, images):
-            readable = chunk.all_images()
-            probabilities = fitted.probabilities(embed_rows(self._embed, self._method, readable))
-            found.append(np.where(np.asarray(readable.blank)[:, None], 1 / way, probabilities))
-        return np.concatenate(found)
+        return answering.probabilities(self._embed, self._method, self._require_fit(), images)
 
     def score(
         self,
@@ -388,24 +370,13 @@ class Classifier:
             )
         self._bind(contents.method, contents.bank)
         self._names = names = stored.unpack_names(header, arrays, opened.main_source)
-        if not contents.photos:
-            self._fitted = self._fit_to(contents.photos, names)
-        elif header["code"] == contents.method.code:
-            restored = FittedClassifier.restore(
-                self._learner(contents.photos, names),
-                contents.photos,
-                state=contents.state,
-                inverse_temperature=header["scale"],
-                sample=contents.sample,
-                rejection_thresholds=contents.rejection_thresholds,
-                pile=contents.pile,
-            )
-            self._fitted = _with_named_classes(restored, names)
+        if header["code"] == contents.method.code:
+            self._fitted = self._fitter(names).restore(contents)
         else:
             logger.warning(
                 "The code of %s has changed since %s was saved. Fitting again.", self._method.text, path
             )
-            self._fitted = self._fit_to(contents.photos, names, contents.pile)
+            self._fitted = self._fitter(names).fit(contents.photos, contents.pile)
         return self
 
     @property
@@ -435,7 +406,7 @@ class Classifier:
     def with_photos(self, photos: Photos) -> Self:
         """Returns a copy that is fitted to photos from `embed_photos`, in place of this one's own."""
         other = copy.copy(self)
-        other._fitted = self._fit_to(photos, self._names, self._pile)
+        other._fitted = self._fitter(self._names).fit(photos, self._pile)
         return other
 
     def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> Opened:
@@ -457,22 +428,13 @@ class Classifier:
     def _require_fit(self) -> FittedClassifier:
         if self._fitted is None and self._names and self._names.descriptions:
             # This waits until now, so that a classifier that is given photos embeds all names in one go.
-            self._fitted = self._fit_to(Photos.none(), self._names)
+            self._fitted = self._fitter(self._names).fit(Photos.none())
         if self._fitted is None:
             raise UserError("This classifier has no photos yet. Call fit first.")
         return self._fitted
 
-    def _fit_to(self, photos: Photos, names: ClassNames | None, pile: Pile | None = None) -> FittedClassifier:
-        """Returns the method fitted to the embedded photos, and to any names and unlabelled photos."""
-        if names and not photos:
-            classes = names.without_photos([])
-            return FittedClassifier.from_names(classes, names.embed(classes))
-        fitted = FittedClassifier.fit(self._learner(photos, names), photos, self.threshold, pile)
-        return _with_named_classes(fitted, names)
-
-    def _learner(self, photos: Photos, names: ClassNames | None) -> Learner:
-        texts = names.embed(names.all_classes(photos.classes))[: len(photos.classes)] if names else None
-        return joint_learner(self._method, paired=isinstance(self.backbone, BackbonePair), texts=texts)
+    def _fitter(self, names: ClassNames | None) -> Fitter:
+        return Fitter(self._method, isinstance(self.backbone, BackbonePair), names, self.threshold)
 
     @property
     def _pile(self) -> Pile | None:
@@ -494,7 +456,7 @@ class Classifier:
             pile = Pile.embed(self.backbone, self._method, unlabelled, photos) if unlabelled else None
         elif photos is known:
             return
-        self._fitted = self._fit_to(photos, self._names, pile)
+        self._fitted = self._fitter(self._names).fit(photos, pile)
 
     def _extended(self, known: Photos | None, images: ImageSet, skip_unreadable: bool) -> Photos:
         """Returns the `known` photos together with `images`, or `known` itself if no image is new."""
@@ -514,11 +476,6 @@ class Classifier:
         checks.warn_of_doubtful_labels(photos)
         return photos
 
-    def _embed_queries(self, embed: Embedder, fitted: FittedClassifier | None, images: ImageSet) -> Rows:
-        if fitted and fitted.pile:
-            return fitted.pile.rows_for(embed, self._method, images)
-        return embed_rows(embed, self._method, images)
-
     def _predictions(
         self,
         fitted: FittedClassifier,
@@ -526,43 +483,5 @@ class Classifier:
         advance: Callable[[int], None] | None = None,
         candidates: Candidates | None = None,
     ) -> Iterator[Prediction]:
-        """Reads, embeds and classifies the images a chunk at a time, and yields the predictions."""
-        threshold = self.threshold
-        fitted.check_threshold(threshold)
         embed = dataclasses.replace(self._embed, advance=advance) if advance else self._embed
-        for chunk in _read_queries(fitted, images):
-            for fault in chunk.faults:
-                logger.warning("%s", fault)
-            answers = [Prediction(name, None, 0.0, "unreadable") for name in chunk.names]
-            blank = np.asarray(chunk.readable.blank)
-            for position in chunk.positions[blank]:
-                answers[position] = Prediction(chunk.names[position], None, 0.0, "unknown")
-            pictures = chunk.readable.take(np.flatnonzero(~blank))
-            if len(pictures):
-                rows = self._embed_queries(embed, fitted, pictures)
-                if candidates is not None:
-                    candidates.add(pictures, rows)
-                found = fitted.predictions(pictures.names, rows, threshold)
-                for position, answer in zip(chunk.positions[~blank], found, strict=True):
-                    answers[position] = answer
-            if len(pictures) < len(answers):
-                embed.advance(len(answers) - len(pictures))
-            yield from answers
-
-
-def _with_named_classes(fitted: FittedClassifier, names: ClassNames | None) -> FittedClassifier:
-    """Adds the classes that have a name but no photo, if there are any."""
-    if names is None or not (by_name := names.without_photos(fitted.classes)):
-        return fitted
-    logger.info("These classes have no photos, and are known by name alone: %s.", abbreviate(by_name))
-    return fitted.with_named(by_name, names.embed(names.all_classes(fitted.classes)))
-
-
-def _read_queries(fitted: FittedClassifier, images: Images) -> Iterator[queries.Chunk]:
-    """Reads the queries as this classifier needs them. A transductive method gets all in a single chunk."""
-    transductive = fitted.needs.queries
-    size = None if transductive else queries.CHUNK
-    for chunk in queries.read_in_chunks(images, size, fitted.photos.pixel_scale):
-        if transductive:
-            checks.warn_of_few_queries(len(chunk.names), len(fitted.photos.classes))
-        yield chunk
+        return answering.predictions(embed, self._method, fitted, images, self.threshold, candidates)

@@ -35,6 +35,7 @@ class Contents(NamedTuple):
     photos: Photos
     pile: Pile | None
     state: Arrays  # The learner's fitted state.
+    inverse_temperature: float
     sample: HeldOut | None  # The cross-validation that calibrated it. Older files lack it.
     rejection_thresholds: dict[float, float]  # By false reject rate.
 
@@ -92,6 +93,7 @@ def unpack(header: Header, arrays: Arrays) -> Contents:
         photos=photos,
         pile=Pile.from_arrays(pile) if pile else None,
         state=_with_offsets(_with_prefix(_STATE, arrays)),
+        inverse_temperature=header.get("scale", 1.0),  # Format 1 may lack it, and is fitted again.
         rejection_thresholds=dict(header.get("rejection_thresholds", [])),
         sample=HeldOut(**sample) if sample else None,
     )

@@ -13,8 +13,8 @@ from sklearn.utils.validation import assert_all_finite, check_is_fitted, column_
 
 from fsljax.classifier import Classifier
 from fsljax.classifier.classifier import DEFAULT_METHOD
-from fsljax.classifier.embedding import DEFAULT_BACKBONE
 from fsljax.classifier.inputs import Images
+from fsljax.classifier.quality import Quality
 from fsljax.classifier.thresholds import Threshold
 from fsljax.core.errors import UserError
 from fsljax.models import Backbone
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
     """A few-shot image classifier with scikit-learn's interface, whose arguments are those of `Classifier`.
 
-    `X` holds paths, PIL images, RGB arrays or the bytes of image files. Labels keep their type.
+    `X` holds paths, PIL images, RGB arrays or the bytes of image files. Labels keep their type. They are
+    also the classes' names, for a backbone that reads text.
 
     With a `threshold`, `predict` gives a rejected image `unknown_label`, which is not in `classes_`. Its
     default is "unknown" if the labels are text, and otherwise -1. `predict_proba` ignores the threshold.
@@ -34,9 +35,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def __init__(
         self,
-        backbone: Backbone | epath.PathLike = DEFAULT_BACKBONE,
+        backbone: Backbone | epath.PathLike | None = None,
         method: str = DEFAULT_METHOD,
         *,
+        quality: Quality = "fast",
         image_size: int | None = None,
         base: epath.PathLike | None = None,
         transductive: bool = False,
@@ -45,6 +47,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     ):
         self.backbone = backbone
         self.method = method
+        self.quality = quality
         self.image_size = image_size
         self.base = base
         self.transductive = transductive
@@ -72,17 +75,20 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             raise UserError(
                 f"{answers[-1]} is a class, so it cannot mean unknown. Give another unknown_label."
             )
-        # `Classifier` sorts its classes as text, so zero padding keeps them in the order of `classes_`.
-        classifier.fit(_images(X), [f"{label:09}" for label in labels])
+        names = [str(label) or repr(label) for label in classes.tolist()]  # A name must not be empty.
+        classifier.fit(_images(X), [names[label] for label in labels])
         if classifier.fitted and classifier.threshold is not None:
             classifier.fitted.check_threshold(classifier.threshold)
         # These are set only now, so that a failed fit leaves the estimator as it was.
         self.classes_, self.classifier_, self._answers = classes, classifier, answers
+        self._index_of = {name: index for index, name in enumerate(names)}
         return self
 
     def predict_proba(self, X: Images) -> Float[np.ndarray, "image classes"]:
         check_is_fitted(self)
-        return self.classifier_.probabilities(_images(X))
+        # `Classifier` sorts its classes as text, where 10 comes before 9.
+        order = np.argsort([self._index_of[name] for name in self.classifier_.classes])
+        return self.classifier_.probabilities(_images(X))[:, order]
 
     def predict(self, X: Images) -> np.ndarray:
         check_is_fitted(self)
@@ -92,7 +98,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         for answer in self.classifier_.stream(_images(X)):
             if answer.status == "unreadable":
                 raise UserError(f"Cannot read the image {answer.path}.")
-            indices.append(-1 if answer.label is None else int(answer.label))
+            indices.append(-1 if answer.label is None else self._index_of[answer.label])
         return self._answers[indices]
 
 

@@ -87,20 +87,28 @@ class CalibratedLearner:
     def _held_out_quantile(self, rate: float) -> float:
         """Returns a quantile of the familiarity of the support's pictures, each held out with its scene."""
         support = self.support
-        if support.testable < thresholds.photos_needed(rate) and self.can_reject(rate):
+        splits_clips = support.testable < thresholds.photos_needed(rate) and self.can_reject(rate)
+        if splits_clips:
             support = support.with_clips_split()
             logger.warning(
                 "All photos of some classes are nearly the same picture, as from one clip or a fixed camera. "
                 "The automatic threshold will refuse photos that look different. If it should not, add some."
             )
         thresholds.check_enough_photos(support.testable, rate, support.way)
-        # Copies would make the quantile seem to rest on more evidence than it has.
-        distinct, at_most = support.is_original, None
-        if self.sample is not None:  # An older file keeps the threshold that it had, which ignored scenes.
-            support = dataclasses.replace(support, groups=scenes(support))
-            at_most = max(SAMPLE, round(_TAIL / rate))
-        blocks = cross_validate(self._validated, support, among=distinct, at_most=at_most)
-        return thresholds.conformal_quantile(np.concatenate([block.familiarity for block in blocks]), rate)
+        at_most = None if self.sample is None else max(SAMPLE, round(_TAIL / rate))
+        if (key := (splits_clips, at_most)) not in self._familiarities:
+            # Copies would make the quantile seem to rest on more evidence than it has.
+            distinct = support.is_original
+            if self.sample is not None:  # An older file keeps its threshold, which ignored scenes.
+                support = dataclasses.replace(support, groups=scenes(support))
+            blocks = cross_validate(self._validated, support, among=distinct, at_most=at_most)
+            self._familiarities[key] = np.concatenate([block.familiarity for block in blocks])
+        return thresholds.conformal_quantile(self._familiarities[key], rate)
+
+    @functools.cached_property
+    def _familiarities(self) -> dict[tuple[bool, int | None], Float[np.ndarray, " held"]]:
+        """The cross-validations that `_held_out_quantile` has made. Most rates can share one."""
+        return {}
 
     @property
     def _validated(self) -> Learner:

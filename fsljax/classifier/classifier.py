@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -16,7 +17,8 @@ from jaxtyping import Float
 from fsljax import __version__, weights
 from fsljax.classifier import answering, checks, inputs, scoring, stored, syncing
 from fsljax.classifier.candidates import Candidates
-from fsljax.classifier.descriptions import Descriptions
+from fsljax.classifier.descriptions import Descriptions, spelt_like
+from fsljax.classifier.embedding import describe_crop, restore_crop
 from fsljax.classifier.findings import Prediction, Review, Suggestion, Support
 from fsljax.classifier.fitted import FittedClassifier
 from fsljax.classifier.fitting import Fitter
@@ -38,6 +40,7 @@ from fsljax.config import DataConfig
 from fsljax.core import settings, storage
 from fsljax.core.errors import UserError
 from fsljax.core.progress import progress, unwatched
+from fsljax.core.text import abbreviate
 from fsljax.data import survey
 from fsljax.data.dataset import ImageSet
 from fsljax.data.layout import Layout
@@ -193,7 +196,8 @@ class Classifier:
     ) -> syncing.SupportChanges:
         """Makes the classifier hold exactly these photos, given as for `fit`, and returns what has changed.
 
-        A photo is recognised by its content, so one that was moved or renamed is not embedded again.
+        A photo is recognised by its content, so one that was moved or renamed is not embedded again. A class
+        that loses all its photos is forgotten, and one that never had any stays.
         """
         with self._lock:
             known = self._fitted.photos if self._fitted else None
@@ -210,7 +214,9 @@ class Classifier:
                 photos = photos.joined(embedded) if photos else embedded
             assert photos is not None  # A labelled set is never empty.
             checks.warn_of_doubtful_labels(photos)
-            self._fitted = self.with_photos(photos).fitted
+            gone = set(spelt_like(changes.removed_classes, photos.classes)) - set(photos.classes)
+            names = self._names and self._names.without(gone)
+            self._fitted, self._names = self._fitter(names).fit(photos, self._pile), names
         return changes
 
     def predict(self, images: Images) -> list[Prediction]:
@@ -263,6 +269,7 @@ class Classifier:
         fitted = self._require_fit()
         known, classes = fitted.photos, fitted.classes
         test = inputs.spelt_as(inputs.labelled(images, labels, layout, known=classes), classes)
+        test = inputs.renamed(test, spelt_like(test.classes, fitted.by_name))
         with progress("Reading the test photos", len(test), "photos") as advance:
             test = survey.survey(
                 test, skip_unreadable=skip_unreadable, keep=False, scale=known.pixel_scale, advance=advance
@@ -299,7 +306,9 @@ class Classifier:
         }
         sources = inputs.Sources(list(inputs.each_image(images)))
         fitted = self._require_fit()
-        photos = fitted.photos
+        photos, findings = fitted.photos, review(fitted)
+        if fitted.by_name:
+            facts["Classes without photos, not tested"] = abbreviate(fitted.by_name)
         if fitted.pile:
             facts["Unlabelled photos"] = f"{len(fitted.pile.digests):,}"
         if predictions is None and len(sources):
@@ -311,7 +320,7 @@ class Classifier:
             facts,
             photos=support,
             digests=photos.digests.tolist(),
-            review=review(fitted),
+            review=findings,
             queries=sources,
             pixel_scale=photos.pixel_scale,
             predictions=predictions if predictions and len(sources) else (),
@@ -330,6 +339,7 @@ class Classifier:
             "backbone": self._source,
             "weights": weights.fingerprint(self.backbone),
             "image_size": self.backbone.config.image_size,
+            "crop": describe_crop(self.backbone.config),
             "threshold": self.threshold,
         }
         storage.write_arrays(path, "classifier", header, **arrays, **text_features)
@@ -358,7 +368,7 @@ class Classifier:
         self = cls.__new__(cls)
         self.threshold = header["threshold"]
         try:
-            opened = self._open(source, header["image_size"])
+            opened = self._open(source, header["image_size"], reopening=True)
         except UserError as error:
             raise UserError(
                 f"Cannot load the backbone of {path} (set it with --backbone). {error}"
@@ -368,6 +378,7 @@ class Classifier:
                 f"The weights of {self._source or 'this backbone'} are not those that {path} was fitted "
                 "with, or its code has changed. Give the original with --backbone, or fit again."
             )
+        restore_crop(self.backbone, header.get("crop"))
         self._bind(contents.method, contents.bank)
         self._names = names = stored.unpack_names(header, arrays, opened.main_source)
         if header["code"] == contents.method.code:
@@ -390,7 +401,7 @@ class Classifier:
 
     @property
     def fitted(self) -> FittedClassifier | None:
-        return self._fitted
+        return self._fitted or self._zero_shot
 
     @property
     def feature_space(self) -> str:
@@ -409,9 +420,11 @@ class Classifier:
         other._fitted = self._fitter(self._names).fit(photos, self._pile)
         return other
 
-    def _open(self, backbone: Backbone | epath.PathLike, image_size: int | None) -> Opened:
+    def _open(
+        self, backbone: Backbone | epath.PathLike, image_size: int | None, reopening: bool = False
+    ) -> Opened:
         """Loads the backbone. Both `__init__` and `load` begin a classifier with this."""
-        opened = open_backbones(backbone, image_size)
+        opened = open_backbones(backbone, image_size, reopening)
         self.backbone, self._source = opened.backbone, opened.source
         # A classifier's view is exactly central, as in saved classifiers and in the recipe of an ONNX export.
         self.backbone.config = dataclasses.replace(self.backbone.config, crop_rounding="none")
@@ -425,13 +438,19 @@ class Classifier:
         self._method = method.bind(given_for(method.needs, bank, self.backbone))
         self._bank = bank
 
+    @functools.cached_property
+    def _zero_shot(self) -> FittedClassifier | None:
+        """What answers before any photo is given, if the user has named classes.
+
+        It is made on first use, so that a classifier that is given photos embeds all names in one go.
+        """
+        names = self._names
+        return self._fitter(names).fit(Photos.none()) if names and names.descriptions else None
+
     def _require_fit(self) -> FittedClassifier:
-        if self._fitted is None and self._names and self._names.descriptions:
-            # This waits until now, so that a classifier that is given photos embeds all names in one go.
-            self._fitted = self._fitter(self._names).fit(Photos.none())
-        if self._fitted is None:
+        if (fitted := self.fitted) is None:
             raise UserError("This classifier has no photos yet. Call fit first.")
-        return self._fitted
+        return fitted
 
     def _fitter(self, names: ClassNames | None) -> Fitter:
         return Fitter(self._method, isinstance(self.backbone, BackbonePair), names, self.threshold)
@@ -451,7 +470,10 @@ class Classifier:
         known, pile = (earlier.photos, earlier.pile) if earlier else (None, None)
         photos = known if images is None else self._extended(known, images, skip_unreadable)
         if not photos:
-            raise UserError("This classifier has no labelled photos yet. Give some.")
+            raise UserError(
+                "This classifier has no labelled photos yet, and cannot learn from unlabelled ones alone. "
+                "Give some with --support."
+            )
         if unlabelled is not None:
             pile = Pile.embed(self.backbone, self._method, unlabelled, photos) if unlabelled else None
         elif photos is known:

@@ -23,15 +23,16 @@ def prompt(name: str, description: str = "") -> str:
     # A leading number such as that of "004.Blue_Jay" or "01_cat" only sorts the folders, unlike "10_euro".
     words = re.sub(r"^(\d+\.|0\d+[_\- ])[_\- ]*(?=[^\W\d_])", "", name)
     words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", words)
-    # SigLIP's tokenizer would delete these separators, and so run the words together.
-    words = " ".join(re.sub(r"[_\-]", " ", description or words).split())
+    # SigLIP was trained without punctuation. To delete these separators would run the words together.
+    words = " ".join(re.sub(r"[_\-/<>]", " ", description or words).split())
     is_caption = re.search(r"(?i)\b(photo|photograph|image|picture) of\b", words)
     return words if is_caption else f"a photo of {words}"
 
 
 def class_key(name: str) -> str:
-    """Returns a key that is equal for two ways of typing a class's name, such as Blue_Jay and blue jay."""
-    return " ".join(path_key(name).casefold().replace("_", " ").split())
+    """Returns a key that is equal for two ways of typing a class's name, such as Blue_Jay and blue-jay."""
+    key = " ".join(re.sub(r"_|(?<=\w)-(?=\w)", " ", path_key(name).casefold()).split())
+    return str(int(key)) if key.isdecimal() else key  # A spreadsheet turns 007 into 7.
 
 
 def spelt_like(names: Iterable[str], known: Iterable[str]) -> list[str]:
@@ -44,7 +45,8 @@ def spelt_like(names: Iterable[str], known: Iterable[str]) -> list[str]:
 def read_descriptions(source: Descriptions) -> dict[str, str]:
     """Returns each class's description, from a mapping or a table with `class` and `description`."""
     if isinstance(source, Mapping):
-        return {str(name): str(description) for name, description in source.items()}
+        # A missing description is None, or NaN if it comes from pandas.
+        return {str(name): text if isinstance(text, str) else "" for name, text in source.items()}
     if not os.fspath(source) or not storage.exists(path := storage.locate(source)):
         raise UserError(f"There is no file {source}. --descriptions needs a CSV file.")
     table = delimited.read_titled(path, _DESCRIPTION_TITLES)
@@ -54,6 +56,8 @@ def read_descriptions(source: Descriptions) -> dict[str, str]:
     found: dict[str, str] = {}
     columns = zip(table.column(classes[0]), table.column(descriptions[0]), strict=True)
     for index, (name, description) in enumerate(columns):
+        if name.startswith("```"):  # The end of a code block, as a chatbot writes a table.
+            break
         if any(table.rows[index][1][len(table.titles) :]):
             raise UserError(f"{table.where(index)} has more cells than the header. Quote its description.")
         if not name:

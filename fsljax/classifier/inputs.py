@@ -128,7 +128,11 @@ def spelt_as(images: ImageSet, known: Iterable[str]) -> ImageSet:
     """Renames each class to its `known` name if macOS or another locale encodes the same name differently."""
     ours = {name: name for name in known}
     alike = {path_key(name): name for name in ours}
-    classes = [ours.get(name) or alike.get(path_key(name), name) for name in images.classes]
+    return renamed(images, [ours.get(name) or alike.get(path_key(name), name) for name in images.classes])
+
+
+def renamed(images: ImageSet, classes: list[str]) -> ImageSet:
+    """Gives each class the name at its index in `classes`. Those that get the same name become one."""
     same = classes == list(images.classes)
     return images if same else ImageSet.joined([dataclasses.replace(images, classes=classes)])
 

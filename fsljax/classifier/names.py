@@ -12,6 +12,7 @@ from fsljax.classifier import inputs
 from fsljax.classifier.descriptions import Descriptions, prompt, read_descriptions, spelt_like
 from fsljax.classifier.quality import Opened, takes_more_evidence
 from fsljax.core.errors import UserError
+from fsljax.core.text import abbreviate
 from fsljax.features.method import Method
 from fsljax.weights.text_models import find_tokenizer, has_text_encoder, load_text_model
 
@@ -53,18 +54,40 @@ class ClassNames:
         """Returns the feature of each class's text."""
         prompts = self.prompts(classes)
         if new := sorted(set(prompts) - self.features.keys()):
-            if self.source is None:
-                raise UserError("A new class needs the text encoder. Give the backbone by its name or path.")
+            if self.source is None or not has_text_encoder(self.source):
+                raise UserError(
+                    "A new class needs the text encoder. Give the backbone by its name, or its whole folder."
+                )
             model = load_text_model(self.source)
             self.features.update(zip(new, model.logit_scale * model(new), strict=True))
-        return np.stack([self.features[text] for text in prompts])
+        features = np.stack([self.features[text] for text in prompts])
+        if new:
+            _warn_of_equal_texts(classes, features)
+        return features
+
+
+def _warn_of_equal_texts(classes: Sequence[str], features: Float[np.ndarray, "way dim"]) -> None:
+    """Warns of classes such as A+ and A-, whose texts differ only in what the tokenizer drops."""
+    _, first, group = np.unique(features, axis=0, return_index=True, return_inverse=True)
+    twins = [f"{classes[a]} and {classes[b]}" for b, a in enumerate(first[group.ravel()]) if a != b]
+    if twins:
+        logger.warning(
+            "The text encoder reads these classes alike, so only photos can tell them apart: %s. To use "
+            "their names, give --descriptions that differ in their words.",
+            abbreviate(twins),
+        )
 
 
 def named_classes(classes: inputs.Labels, descriptions: Descriptions | None) -> dict[str, str]:
-    """Returns the description of each class that the user has named, which is empty if there is none."""
+    """Returns the description of each class that the user has named, which is empty if there is none.
+
+    `classes` may be one text with commas between the names, as `--classes` is.
+    """
+    if isinstance(classes, str):
+        classes = [name.strip() for name in classes.strip(", ").split(",")]
     described = {} if descriptions is None else read_descriptions(descriptions)
     listed = spelt_like(inputs.class_names(classes), described)
-    if not all(name.strip() for name in listed):
+    if not all(name.strip() for name in [*listed, *described]):
         raise UserError("A class's name is empty. Give names such as cat,dog,fox.")
     return dict.fromkeys(listed, "") | described
 

@@ -105,6 +105,12 @@ def list_pile(images: Images | None, method: Method) -> list[ImageInput] | None:
     """Lists the unlabelled images, if any are given, and raises UserError if the method cannot use them."""
     if images is None:
         return None
+    check_learns_from_pile(method)
+    return list(each_image(images))
+
+
+def check_learns_from_pile(method: Method) -> None:
+    """Raises UserError if the method cannot use unlabelled images."""
     needs = method.needs
     if needs.queries:
         raise UserError(f"The method {method.text} learns from the queries already. Leave out --unlabelled.")
@@ -113,4 +119,3 @@ def list_pile(images: Images | None, method: Method) -> list[ImageInput] | None:
             f"The method {method.text} is too slow to fit to a pile of images. Leave out --unlabelled, or "
             "use a method with one feature for each image, such as adapt."
         )
-    return list(each_image(images))

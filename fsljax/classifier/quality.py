@@ -51,12 +51,12 @@ def choose_backbone(
     return backbone
 
 
-def open_backbones(backbone: Backbone | epath.PathLike, image_size: int | None) -> Opened:
-    """Opens a backbone, or the pair that MAIN+COMPANION names."""
+def open_backbones(backbone: Backbone | epath.PathLike, image_size: int | None, reopening: bool) -> Opened:
+    """Opens a backbone, or the pair that MAIN+COMPANION names. `load_weights` describes `reopening`."""
     if isinstance(backbone, Backbone):
         return Opened(open_backbone(backbone, image_size), source=None, main_source=None)
     given = _split_pair(os.fspath(backbone))
-    opened = [open_backbone(source, image_size) for source in given]
+    opened = [open_backbone(source, image_size, reopening=reopening) for source in given]
     sources = [source if hub.is_name(source) else os.fspath(storage.locate(source)) for source in given]
     joined = BackbonePair(main=opened[0], companion=opened[1]) if len(opened) == 2 else opened[0]
     return Opened(joined, source="+".join(sources), main_source=sources[0])

@@ -44,7 +44,7 @@ def threshold_outcomes(
 ) -> list[ThresholdOutcome]:
     """Returns the outcome of no threshold, of the one that `answers` were made with, and of common others.
 
-    Automatic thresholds are tried only if `threshold` is one, since each costs a cross-validation.
+    Automatic thresholds are tried only if `threshold` is one, since they cost a cross-validation.
     """
     classes = set(fitted.classes)
     ours = np.array([truth in classes for truth in truths])

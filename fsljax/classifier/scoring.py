@@ -104,6 +104,12 @@ def score(
             "%d test photos are copies or near copies of support photos, which flatters the accuracy: %s."
         )
         logger.warning(message, len(duplicates), abbreviate([f"{a} = {b}" for a, b in duplicates]))
+    if fitted.pile and (in_pile := np.isin(np.asarray(test.digests), fitted.pile.digests).sum()):
+        logger.warning(
+            "%d test photos are among the unlabelled photos. The classifier has not seen their labels, but "
+            "the accuracy is that of sorting this pile. For the accuracy on new photos, score others.",
+            in_pile,
+        )
     sizes = dict(zip(test.classes, np.bincount(test.labels).tolist(), strict=True))
     ours = set(fitted.classes)
     others = sizes.keys() - ours

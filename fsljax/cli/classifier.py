@@ -1,4 +1,4 @@
-"""The flags that say which classifier to use, for `predict` and `score`."""
+"""The flags that say which classifier to use, for `predict`, `score`, `suggest` and `label`."""
 
 import argparse
 import logging
@@ -83,6 +83,14 @@ def check_classifier_flags(args: argparse.Namespace) -> None:
         raise UserError(f"There is no folder {args.support}. --support needs a folder for each class.")
 
 
+def list_images(places: Sequence[str]) -> list[str]:
+    """Returns the images in these files and folders, except those that `--sort-into` has put in them."""
+    from fsljax.classifier.inputs import each_image
+    from fsljax.classifier.sorting import without_sorted
+
+    return [path for place in places for path in without_sorted(map(str, each_image(place)), place)]
+
+
 def open_classifier(
     args: argparse.Namespace, queries: Sequence[str]
 ) -> tuple["Classifier", "ImageSet | None"]:
@@ -104,10 +112,8 @@ def open_classifier(
         return classifier, labelled(args.support, None, layout_of(args), queries, known=classifier.classes)
     # The support is listed first, so that a mistake in it is reported before a backbone is downloaded.
     support = None if args.support is None else labelled(args.support, None, layout_of(args), queries)
-    flags = "backbone", "method", "quality", "descriptions", "threshold", "base", "transductive"
+    flags = "backbone", "method", "quality", "classes", "descriptions", "threshold", "base", "transductive"
     given = {name: getattr(args, name) for name in flags}
-    if args.classes is not None:
-        given["classes"] = [name.strip() for name in args.classes.strip(", ").split(",")]
     size = args.image_size and settings.convert("--image-size", args.image_size, settings.Count)
     return Classifier(**{k: v for k, v in given.items() if v is not None}, image_size=size), support
 

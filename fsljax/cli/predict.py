@@ -14,6 +14,7 @@ from fsljax.cli.classifier import (
     add_support,
     add_unlabelled_flag,
     check_classifier_flags,
+    list_images,
     open_classifier,
 )
 from fsljax.core.errors import UserError
@@ -48,19 +49,18 @@ def _predict(args: argparse.Namespace) -> None:
     with process.without_collecting():
         from fsljax.classifier import sorting
         from fsljax.classifier.candidates import Candidates
-        from fsljax.classifier.inputs import each_image
         from fsljax.core import storage
 
-    queries = [
-        path for query in args.queries for path in sorting.without_sorted(map(str, each_image(query)), query)
-    ]
+    queries, unlabelled = list_images(args.queries), list_images(args.unlabelled)
     # The lock spans loading and saving, so that a second update of the file starts from this one's result.
     with storage.locked(args.save) if args.save else contextlib.nullcontext():
         classifier, support = open_classifier(args, [*args.queries, *args.unlabelled])
         if args.sync and support:
             logger.info("%s", classifier.sync(support, skip_unreadable=args.skip_unreadable))
             support = None
-        add_support(classifier, support, args.skip_unreadable, args.unlabelled)
+        add_support(classifier, support, args.skip_unreadable, unlabelled)
+        if args.report and not classifier.photos:
+            raise UserError("--report reviews the support photos, so it needs --support.")
         if args.save:
             classifier.save(args.save)
     predictions: list[Prediction] = []
@@ -112,8 +112,6 @@ def _check(args: argparse.Namespace) -> None:
     check_classifier_flags(args)
     if not (args.queries or args.save or args.report):
         raise UserError("Give the images to classify, or --save or --report.")
-    if args.report and args.support is None and args.classifier is None:
-        raise UserError("--report reviews the support photos, so it needs --support.")
     if args.output and not args.queries:
         raise UserError("--output needs images to classify.")
     outputs = [storage.locate(path) for path in (args.output, args.save, args.report, args.sort_into) if path]

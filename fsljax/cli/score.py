@@ -4,7 +4,7 @@ import argparse
 import itertools
 import logging
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fsljax.cli import process
 from fsljax.cli.classifier import (
@@ -12,6 +12,7 @@ from fsljax.cli.classifier import (
     add_support,
     add_unlabelled_flag,
     check_classifier_flags,
+    list_images,
     open_classifier,
 )
 from fsljax.cli.layout import layout_of
@@ -25,6 +26,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _COMPARED = "quality", "backbone", "method"  # The flags that take several values.
+
+
+class _Contender(NamedTuple):
+    """One row of the comparison, before it is fitted."""
+
+    flags: argparse.Namespace
+    classifier: "Classifier"
+    support: "ImageSet | None"
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -46,17 +55,15 @@ def _score(args: argparse.Namespace) -> None:
     storage.check_replaceable(args.json, "score")
     # Every classifier is opened and the test photos are listed before any support is embedded, so that a
     # mistake costs no time.
-    rows = _flags_of_each_row(args)
-    opened = [open_classifier(flags, [args.test, *args.unlabelled]) for flags in rows]
-    classifier, support = opened[0]
-    known = [*(classifier.classes if args.classifier else ()), *(support.classes if support else ())]
+    unlabelled, rows = list_images(args.unlabelled), _open_rows(args)
+    known = [*(rows[0].classifier.classes if args.classifier else ())]
+    known += rows[0].support.classes if rows[0].support else ()
     test = labelled(args.test, None, layout_of(args), known=known)
-    choices = []
-    for number, flags in enumerate(rows, 1):
-        if len(rows) > 1:
-            logger.info("Classifier %d of %d.", number, len(rows))
-        classifier, support = opened.pop(0)  # This frees the one before.
-        choices.append(_measure(flags, classifier, support, test))
+    choices, count = [], len(rows)
+    for number in range(1, count + 1):
+        if count > 1:
+            logger.info("Classifier %d of %d.", number, count)
+        choices.append(_measure(rows.pop(0), unlabelled, test))  # Each is freed when it has been measured.
     first = choices[0]
     if len(choices) == 1:
         figures, text = first.score.describe(), score_text(first.score)
@@ -67,32 +74,81 @@ def _score(args: argparse.Namespace) -> None:
     print(text)
 
 
+def _open_rows(args: argparse.Namespace) -> list[_Contender]:
+    """Opens a classifier for each combination of the compared values.
+
+    A combination that cannot work, such as the best quality with `tune`, is left out, unless that would leave
+    one of its values without any row.
+    """
+    from fsljax.classifier.pile import check_learns_from_pile
+
+    rows, refused = [], []
+    for flags in _flags_of_each_row(args):
+        try:
+            classifier, support = open_classifier(flags, [args.test, *args.unlabelled])
+            if args.unlabelled:
+                check_learns_from_pile(classifier.method)
+            rows.append(_Contender(flags, classifier, support))
+        except UserError as error:
+            refused.append((flags, error))
+    covered = {value for row in rows for value in _compared(row.flags).items()}
+    for flags, cause in refused:
+        if not rows or not _compared(flags).items() <= covered:
+            raise cause
+    for flags, cause in refused:
+        logger.warning("There is no row for %s. %s", " with ".join(_compared(flags).values()), cause)
+    return rows
+
+
+def _compared(flags: argparse.Namespace) -> dict[str, str]:
+    return {flag: value for flag in _COMPARED if (value := getattr(flags, flag))}
+
+
 def _flags_of_each_row(args: argparse.Namespace) -> list[argparse.Namespace]:
-    """Returns a copy of the flags for each combination of the values that are separated by commas."""
+    """Returns a copy of the flags for each combination. Only the methods that need `--base` get it."""
+    from fsljax.features.method import parse_method
+
+    rows = [
+        argparse.Namespace(**vars(args) | dict(zip(_COMPARED, chosen, strict=True)))
+        for chosen in itertools.product(*(_values(flag, getattr(args, flag)) for flag in _COMPARED))
+    ]
+    without_bank = [row for row in rows if row.method and not parse_method(row.method).needs.bank]
+    if len(without_bank) < len(rows):
+        for row in without_bank:
+            row.base = None
+    return rows
+
+
+def _values(flag: str, text: str | None) -> list[str | None]:
+    """Splits a flag's text at its commas, unless they belong to a path or to a method's setting."""
     from fsljax.core import storage
 
-    def values(flag: str) -> list[str | None]:
-        text = getattr(args, flag)
-        if not text or "," not in text or (flag == "backbone" and storage.exists(storage.locate(text))):
-            return [text]  # A path may have a comma of its own.
-        if not (items := [item.strip() for item in text.split(",") if item.strip()]):
-            raise UserError(f"--{flag} names nothing. Give one value, or several as A,B.")
-        return [*dict.fromkeys(items)]
-
-    return [
-        argparse.Namespace(**vars(args) | dict(zip(_COMPARED, chosen, strict=True)))
-        for chosen in itertools.product(*map(values, _COMPARED))
-    ]
+    if not text or "," not in text or (flag == "backbone" and storage.exists(storage.locate(text))):
+        return [text]
+    if not (items := [item.strip() for item in text.split(",") if item.strip()]):
+        raise UserError(f"--{flag} names nothing. Give one value, or several as A,B.")
+    if flag == "method" and not all(map(_is_method, items)) and _is_method(text):
+        return [text]
+    return [*dict.fromkeys(items)]
 
 
-def _measure(
-    flags: argparse.Namespace, classifier: "Classifier", support: "ImageSet | None", test: "ImageSet"
-) -> "ScoredChoice":
+def _is_method(text: str) -> bool:
+    from fsljax.features.method import parse_method
+
+    try:
+        parse_method(text)
+    except UserError:
+        return False
+    return True
+
+
+def _measure(row: _Contender, unlabelled: list[str], test: "ImageSet") -> "ScoredChoice":
     """Fits the classifier and scores it, and times both."""
     from fsljax.classifier.comparison import ScoredChoice
 
+    flags, classifier, support = row
     start = time.perf_counter()
-    add_support(classifier, support, flags.skip_unreadable, flags.unlabelled)
+    add_support(classifier, support, flags.skip_unreadable, unlabelled)
     fitted = time.perf_counter()
     score = classifier.score(test, skip_unreadable=flags.skip_unreadable)
     settings = {

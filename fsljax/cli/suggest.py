@@ -6,7 +6,13 @@ import logging
 import sys
 
 from fsljax.cli import process
-from fsljax.cli.classifier import add_classifier_parser, add_support, check_classifier_flags, open_classifier
+from fsljax.cli.classifier import (
+    add_classifier_parser,
+    add_support,
+    check_classifier_flags,
+    list_images,
+    open_classifier,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +39,9 @@ def _suggest(args: argparse.Namespace) -> None:
         check_classifier_flags(args)
     storage.check_replaceable(args.output, "suggestions", start=_HEADER)
     process.keep_freed_memory()
-    from fsljax.classifier.inputs import each_image
     from fsljax.classifier.prediction_table import suggestion_line
 
-    pile = [path for folder in args.pile for path in each_image(folder)]
+    pile = list_images(args.pile)
     classifier, support = open_classifier(args, args.pile)
     if has_labels:
         add_support(classifier, support, args.skip_unreadable)

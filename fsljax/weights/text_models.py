@@ -68,7 +68,8 @@ class TextModel:
 
     def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, "text dim"]:
         """Returns the feature of each text, at unit length."""
-        encoded = self.tokenizer.encode_batch([*texts, *[""] * (-len(texts) % _BATCH)])
+        # All of these models were trained on lower case, which the tokenizer of SigLIP 2 does not enforce.
+        encoded = self.tokenizer.encode_batch([*map(str.lower, texts), *[""] * (-len(texts) % _BATCH)])
         tokens = np.array([text.ids for text in encoded], np.int32)
         lengths = np.array([sum(text.attention_mask) for text in encoded], np.int32)
         features = []

@@ -10,8 +10,10 @@ from PIL import Image
 from scipy import stats
 
 from fsljax import Classifier
+from fsljax.classifier import calibration
 from fsljax.classifier.intervals import difference_interval
 from fsljax.cli import main
+from fsljax.learners.prototypes import Prototypes
 
 
 @pytest.fixture
@@ -52,17 +54,47 @@ def test_each_row_is_that_of_a_separate_run_and_is_paired_with_the_first(mixed, 
     assert alone.pop("kind") == "score" and alone.items() <= results[-1].items()
 
 
-@pytest.mark.parametrize("flags", ["--method adapt,protto", "--method ,", "--quality fast,bestt"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--method adapt,protto",
+        "--method ,",
+        "--quality fast,bestt",
+        "--method adapt,soc --unlabelled test",
+        "--unlabelled test --unlabelled typo",
+    ],
+)
 def test_a_mistake_in_a_later_row_costs_no_fit(flags, mixed, tiny, capsys, monkeypatch):
     monkeypatch.setattr(Classifier, "add", lambda *args, **kwargs: pytest.fail("It was fitted."))
     assert main(f"score test --support support --backbone {tiny} {flags}".split()) == 1
     assert "Traceback" not in capsys.readouterr().err
 
 
-def test_each_threshold_refuses_what_it_would_if_it_were_set(mixed, tiny, capsys):
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--method logistic:c=1,logistic:c=9", ["logistic:c=1", "logistic:c=9"]),
+        ("--method proto,simpleshot --base support", ["proto", "simpleshot"]),
+        ("--method listed:sizes=1,2", []),
+    ],
+)
+def test_methods_keep_their_own_settings_and_bank(flags, expected, mixed, tiny, monkeypatch):
+    class Listed(Prototypes):
+        name = "listed"
+        sizes: tuple[int, ...] = ()
+
+    monkeypatch.setitem(Prototypes.kinds, "listed", Listed)
+    assert main(f"score test --support support --backbone {tiny} --json s.json {flags}".split()) == 0
+    assert [row["method"] for row in json.loads(Path("s.json").read_text()).get("results", [])] == expected
+
+
+def test_each_threshold_refuses_what_it_would_if_it_were_set(mixed, tiny, capsys, monkeypatch):
+    validations, scenes = [], calibration.scenes
+    monkeypatch.setattr(calibration, "scenes", lambda support: validations.append(1) or scenes(support))
     line = f"score test --support support --backbone {tiny} --threshold auto:15% --json s.json"
     assert main(line.split()) == 0
     rows = json.loads(Path("s.json").read_text())["thresholds"]
+    assert len(validations) == 1
     tried = [row["threshold"] for row in rows]
     assert {None, "auto:15%", "auto:20%", 0.9} <= set(tried) and "auto:1%" not in tried
     assert rows[0]["errors"] > 0 and len({row["refused"] for row in rows}) > 1

@@ -1,14 +1,19 @@
 """Class names, classes without photos, and pairs of backbones, with a small random SigLIP."""
 
+import json
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import fsljax
 from fsljax import Classifier, cli
 from fsljax.classifier import names, quality
-from fsljax.classifier.descriptions import prompt, read_descriptions
+from fsljax.classifier.descriptions import prompt, read_descriptions, spelt_like
 from fsljax.core.errors import UserError
 from fsljax.methods.sphere import unit
+from fsljax.sklearn import FewShotClassifier
 from fsljax.weights.text_models import TextModel
 from tests.weights.test_text import write_model
 
@@ -87,6 +92,64 @@ def test_best_with_a_class_that_has_no_photo_saves_and_exports(folders, embedded
     assert not embedded
 
 
+def test_names_alone_suggest_and_score_folders_that_are_spelt_otherwise(folders, embedded, capsys):
+    classifier = Classifier(classes="Dark-blue,bright green")
+    assert {each.guess for each in classifier.suggest("support/blue", 3)} == {"Dark-blue"}
+    Path("support/blue").rename("support/dark_blue")
+    Path("support/green").rename("support/Bright_green")
+    score = classifier.score("support")
+    assert (score.counts[1], score.strangers[1]) == (20, 1)
+    classifier.save("c.npz")
+    assert cli.main(["predict", "queries", "--classifier", "c.npz", "--report", "r.html"]) == 1
+    assert not capsys.readouterr().out
+
+
+def test_sync_forgets_a_described_class_whose_folder_has_gone(folders, embedded):
+    described = {"green": "green", "red": "red", "snow": "white"}
+    classifier = Classifier(descriptions=described).fit("support")
+    shutil.rmtree("support/red")
+    Path("support/green").rename("support/Green")
+    embedded.clear()
+    classifier.sync("support")
+    classifier.save("c.npz")
+    assert classifier.classes == Classifier.load("c.npz").classes == ["Green", "blue", "snow"]
+    assert not embedded  # Green has kept its description.
+
+
+def test_a_saved_classifier_needs_the_text_encoder_only_for_a_new_class(folders, embedded, models, photo):
+    Classifier(models[0]).fit("support").save("c.npz")
+    loaded = Classifier.load("c.npz", models[0] / "model.safetensors")
+    assert labels(loaded)[:3] == COLOURS[:3]
+    with pytest.raises(UserError, match="needs the text encoder"):
+        loaded.add([photo("white", 0)], "white")
+
+
+def test_the_estimator_takes_its_labels_for_names(folders, embedded):
+    paths = sorted(Path("support").glob("*/*"))
+    estimator = FewShotClassifier(quality="best").fit(paths, [path.parent.name for path in paths])
+    assert embedded == [f"a photo of {colour}" for colour in COLOURS[:3]]
+    assert estimator.predict("queries")[:3].tolist() == estimator.classifier_.classes == COLOURS[:3]
+
+
+def test_score_leaves_out_a_combination_that_cannot_work(folders, embedded, tiny, monkeypatch, caplog):
+    monkeypatch.setitem(quality._BACKBONES, "fast", str(tiny))
+    line = "score support --support support --quality fast,best --method adapt,proto --json s.json"
+    assert cli.main(line.split()) == 0
+    rows = [(row["quality"], row["method"]) for row in json.loads(Path("s.json").read_text())["results"]]
+    assert rows == [("fast", "adapt"), ("fast", "proto"), ("best", "adapt")]
+    assert "no row for best with proto" in caplog.text
+
+
+def test_names_that_read_alike_are_named(folders, embedded, caplog):
+    assert len(Classifier(classes=["A+ red", "blue", "A- red"]).classes) == 3
+    assert "A+ red and A- red" in caplog.text
+
+
+def test_a_name_finds_its_class_however_it_is_typed():
+    known = ["007", "Blue_Jay", "5", "0"]
+    assert spelt_like(["7", "blue-jay", "-5", "00"], known) == ["007", "Blue_Jay", "-5", "0"]
+
+
 def test_a_pair_gives_the_readouts_of_both_backbones(models, photo):
     def readouts(backbone):
         classifier = Classifier(backbone, "focus:precision=float32+adapt")
@@ -116,6 +179,7 @@ def test_options_that_cannot_work_are_refused(embedded, tiny):
         ("004.Groove_billed_Ani", "", "a photo of Groove billed Ani"),
         ("01_RiverLake", "", "a photo of River Lake"),
         ("10_euro", "", "a photo of 10 euro"),
+        ("cat/kitten", "", "a photo of cat kitten"),
         ("007", "", "a photo of 007"),
         ("3", "a hand-drawn three", "a photo of a hand drawn three"),
         ("3", "An aerial image of a lake", "An aerial image of a lake"),
@@ -128,7 +192,10 @@ def test_prompts(name, description, expected):
 def test_descriptions_are_read_as_people_save_them(tmp_path):
     path = tmp_path / "d.csv"
     path.write_text("\ufeffMy birds\n\nDescription;CLASS\nsmall, brown;wren\n;heron\n", encoding="utf-8")
-    assert read_descriptions(path) == {"wren": "small, brown", "heron": ""}
+    expected = {"wren": "small, brown", "heron": ""}
+    assert read_descriptions(path) == read_descriptions(expected | {"heron": None}) == expected
+    path.write_text('```csv\nclass,description\nwren,"small, brown"\nheron\n```\nI hope that helps.\n')
+    assert read_descriptions(path) == expected
     for text, message in [
         ("wren,small\n", "needs the header"),
         ("class,description\nwren,small, brown\n", "line 2 has more cells"),

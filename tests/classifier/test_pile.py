@@ -65,6 +65,22 @@ def test_the_command_learns_from_its_queries_and_suggests_in_its_report(tiny, pi
     assert "Label these next</h2>" in page
 
 
+def test_score_says_if_it_has_learnt_from_the_test_photos(tiny, pile, caplog):
+    classifier = Classifier(tiny).fit("support", unlabelled="pile")
+    classifier.score("queries/red.png", "red")
+    assert "among the unlabelled" not in caplog.text
+    classifier.score(["queries/red.png", "pile/red100.png", "pile/red101.png"], "red")
+    assert "2 test photos are among the unlabelled" in caplog.text
+
+
+def test_sorted_copies_inside_the_pile_are_not_suggested(tiny, pile, capsys):
+    flags = f"--support support --backbone {tiny}"
+    assert main(f"predict pile {flags} --sort-into pile/a --output a.csv".split()) == 0
+    assert main(f"suggest pile {flags}".split()) == 0
+    rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert len(rows) == 20 and not any(row["path"].startswith("pile/a/") for row in rows)
+
+
 def test_a_large_pile_is_sampled_and_copies_of_the_support_are_not_used(tiny, pile, monkeypatch, caplog):
     monkeypatch.setattr(pile_module, "_SAMPLE_LIMITS", (10, 10))
     classifier = Classifier(tiny).fit("support", unlabelled="support")

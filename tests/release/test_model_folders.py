@@ -6,8 +6,10 @@ Each case has a folder's settings, and the preprocessing that the release itself
 import dataclasses
 import json
 
+import numpy as np
 import pytest
 
+from fsljax import Classifier
 from fsljax.config import Config
 from fsljax.core import settings, storage
 from fsljax.core.errors import UserError
@@ -51,6 +53,20 @@ def case(request, tmp_path):
     else:
         assert load_weights(folder).config.pooling == "token_and_mean"
     return folder, backbone
+
+
+def test_a_classifier_keeps_the_preprocessing_that_it_was_fitted_with(case, tmp_path):
+    folder, backbone = case
+    images = np.random.default_rng(0).integers(0, 256, (4, 40, 60, 3), np.uint8)
+    classifier = Classifier(backbone, "proto").fit(images[:2], ["a", "b"])
+    classifier.save(path := tmp_path / "c.npz")
+    header, arrays = storage.read_arrays(path, "classifier")
+    earlier = {key: value for key, value in header.items() if key not in ("kind", "format", "crop")}
+    storage.write_arrays(earlier_path := tmp_path / "earlier.npz", "classifier", earlier, **arrays)
+    expected = classifier.probabilities(images)
+    np.testing.assert_allclose(Classifier.load(earlier_path, folder).probabilities(images), expected, 1e-5)
+    backbone.config = dataclasses.replace(backbone.config, crop_fraction=0.9)
+    np.testing.assert_allclose(Classifier.load(path, backbone).probabilities(images), expected, 1e-5)
 
 
 @pytest.mark.parametrize("record", [True, False], ids=["format 2", "format 1"])

@@ -40,7 +40,7 @@ def write_model(folder, name="SiglipModel", text=None, **settings):
 )
 def test_text_features_equal_those_of_transformers(name, text, settings, tmp_path):
     model = write_model(tmp_path, name, text, **settings)
-    texts = ["cat", "a photo of a dog cat dog", "a zebra"]  # Padded, cut, and with an unknown word.
+    texts = ["Cat", "a photo of a dog cat dog", "a zebra"]  # Padded, cut, and with an unknown word.
     tokens = torch.tensor([[3, *[END] * 5], [2, 5, 6, 2, 4, END], [2, 1, *[END] * 4]])
     expected = model(input_ids=tokens, pixel_values=torch.zeros(1, 3, 32, 32)).text_embeds.numpy()
     ours = load_text_model(tmp_path)

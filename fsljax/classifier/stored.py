@@ -93,7 +93,7 @@ def unpack(header: Header, arrays: Arrays) -> Contents:
         photos=photos,
         pile=Pile.from_arrays(pile) if pile else None,
         state=_with_offsets(_with_prefix(_STATE, arrays)),
-        inverse_temperature=header.get("scale", 1.0),  # Format 1 may lack it, and is fitted again.
+        inverse_temperature=header["scale"],
         rejection_thresholds=dict(header.get("rejection_thresholds", [])),
         sample=HeldOut(**sample) if sample else None,
     )

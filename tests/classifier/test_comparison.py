@@ -51,7 +51,9 @@ def test_each_row_is_that_of_a_separate_run_and_is_paired_with_the_first(mixed, 
     shutil.copy(other, "one,two.safetensors")
     assert main([*line, "--method", "proto", "--backbone", "one,two.safetensors"]) == 0
     alone = json.loads(Path("s.json").read_text())
-    assert alone.pop("kind") == "score" and alone.items() <= results[-1].items()
+    assert alone["kind"] == "score" and "results" not in alone
+    for key in "accuracy", "ci95", "interval", "classes", "confused", "strangers", "duplicates":
+        assert alone[key] == results[-1][key]
 
 
 @pytest.mark.parametrize(

@@ -131,13 +131,13 @@ def test_the_estimator_takes_its_labels_for_names(folders, embedded):
     assert estimator.predict("queries")[:3].tolist() == estimator.classifier_.classes == COLOURS[:3]
 
 
-def test_score_leaves_out_a_combination_that_cannot_work(folders, embedded, tiny, monkeypatch, caplog):
+def test_score_leaves_out_a_combination_that_cannot_work(folders, embedded, tiny, monkeypatch, capsys):
     monkeypatch.setitem(quality._BACKBONES, "fast", str(tiny))
     line = "score support --support support --quality fast,best --method adapt,proto --json s.json"
     assert cli.main(line.split()) == 0
     rows = [(row["quality"], row["method"]) for row in json.loads(Path("s.json").read_text())["results"]]
     assert rows == [("fast", "adapt"), ("fast", "proto"), ("best", "adapt")]
-    assert "no row for best with proto" in caplog.text
+    assert "no row for best with proto" in capsys.readouterr().err
 
 
 def test_names_that_read_alike_are_named(folders, embedded, caplog):

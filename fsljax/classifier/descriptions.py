@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 from etils import epath
 
@@ -12,7 +13,7 @@ from fsljax.core.text import path_key
 from fsljax.data.labels import delimited
 from fsljax.data.labels.columns import CLASS
 
-Descriptions = Mapping[str, str] | epath.PathLike
+Descriptions: TypeAlias = Mapping[str, str] | epath.PathLike
 
 _CLASS_TITLES = (*CLASS, "name", "folder")
 _DESCRIPTION_TITLES = ("description", "descriptions", "prompt", "text")

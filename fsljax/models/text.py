@@ -33,7 +33,7 @@ class CausalBlock(TransformerBlock):
     def attention(self, x: Tokens, context: Tokens) -> Attention:
         query, key = self._split(self.query(x)), self._split(self.key(context))
         logits = (query * query.shape[-1] ** -0.5) @ key.mT
-        return jax.nn.softmax(logits, where=jnp.tri(*logits.shape[-2:], dtype=bool))
+        return jax.nn.softmax(logits, where=jnp.tri(logits.shape[-2], logits.shape[-1], dtype=bool))
 
 
 class TextEncoder(nnx.Module):

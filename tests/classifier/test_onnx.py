@@ -122,15 +122,18 @@ def test_the_file_agrees_for_every_shape_of_picture(method, snippet, photo, tmp_
 
 
 @pytest.mark.parametrize(
-    ("method", "threshold"), [("adapt", "auto"), ("whole+proto", "auto"), ("whole+proto", 0.9)]
+    ("method", "threshold"), [("adapt", "auto"), ("whole+proto", "auto"), ("whole+proto", None)]
 )
 def test_the_file_rejects_what_predict_does(method, threshold, snippet, tiny, folders, photo):
     classifier = Classifier(tiny, method, threshold=threshold).fit("support")
-    classifier.export("c.onnx")
     for step, share in enumerate(np.linspace(0, 1, 11)):
         for shape in (64, 48), (200, 48):
             blend = Image.blend(photo("blue", 50), photo("green", 50), share)
             blend.resize(shape).save(f"queries/{step}-{shape[0]}.png")
+    if threshold is None:  # This takes a number between the lowest score and the highest.
+        best = classifier.probabilities("queries").max(1)
+        classifier.threshold = (best.min() + best.max()) / 2
+    classifier.export("c.onnx")
     answers = classifier.predict("queries")
     assert {answer.status for answer in answers} == {"ok", "unknown"}
     rejecting, plain = snippet["load"]("c.onnx", reject=True), snippet["load"]("c.onnx")

@@ -3,6 +3,8 @@
 import dataclasses
 import logging
 
+import numpy as np
+
 from fsljax.classifier.fitted import FittedClassifier
 from fsljax.classifier.names import ClassNames
 from fsljax.classifier.photos import Photos
@@ -31,7 +33,9 @@ class Fitter:
         if self.names and not photos:
             classes = self.names.without_photos([])
             return FittedClassifier.from_names(classes, self.names.embed(classes))
-        return self._with_named(FittedClassifier.fit(self._learner(photos), photos, self.threshold, pile))
+        fitted = self._with_named(FittedClassifier.fit(self._learner(photos), photos, self.threshold, pile))
+        _warn_of_overruled_classes(fitted)
+        return fitted
 
     def restore(self, contents: Contents) -> FittedClassifier:
         """Returns what `fit` would, from the results that a file has stored."""
@@ -61,3 +65,23 @@ class Fitter:
             return fitted
         logger.info("These classes have no photos, and are known by name alone: %s.", abbreviate(by_name))
         return fitted.with_named(by_name, names.embed(names.all_classes(fitted.classes)))
+
+
+def _warn_of_overruled_classes(fitted: FittedClassifier) -> None:
+    """Warns if a class without photos takes most of another's own photos, as a misspelt name does."""
+    if fitted.beside_photos is None:
+        return
+    photos, classes = fitted.photos, fitted.classes
+    taken = []
+    for label, name in enumerate(photos.classes):
+        rows = photos.rows[np.flatnonzero(photos.labels == label)]
+        certain = np.eye(1, len(photos.classes), label)  # Even a learner that is sure can be overruled.
+        answers = fitted.beside_photos.added_to(certain, rows).argmax(1)
+        if (answer := np.bincount(answers).argmax()) != label:
+            taken.append(f"{classes[answer]} for {name}")
+    if taken:
+        logger.warning(
+            "A class without photos is the answer for most photos of another: %s. If the two are one class, "
+            "spell it as its folder is spelt. Otherwise give it photos.",
+            abbreviate(taken),
+        )

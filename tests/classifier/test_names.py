@@ -145,6 +145,13 @@ def test_names_that_read_alike_are_named(folders, embedded, caplog):
     assert "A+ red and A- red" in caplog.text
 
 
+def test_a_misspelt_description_that_takes_a_classs_photos_is_named(folders, embedded, caplog):
+    Classifier(descriptions={"snow": "white"}).fit("support")
+    assert "most photos" not in caplog.text
+    Classifier(descriptions={"red": "white", "rde": "red"}).fit("support")
+    assert "rde for red" in caplog.text
+
+
 def test_a_name_finds_its_class_however_it_is_typed():
     known = ["007", "Blue_Jay", "5", "0"]
     assert spelt_like(["7", "blue-jay", "-5", "00"], known) == ["007", "Blue_Jay", "-5", "0"]

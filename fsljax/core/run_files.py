@@ -49,7 +49,7 @@ class RunFiles:
 
 
 def expand_sweeps(paths: Iterable[str], only_finished: bool = False) -> list[str]:
-    """Replaces each folder of runs, such as a sweep's, by those runs in the order of their names."""
+    """Replaces each folder of runs, such as a sweep's, by those runs."""
     expanded = []
     for path in paths:
         runs = runs_in(path)
@@ -62,9 +62,13 @@ def expand_sweeps(paths: Iterable[str], only_finished: bool = False) -> list[str
 
 
 def runs_in(path: epath.PathLike) -> list[str]:
-    """Returns the runs in a folder that is not itself a run."""
+    """Returns the runs in a folder that is not itself a run, with the shortest names first.
+
+    A default name grows with each override, so the unchanged recipe comes first and is a table's baseline.
+    """
     place = RunFiles(path)
     if not storage.is_dir(path) or place.exists() or place.has_results():
         return []
     subfolders, _ = storage.entries(path)
-    return [str(run.folder) for name in subfolders if (run := RunFiles(place.folder / name)).exists()]
+    names = sorted(subfolders, key=lambda name: (len(name), name))
+    return [str(run.folder) for name in names if (run := RunFiles(place.folder / name)).exists()]

@@ -87,10 +87,10 @@ class Unpickler(pickle.Unpickler):
 def read_torch(path: Path) -> dict[str, dict[str, np.ndarray]]:
     """Returns the named tensors of each top-level entry. Tensors at the top level have the entry name ""."""
     content = load_torch(path)
-    if isinstance(content, Inert) and not content:  # An unknown kind of dictionary does keep its items.
+    if isinstance(content, dict) and not content:  # An object of an unknown class is read as this.
         raise UserError(
-            f"{path} holds a whole Python object, whose code fsljax does not run. Save the weights alone, "
-            "with torch.save(model.state_dict(), FILE)."
+            f"{path} holds no state dict. If it holds a whole model, whose code fsljax does not run, save "
+            "the weights alone, with torch.save(model.state_dict(), FILE)."
         )
     entries = {**content, "": content} if isinstance(content, dict) else {"": {}}
     return {

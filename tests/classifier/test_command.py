@@ -101,12 +101,14 @@ def test_two_commands_that_update_one_classifier_both_count(predict, photo, monk
 def test_parts_of_one_class_are_not_added_as_classes(predict, photo):
     predict("--save c.npz")
     for seed, part in enumerate(["first", "second"]):
-        Path("more/red", part).mkdir(parents=True)
-        photo("red", 50 + seed).save(f"more/red/{part}/0.png")
+        Path("more/white", part).mkdir(parents=True)
+        photo("white", 50 + seed).save(f"more/white/{part}/0.png")
     status, _, err = predict("--classifier c.npz --support more --save c.npz", fit=False)
     assert status == 1 and "--class-level 0" in err
     with pytest.raises(ValueError, match="--class-level 0"):
         Classifier.load("c.npz").add("more")
+    Path("more/white").rename("more/red")  # The parts of a class that is known need no question.
+    assert Classifier.load("c.npz").add("more").classes == ["blue", "green", "red"]
 
 
 def test_a_corrupt_support_photo_stops_unless_skipped(predict):

@@ -145,7 +145,7 @@ def test_output_goes_where_asked_but_replaces_only_a_report(run, tmp_path, capsy
     for arguments, message in [
         ([run, "--output", tmp_path / "mine.html"], "is not an fsljax report"),
         ([run, "--output", run / "results.json"], "must end in .html"),
-        ([tmp_path], "There is no run"),
+        ([tmp_path / "new"], "There is no run"),
     ]:
         assert main(["report", *map(str, arguments)]) == 1
         assert message in capsys.readouterr().err

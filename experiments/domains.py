@@ -41,6 +41,13 @@ SKLEARN = "scikit-learn"
 SIDES = "support", "queries"
 
 
+def opened(source: str, image_size: int | None = None) -> Backbone:
+    """Loads a backbone with the exactly central view that a classifier takes."""
+    backbone = load_backbone(source, image_size)
+    backbone.config = dataclasses.replace(backbone.config, crop_rounding="none")
+    return backbone
+
+
 def embedded(folder: Path, backbone: Backbone, method: str, args: argparse.Namespace) -> Features:
     """Returns the features of a domain for the method's views. Separate queries come after the support."""
     if not is_divided(folder):
@@ -165,8 +172,7 @@ def measured(
     source: str, measure: Callable[..., list[float]], methods: Sequence[str], args: argparse.Namespace
 ) -> Iterator[tuple[str, float, np.ndarray]]:
     """For each domain and then their mean: the seconds to embed a task, and each method's figures."""
-    backbone, found = load_backbone(source, args.image_size), []
-    backbone.config = dataclasses.replace(backbone.config, crop_rounding="none")  # As in `predict`.
+    backbone, found = opened(source, args.image_size), []
     for folder in args.data:
         features = embedded(folder, backbone, SKLEARN, args)
         drawn = [draw_episodes(features, shot, args) for shot in args.shots]

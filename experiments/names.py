@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.domains import calibration_error, draw_episodes, embedded, logistic_regression
+from experiments.domains import calibration_error, draw_episodes, embedded, logistic_regression, opened
 from fsljax.classifier.by_name import zero_shot
 from fsljax.classifier.calibration import CalibratedLearner, calibrate
 from fsljax.classifier.embedding import DEFAULT_BACKBONE
@@ -30,7 +30,6 @@ from fsljax.features.method import parse_method
 from fsljax.learners import Learner, Rows
 from fsljax.learners.driver import FittedLearner
 from fsljax.models import Backbone
-from fsljax.runs import load_backbone
 
 ADAPT = parse_method("adapt")
 ACCURACIES = [
@@ -65,13 +64,6 @@ class Domain:
             # A `BackbonePair` gives the same readouts, but would embed every image again.
             best=dataclasses.replace(main.rows, readouts=(*fast.rows.readouts, *main.rows.readouts)),
         )
-
-
-def opened(source: str) -> Backbone:
-    """Loads a backbone with the exactly central view that a classifier takes."""
-    backbone = load_backbone(source)
-    backbone.config = dataclasses.replace(backbone.config, crop_rounding="none")
-    return backbone
 
 
 def probabilities(fit: CalibratedLearner, query: Rows) -> np.ndarray:
@@ -118,7 +110,7 @@ def measure(domain: Domain, episodes: Episodes, names: ClassNames) -> list[float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", nargs="+", type=Path, help="for each domain, a folder of class folders")
-    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="bfloat16")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--classes", type=int, help="only the first few")
     parser.add_argument("--images", type=int, default=30, help="only the first few of each class")
     parser.add_argument("--shots", type=int, nargs="+", default=[1, 5])

@@ -1,10 +1,9 @@
-"""What an unlabelled pile and suggested labels add to the default classifier, on stored features.
+"""What an unlabelled pile and suggested labels add to the default classifier.
 
-    python -m experiments.pile features/*.npz [--tasks 20]
+    python -m experiments.pile domains/* birds cartons --cache runs/domains [--tasks 20]
 
-Each file holds the features of one domain with their readouts, as `experiments.domains --cache` stores them.
-Two files joined by a comma are a domain's support and its separate queries. A task has up to 10 classes, or
-all classes of such a divided domain. Each class gives its support, 5 test photos, and up to 24 for the pile.
+A task has up to 10 classes, or all classes of a domain that has the folders `support` and `queries`. Each
+class gives its support, 5 test photos, and up to 24 for the pile.
 Every accuracy is on the test photos, which are in neither the support nor the pile, except in "On the pile".
 
 - Even: the pile has all of these photos.
@@ -21,16 +20,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.domains import calibration_error
+from experiments.domains import calibration_error, embedded, opened
 from fsljax.classifier import suggestions
 from fsljax.classifier.calibration import CalibratedLearner, calibrate
+from fsljax.classifier.embedding import DEFAULT_BACKBONE
 from fsljax.cli.process import keep_freed_memory
 from fsljax.core.columns import markdown_table
-from fsljax.features import load_features
 from fsljax.features.method import parse_method
 from fsljax.learners import Learner, Rows
 from fsljax.learners.driver import FittedLearner
 from fsljax.learners.self_training import SelfTrained
+from fsljax.models import Backbone
 
 SHOTS = 1, 5
 TESTS, PHOTOS = 5, 30  # For each class: the test photos, and the most photos in all.
@@ -51,14 +51,11 @@ class Split(NamedTuple):
     test: np.ndarray
 
 
-def read_domain(files: str) -> Domain:
-    first, *others = parts = [load_features(file) for file in files.split(",")]
-    return Domain(
-        name=Path(files.split(",")[0]).stem,
-        rows=first.rows.joined(*(other.rows for other in others)),
-        labels=np.concatenate([part.labels for part in parts]),
-        sides=np.repeat(np.arange(len(parts)), [len(part.labels) for part in parts]),
-    )
+def read_domain(folder: Path, backbone: Backbone, args: argparse.Namespace) -> Domain:
+    features = embedded(folder, backbone, "adapt", args)
+    photos = np.arange(len(features.labels))
+    is_query = photos >= features.origin.get("first_query", len(photos))
+    return Domain(name=folder.name, rows=features.rows, labels=features.labels, sides=is_query.astype(int))
 
 
 def draw(domain: Domain, shot: int, skewed: bool, seed: int) -> Split:
@@ -166,13 +163,18 @@ def print_table(header: list[str], names: list[str], measured: Iterable, digits:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("features", nargs="+", help="for each domain, a file or SUPPORT.npz,QUERIES.npz")
+    parser.add_argument("data", nargs="+", type=Path, help="for each domain, a folder of class folders")
+    parser.add_argument("--cache", type=Path, required=True, help="a folder for the features")
+    parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
+    parser.set_defaults(classes=None, images=PHOTOS)
     parser.add_argument("--tasks", type=int, default=20)
     tables = ["pile", "labels", "calibration"]
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     args = parser.parse_args()
     keep_freed_memory()
-    learner, domains = parse_method("adapt").learner, [read_domain(files) for files in args.features]
+    learner, backbone = parse_method("adapt").learner, opened(args.backbone)
+    domains = [read_domain(folder, backbone, args) for folder in args.data]
     names = [domain.name for domain in domains]
 
     if "pile" in args.tables:

@@ -69,6 +69,8 @@ def choose_for(
     unknown = far_from_classes(pile, support, classifier.support.labels)
     if classifier.support.testable >= thresholds.photos_needed(thresholds.DEFAULT_RATE):
         unknown |= assessment.familiarity < classifier.rejection_threshold(thresholds.DEFAULT_RATE)
+    # A class that has only a name is far from the support too, and yet it is known.
+    unknown &= assessment.guess < classifier.support.way
     return choose(pile, count, labelled=support, doubt=assessment.doubt, unknown=unknown, eligible=eligible)
 
 

@@ -120,6 +120,8 @@ def _settings(part: type[Part], items: list[str]) -> dict[str, str]:
     for item in items:
         setting, _, value = item.rpartition("=")
         name = known.get(setting.lower(), setting) if setting else next(iter(known.values()), item)
+        if name in values:
+            raise UserError(f"{part.name} is given the setting {name} twice. Give it once.")
         values[name] = value if part.is_text(name) else value.lower()
     return values
 

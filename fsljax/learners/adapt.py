@@ -24,6 +24,7 @@ from fsljax.core.settings import Positive
 from fsljax.learners.contract import Learner, Needs, Scores
 from fsljax.learners.task import Rows, Task
 from fsljax.methods.discriminant import Discriminant, fit_discriminant, layer_weights, likeness
+from fsljax.methods.name_evidence import NameEvidence
 from fsljax.methods.sphere import normalize
 
 # At one shot, this value makes the confidence of the scores' softmax about equal to its accuracy.
@@ -35,6 +36,7 @@ class Adapted(NamedTuple):
 
     layers: Float[Array, " layer"]  # The weight of each layer's squared distances. The last is 1.
     discriminant: Discriminant
+    names: NameEvidence | None = None  # Only the subclass in `joint.py` uses the class names.
 
 
 @register("adapt")

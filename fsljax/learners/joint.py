@@ -16,16 +16,15 @@ The constants were chosen on five of the data sets that docs/names.md names.
 """
 
 import dataclasses
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from fsljax.learners.adapt import Adapt, concatenated, weigh_layers
+from fsljax.learners.adapt import Adapt, Adapted, concatenated, weigh_layers
 from fsljax.learners.contract import Scores
 from fsljax.learners.task import Rows, Task
-from fsljax.methods.discriminant import Discriminant, fit_discriminant, likeness
-from fsljax.methods.name_evidence import trust_in_names
+from fsljax.methods.discriminant import fit_discriminant, likeness
+from fsljax.methods.name_evidence import NameEvidence, trust_in_names
 from fsljax.methods.sphere import normalize
 
 _COMPANION_SHARE = 0.6  # Its share of the variance, if its features of the support are orthogonal.
@@ -38,27 +37,6 @@ _CENTRING = 0.8
 _TINY = 1e-8
 
 
-class NameEvidence(NamedTuple):
-    """What the support has shown about the class names."""
-
-    directions: Float[Array, "way dim"]  # Their products with an image's unit feature are its logits.
-    means: Float[Array, " way"]  # Each name's mean logit over the support, in which all classes count alike.
-    trust: Float[Array, ""]
-    layer_scale: Float[Array, ""]  # The factor on the logits in the discriminant's vector.
-    score_weight: Float[Array, ""]  # The factor on the logits in the scores.
-
-    def logits(self, rows: Rows) -> Float[Array, "row way"]:
-        return normalize(rows.untransformed) @ self.directions.T
-
-
-class JointState(NamedTuple):
-    """The fitted state of `JointAdapt`."""
-
-    layers: Float[Array, " layer"]  # The weight of each layer's squared distances.
-    discriminant: Discriminant
-    names: NameEvidence | None
-
-
 class JointAdapt(Adapt):
     """Fits a linear discriminant to the layers of one or two backbones, and to the class names' logits."""
 
@@ -67,23 +45,23 @@ class JointAdapt(Adapt):
     texts: Float[ArrayLike, "name dim"] | None = None
     traced = ("texts",)
 
-    def fit(self, task: Task) -> JointState:
+    def fit(self, task: Task) -> Adapted:
         weights = _weigh_pair(task) if self.paired else weigh_layers(task.support, task)
         x, names = concatenated(task.support, weights), None
         if self.texts is not None:
             names = _weigh_names(jnp.asarray(self.texts), task, layers_variance=_variance(x, task))
             x = _with_logits(x, names, task.support)
-        return JointState(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage), names)
+        return Adapted(weights, fit_discriminant(x, task.labels, task.way, self.shrinkage), names)
 
-    def vectors(self, state: JointState, rows: Rows) -> Float[Array, "row dim"]:
+    def vectors(self, state: Adapted, rows: Rows) -> Float[Array, "row dim"]:
         x = super().vectors(state, rows)
         return x if state.names is None else _with_logits(x, state.names, rows)
 
-    def score(self, state: JointState, query: Rows) -> Scores:
+    def score(self, state: Adapted, query: Rows) -> Scores:
         scores, names = super().score(state, query), state.names
         if names is None:
             return scores
-        return scores + names.score_weight * (names.logits(query) - _CENTRING * names.means)
+        return scores + names.score_weight * (names.logits(query.untransformed) - _CENTRING * names.means)
 
 
 def _weigh_pair(task: Task) -> Float[Array, " layer"]:
@@ -96,7 +74,7 @@ def _weigh_pair(task: Task) -> Float[Array, " layer"]:
     main = dataclasses.replace(support, readouts=support.readouts[half:])
     mean_cosine = jnp.sqrt(likeness(companion.features, task.labels))
     companion_share = _COMPANION_SHARE * (1 - mean_cosine) ** 2
-    weights, total = [], 0
+    weights, total = [], jnp.zeros(())
     for rows, share in (companion, companion_share), (main, 1 - companion_share):
         own = weigh_layers(rows, task)
         weights.append(own * share / _variance(concatenated(rows, own), task))
@@ -129,7 +107,7 @@ def _weigh_names(
 
 
 def _with_logits(x: Float[Array, "row dim"], names: NameEvidence, rows: Rows) -> Float[Array, "row _"]:
-    return jnp.concatenate([x, names.layer_scale * names.logits(rows)], axis=1)
+    return jnp.concatenate([x, names.layer_scale * names.logits(rows.untransformed)], axis=1)
 
 
 def _variance(x: Float[Array, "row dim"], task: Task) -> Float[Array, ""]:

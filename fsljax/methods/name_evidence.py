@@ -5,14 +5,31 @@ give logits too, which are only noise. The support tells the two cases apart, be
 and its logits do not depend on them. Nothing needs to be held out, so this works with one image a class.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from fsljax.methods.sphere import normalize
+
 # The factors on the logits that are considered. The model's own scale is 1, and 0 ignores the names.
 _FACTORS = np.linspace(0, 2, 21, dtype=np.float32)
 _MEANINGLESS = 0.75  # The prior probability of the factor 0. The other factors share the rest equally.
+
+
+class NameEvidence(NamedTuple):
+    """What the support has shown about the class names."""
+
+    directions: Float[Array, "way dim"]  # Their products with an image's unit feature are its logits.
+    means: Float[Array, " way"]  # Each name's mean logit over the support, in which all classes count alike.
+    trust: Float[Array, ""]
+    layer_scale: Float[Array, ""]  # The factor on the logits in the discriminant's vector.
+    score_weight: Float[Array, ""]  # The factor on the logits in the scores.
+
+    def logits(self, features: Float[Array, "row dim"]) -> Float[Array, "row way"]:
+        return normalize(features) @ self.directions.T
 
 
 def trust_in_names(

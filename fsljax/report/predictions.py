@@ -101,10 +101,12 @@ def _steps(review: Review, answers: Sequence[Prediction], suggestions: Sequence[
         if others > 0:
             names += f" and {others:,} other classes"
         yield f"Add photos of {names}. These have the fewest photos, or the most mistakes."
-    if review.accuracy is not None and review.accuracy < _LOW_ACCURACY:
+    if review.accuracy is None:
+        yield "With so few photos, --quality best gains most. Try it, if you have not yet."
+    elif review.accuracy < _LOW_ACCURACY:
         yield (
             f"The cross-validated accuracy is only {review.accuracy:.0f}%. More photos help most. "
-            "Also try --quality best, with --descriptions if the class names say little, or "
+            "If you have not yet, try --quality best, with --descriptions if the class names say little, or "
             "--method tune if the classes look alike or the images are unlike everyday photos. Choose among "
             "them on new photos, with fsljax score --quality fast,best or --method adapt,tune. "
             "Cross-validation on the support can rank them wrongly."

@@ -1,6 +1,8 @@
 import numpy as np
 
-from fsljax.classifier.suggestions import choose, doubts, far_from_classes, sketch
+from fsljax.classifier.calibration import calibrate
+from fsljax.classifier.suggestions import Assessment, choose, choose_for, doubts, far_from_classes, sketch
+from fsljax.features.method import parse_method
 from fsljax.learners import Rows
 
 RNG = np.random.default_rng(0)
@@ -38,3 +40,13 @@ def test_photos_of_no_class_are_set_apart_and_crowd_nothing_out():
     choice = choose(pile, 20, labelled=support, doubt=np.where(unknown, 1, 0.1), unknown=unknown)
     assert (classes[choice.known] < 4).sum() == 16
     assert classes[choice.unknown].tolist() == [4] * 4
+
+
+def test_a_photo_of_a_class_that_has_only_a_name_is_not_unknown():
+    classifier = calibrate(
+        parse_method("proto").learner, Rows.of(CENTRES[:4, None].astype("f")), np.arange(4)
+    )
+    pile, ones = sketches(np.full(6, 4)), np.ones(6)
+    for guess, unknown in (0, 2), (4, 0):
+        assessment = Assessment(guess=np.full(6, guess), score=ones, doubt=ones, familiarity=ones)
+        assert len(choose_for(classifier, pile, assessment, 2).unknown) == unknown

@@ -132,6 +132,7 @@ def test_the_reference_variant_yields_to_typed_settings():
     ("text", "message"),
     [
         ("proto+soc", "both proto and soc"),
+        ("soc:beta=0.5:beta=0.6", "the setting beta twice"),
         ("soc:alfa=1", "Did you mean 'alpha'"),
         ("crops:0", "at least 1"),
         ("proto:3", "no settings"),

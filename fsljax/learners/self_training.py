@@ -32,6 +32,8 @@ _MOST_SEEDS = 1024  # At most this many support rows, or one for each class, see
 # A query counts as an image of the pile within this share of the squared distance from that image to the
 # nearest one that was not held out with it. That allows for another decoder or precision.
 _SAME_IMAGE = 0.1
+# The fit to the support alone has this share in the scores. That limits the harm of wrong pseudo-labels.
+_SUPERVISED_SHARE = 0.3
 
 
 class HeldOutPile(NamedTuple):
@@ -56,6 +58,7 @@ class SelfTrainedState(NamedTuple):
     """The fitted state of `SelfTrained`."""
 
     learner: PyTree  # The wrapped learner's state.
+    supervised: PyTree  # Its state when fitted to the support alone.
     labels: Int[Array, " pile"]  # The pseudo-labels. An image that was not used has -1.
     held_out: HeldOutPile
 
@@ -125,13 +128,16 @@ class SelfTrained(Learner):
             squared_distances(features, support).min(1, where=task.support.real, initial=jnp.inf),
         )
         radii = jnp.where(pile.real & (folds >= 0), _SAME_IMAGE * nearest, -1)
-        return SelfTrainedState(state, labels, HeldOutPile(centre, features, radii, scores, familiarity))
+        held_out = HeldOutPile(centre, features, radii, scores, familiarity)
+        return SelfTrainedState(learner=state, supervised=first, labels=labels, held_out=held_out)
 
     def score(self, state: SelfTrainedState, query: Rows) -> Scores:
         matches = state.held_out.matches(query)
         scores = self.learner.score(state.learner, query)
         # A product picks out the rows, since an ONNX export cannot index by the image.
-        return jnp.where(matches.sum(1, keepdims=True) > 0, matches @ state.held_out.scores, scores)
+        scores = jnp.where(matches.sum(1, keepdims=True) > 0, matches @ state.held_out.scores, scores)
+        supervised = self.learner.score(state.supervised, query)
+        return (1 - _SUPERVISED_SHARE) * scores + _SUPERVISED_SHARE * supervised
 
     def familiarity(self, state: SelfTrainedState, query: Rows) -> Float[Array, " query"] | None:
         familiarity = self.learner.familiarity(state.learner, query)

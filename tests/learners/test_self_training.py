@@ -41,5 +41,7 @@ def test_an_image_of_the_pile_is_answered_by_a_fit_that_did_not_see_it():
     labels = np.r_[LABELS, np.where(held, -1, pseudo_labels)]
     order = np.argsort(labels)
     expected = FittedLearner.fit(Adapt(), rows(LABELS, 1).joined(pile)[order], labels[order])(pile[held])
-    np.testing.assert_allclose(trained(pile[held]).scores, expected.scores, atol=0.01)
+    supervised = FittedLearner.fit(Adapt(), rows(LABELS, 1), LABELS)(pile[held])
+    scores = 0.7 * expected.scores + 0.3 * supervised.scores
+    np.testing.assert_allclose(trained(pile[held]).scores, scores, atol=0.01)
     np.testing.assert_allclose(trained(pile[held]).familiarity, expected.familiarity, atol=0.01)

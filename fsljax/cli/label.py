@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import logging
+import os
 import threading
 
 from fsljax.cli import process
@@ -36,6 +37,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def _label(args: argparse.Namespace) -> None:
     if not importlib.util.find_spec("aiohttp"):
         raise UserError("The page needs the label extra: pip install '.[label]' in fsljax's folder.")
+    # NumPy and XLA take turns on small tasks here, which is quicker if BLAS has no threads of its own.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if args.support is not None or args.classifier is not None:
         check_classifier_flags(args)
     process.keep_freed_memory()

@@ -38,6 +38,7 @@ def pile(tmp_path, monkeypatch):
     """A folder `pile` in the working directory. Photos 0 to 7 are blue, 8 to 15 green and 16 to 23 red."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # Otherwise the command's setting would stay.
     for colour in "blue", "green", "red":
         for seed in range(8):
             _write(tmp_path / "pile" / f"{colour}{seed}.png", colour, seed)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import stat
 
 from etils import epath
 
@@ -15,11 +16,30 @@ _EARLIER_HEADER = "path,label,score,status\n"  # That of the files that release 
 
 
 def check_replaceable(path: epath.PathLike | None) -> None:
-    """Raises UserError if writing to `path` would replace anything but earlier predictions."""
+    """Raises UserError if writing to `path` would replace anything but predictions that nobody corrected."""
     try:
         storage.check_replaceable(path, "predictions", start=HEADER)
     except UserError:
         storage.check_replaceable(path, "predictions", start=_EARLIER_HEADER)
+    if path and (corrected := _first_corrected(path)) is not None:
+        raise UserError(
+            f"{path} has labels that were corrected by hand, such as that of {corrected}. Choose another "
+            "name for the new answers, or remove it."
+        )
+
+
+def _first_corrected(path: epath.PathLike) -> str | None:
+    """Returns the first photo in a file of predictions whose label is not the one that was written."""
+    form, _ = storage.files.look_up(path) or (None, 0)
+    if form != stat.S_IFREG or storage.files.standard_stream(path):
+        return None
+    with storage.files.reading(path) as file:
+        for row in csv.DictReader(io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")):
+            label = row["label"] or ""
+            written = row.get("guess", label) if row["status"] == "ok" else ""
+            if row["path"] and label != written:
+                return row["path"]
+    return None
 
 
 def csv_line(prediction: Prediction) -> str:

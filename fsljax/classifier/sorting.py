@@ -53,8 +53,13 @@ class SortedCounts:
         return text + "."
 
 
-def check_destination(folder: epath.PathLike, sources: Iterable[epath.PathLike] = ()) -> None:
-    """Raises UserError unless the photos in the files or folders `sources` can be sorted into `folder`."""
+def check_destination(
+    folder: epath.PathLike, sources: Iterable[epath.PathLike] = (), support: epath.PathLike | None = None
+) -> None:
+    """Raises UserError unless the photos in the files or folders `sources` can be sorted into `folder`.
+
+    It may be the folder of the `support` only if sorting has made that, so that it holds guesses already.
+    """
     if not os.fspath(folder) or any(map(storage.in_bucket, [folder, *sources])):
         raise UserError("Photos can be sorted only from and into folders on a disk.")
     root = _real(folder)
@@ -66,6 +71,11 @@ def check_destination(folder: epath.PathLike, sources: Iterable[epath.PathLike] 
     for source in sources:
         if _real(source).is_relative_to(root):
             raise UserError(f"Cannot sort into {folder}, since it holds {source}. Choose a new folder.")
+    if support and _real(support) == root and not (root / _RECORD).exists():
+        raise UserError(
+            f"Cannot sort into {folder}, since the guesses would be mixed with its examples. "
+            "Choose a new folder."
+        )
 
 
 def without_sorted(paths: Iterable[str], top: epath.PathLike) -> list[str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fsljax.classifier.photos import Photos
+from fsljax.core.errors import UserError
 from fsljax.core.text import abbreviate
 from fsljax.data.dataset import ImageSet
 
@@ -59,6 +60,13 @@ def plan(known: Photos | None, images: ImageSet) -> SyncPlan:
             if index not in row_of and (match := next(rows, None)) is not None:
                 row_of[index] = match
                 unmatched[digest].remove(match)
+
+    if known and not row_of and set(classes).isdisjoint(known.classes):
+        raise UserError(
+            f"The folders share no photo and no class with the classifier, whose classes are "
+            f"{abbreviate(known.classes)}, so syncing would remove all of it. Check the folder's name, or "
+            "fit a new classifier."
+        )
 
     new_names, new_classes = list(known.names), list(known.class_names)
     for index, row in row_of.items():

@@ -4,6 +4,7 @@ Handlers import JAX only when they run, so that `--help` and mistyped flags answ
 """
 
 import argparse
+import difflib
 import errno
 import os
 import sys
@@ -64,7 +65,10 @@ def _dispatch(words: Sequence[str]) -> int:
         _load_plugins(early.parse_known_args(words)[0])
     args, extra = parser.parse_known_args(words)
     if extra and args.command != "run":
-        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+        flags = commands.choices[args.command]._option_string_actions
+        close = difflib.get_close_matches(extra[0].partition("=")[0], flags, n=1, cutoff=0.8)
+        hint = f". Did you mean {close[0]}?" if close else ""
+        parser.error(f"unrecognized arguments: {' '.join(extra)}{hint}")
     args.extra = extra
     # A command that cannot join the other hosts must avoid a pod's TPU, which would wait for them.
     alone_on_pod = "distributed" not in args and cluster.on_pod()

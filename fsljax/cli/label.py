@@ -86,4 +86,4 @@ def _check(args: argparse.Namespace) -> None:
     storage.check_replaceable(args.save, "classifier")
     prediction_table.check_replaceable(args.output)
     if args.sort_into is not None:
-        sorting.check_destination(args.sort_into, [args.pile])
+        sorting.check_destination(args.sort_into, [args.pile], args.support)

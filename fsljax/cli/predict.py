@@ -117,6 +117,10 @@ def _check(args: argparse.Namespace) -> None:
     outputs = [storage.locate(path) for path in (args.output, args.save, args.report, args.sort_into) if path]
     if len(set(outputs)) < len(outputs):
         raise UserError("--output, --save, --report and --sort-into need different files.")
+    if args.labels and storage.locate(args.labels) in outputs:
+        raise UserError(
+            f"{args.labels} holds the labels, so it cannot be an output too. Choose another name."
+        )
     storage.check_replaceable(args.save, "classifier")
     if args.report:
         page.check_replaceable(args.report)
@@ -124,6 +128,6 @@ def _check(args: argparse.Namespace) -> None:
     if args.sort_into is not None:
         if not args.queries:
             raise UserError("--sort-into needs images to classify.")
-        sorting.check_destination(args.sort_into, args.queries)
+        sorting.check_destination(args.sort_into, args.queries, args.support)
     if args.sync and not (args.classifier and args.support):
         raise UserError("--sync makes a saved --classifier follow the folders of --support. Give both.")

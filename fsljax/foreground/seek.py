@@ -76,6 +76,7 @@ def seek_foreground(
     # The classes of a group are padded to the largest of them, so classes of similar size go together.
     waiting = sorted(set(range(len(members))) - set(found), key=lambda label: (len(members[label]), label))
     with progress("cos", len(images), "images", sum(len(members[label]) for label in found)) as advance:
+        # The crops are cut on the device, from images that are decoded large enough for the smallest crop.
         embed = Embedder(backbone, advance).for_crops(images, crops.MIN_AREA)
         devices = len(sharding.devices())
         for start in range(0, len(waiting), devices):
@@ -90,8 +91,9 @@ def seek_foreground(
     boxes = np.concatenate([each["boxes"] for each in classes])
     distances = np.concatenate([each["distances"] for each in classes])
     class_eta = np.array([each["eta"] for each in classes])
-    # The paper has one η for each class. The authors' code has one for the whole set, and measures it to the
-    # nearest of all centroids, kept or not. A distance can then exceed η, which gives a negative score.
+    # The paper has one η for each class. The authors' code, which `config.reference` follows, has one for the
+    # whole set, and measures it to the nearest of all centroids, kept or not. A distance can then exceed η,
+    # which gives a negative score.
     eta = class_eta.max() if config.reference else class_eta[images.labels, None]
     scores = 1 - distances / np.maximum(eta, 1e-6)
     return ForegroundBoxes(names=images.names, boxes=boxes, scores=scores, made_from=recorded)
@@ -196,4 +198,5 @@ def compiled_clustering(
         key = jax.random.fold_in(jax.random.key(seeds[0]), seeds[1])
         return foreground_distances(features, key, clusters=clusters, gamma=gamma, mask=mask, strict=strict)
 
+    # All three arguments are split among the devices, and none is shared by them.
     return jax.jit(sharding.on_each_device(jax.vmap(cluster), shared=0, split=3), out_shardings=replicated)

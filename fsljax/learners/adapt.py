@@ -45,9 +45,9 @@ class Adapt(Learner):
 
     shrinkage: Positive = 0.001  # The share of the total variance that is added to the covariance's diagonal.
     needs = Needs(readouts=True)
-    normalizes = True
-    logits = True
-    implies: ClassVar = {"views": "focus"}
+    normalizes = True  # It scales the features to unit length itself, so no transform needs to.
+    logits = True  # The softmax of its scores is a probability.
+    implies: ClassVar = {"views": "focus"}  # The method `adapt` stands for `focus+adapt`.
 
     def fit(self, task: Task) -> Adapted:
         weights = weigh_layers(task.support, task)
@@ -67,10 +67,10 @@ class Adapt(Learner):
         return -_INVERSE_TEMPERATURE * state.layers.sum() ** 0.25 * jnp.log(to_classes)
 
     def familiarity(self, state: Adapted, query: Rows) -> Float[Array, " query"]:
-        """Returns minus the squared distance to the nearest class, over the distance to the support's mean.
+        """Returns -d² / c, where d is the distance to the nearest class, and c that to the support's mean.
 
-        An unusual image of a known class is far from its class's mean too, but it is further still from the
-        mean of the whole support. The ratio therefore tells it from an image of an unknown class.
+        An image of an unknown class has a large d. So has an unusual image of a known class, such as a
+        blurred one, but that is far from the whole support too. Dividing by c partly forgives it.
         """
         to_classes, to_centre = state.discriminant.distances(self.vectors(state, query), shrunk=False)
         # The error of a mean of n images inflates the expected squared distance to it by 1 + 1/n.

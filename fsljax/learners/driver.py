@@ -91,7 +91,7 @@ def _buckets(sizes: list[int]) -> tuple[tuple[int, int], ...]:
             lower_power_of_two = 2 ** ((largest - 1).bit_length() - 1)
             threshold = max(lower_power_of_two, _SMALL_CLASS)
             classes_above = sum(size > threshold for size in sizes)  # This includes the earlier buckets.
-            stop = min(padded(classes_above, exact=1), way)
+            stop = min(padded(classes_above), way)  # Rounding up may take in a few smaller classes.
         most_rows = max(padded(largest, exact=16), 1)
         buckets.append((stop - start, most_rows))
         start = stop
@@ -146,7 +146,8 @@ def _fit(learner: Learner, task: Task, query: Rows) -> _State:
         # The labels of an even task follow from its shape. As constants, they let XLA drop all masks and
         # searches.
         task = dataclasses.replace(task, labels=jnp.arange(task.way).repeat(len(task.labels) // task.way))
-    support = task.support.only(task.even or task.labels >= 0)
+    # An even task has no padding, and a plain True says so at compile time.
+    support = task.support.only(True if task.even else task.labels >= 0)
     # An inductive learner must not see the queries while it is fitted.
     task = dataclasses.replace(task, support=support, query=query if learner.needs.queries else UNDECLARED)
     with jax.default_matmul_precision("highest"):
@@ -213,6 +214,7 @@ class FittedLearner:
         if not stored or learner.needs.queries:
             return cls.fit(learner, support, labels)
         learner = jax.device_put(learner)
+        # This traces the fit without running it, to learn which arrays make up the learner's state.
         template = jax.eval_shape(_fit, learner, _padded_task(support, labels), None)
         expected = {path: (x.ndim, x.dtype) for path, x in _by_path(template).items()}
         if expected != {path: (x.ndim, x.dtype) for path, x in stored.items()}:

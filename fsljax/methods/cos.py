@@ -10,10 +10,12 @@ the object without any labelled boxes. For one class:
 4. A crop's foreground score is 1 - d / η, where d is its distance to the nearest kept centroid, and η is the
    largest d in the class.
 
-`foreground_distances` does steps 2 and 3, and `foreground_scores` adds step 4 for one class. A run does
-step 4 in `fsljax.foreground.seek`, because the authors' variant needs all classes for η. Training then uses
-fusion sampling: it draws one of an image's top-scoring crops, or else the whole image, with the probabilities
-that `fusion_probabilities` returns.
+`foreground_distances` does steps 2 and 3. `foreground_scores` adds step 4, for programs that call COS on one
+class. A run does step 4 itself, in `foreground/seek.py`, because it can also follow the authors' code, in
+which all classes share one η.
+
+Training then uses fusion sampling: it draws one of an image's top-scoring crops, or else the whole image,
+with the probabilities that `fusion_probabilities` returns.
 """
 
 from functools import partial

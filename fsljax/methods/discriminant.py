@@ -125,9 +125,10 @@ def _size_offsets(
     the other classes and not subtracted from its own, which keeps the distances positive.
     """
     rows = jnp.maximum(shots, 1)
-    # The squared error of a mean that is shrunk by n / (n + 1), for a variance of 1.
-    usual_error = rows / (rows + 1) ** 2
-    excess = 1 - usual_error.min() / usual_error
+    # At a variance of 1, a mean of n rows has a squared error of 1 / n. Shrinking it by n / (n + 1) leaves:
+    shrunk_error = rows / (rows + 1) ** 2
+    # The share of each class's error that the largest class, whose error is the smallest, does not have.
+    excess = 1 - shrunk_error.min() / shrunk_error
     # Two means are at least as far apart as their errors, so a close neighbour shows that the error is small.
     # Without this limit, a small class could take all the queries of a large and varied one.
     error = jnp.minimum(_NOISE_KEPT * within_variance / rows * excess, _MOST_NOISE * nearest)
@@ -145,8 +146,9 @@ def _fewer_rows(residuals: Float[Array, "row dim"]) -> Float[Array, "rank dim"]:
         return residuals
     if dim <= _MOST_RANK:
         return jnp.linalg.qr(residuals, mode="r")
-    # This is the Nyström approximation of RᵀR, which keeps the directions of large variance. The ridge guards
-    # the Cholesky factorisation against rounding.
+    # Random directions pick out mixtures of R's rows, in which the directions of large variance dominate. R
+    # is then projected on an orthonormal basis of those mixtures, which gives the Nyström approximation of
+    # RᵀR. The ridge guards the Cholesky factorisation against rounding.
     sketch = _dots(_random_directions(_MOST_RANK, dim), residuals)
     basis = _whitened_rows(sketch, ridge=1e-6 * (sketch**2).sum() + _TINY)
     return _dots(basis, residuals.T)

@@ -70,7 +70,9 @@ def read_text(path: epath.PathLike) -> str:
     try:
         return read_bytes(path).decode("utf-8-sig")
     except UnicodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        raise UserError(
+            f"{path} is not UTF-8 text. Save it as UTF-8, which Excel calls CSV UTF-8."
+        ) from error
 
 
 def is_number(cell: str) -> bool:

@@ -11,7 +11,7 @@ import pytest
 
 # timm needs torchvision, which works only beside the very build of PyTorch that it was made for.
 _EXCUSED = re.compile(
-    "needs Chromium|"  # .ci/run installs it if it can, and warns if it cannot.
+    "needs Chromium|(pdflatex|booktabs) is not installed|"  # .ci/run installs these, or warns that it cannot.
     "needs real images|set FSLJAX_TEST_|only root can|root may write|could not import '(timm|torchvision)'"
 )
 

@@ -84,15 +84,15 @@ def test_adding_embeds_only_what_is_new_and_equals_fitting(tiny, folders, monkey
     calls = spy(monkeypatch, module, "embed_photos")
     classifier.add("support/green", "green").add("support").add("support")
     assert [len(images) for *_, images in calls] == [8, 12]
+    # The red photo was embedded alone here, and in a batch there, which rounds differently.
     for ours, fresh in zip(rankings(classifier), rankings(whole), strict=True):
-        assert dict(ours) == pytest.approx(dict(fresh), rel=1e-9, abs=0)
+        assert dict(ours) == pytest.approx(dict(fresh), rel=1e-4, abs=0)
 
     shutil.move("support/blue/1.png", "moved.png")
     shutil.rmtree("support/green")
     (folders / "support/blue/0.png").unlink()
     classifier.remove("green", photos=["support/blue/0.png", "moved.png"])
     assert len(calls) == 2
-    # The red photo was embedded alone here, and in a batch there, which rounds differently.
     for ours, fresh in zip(rankings(classifier), rankings(whole.fit("support")), strict=True):
         assert dict(ours) == pytest.approx(dict(fresh), rel=1e-4, abs=0)
     for arguments, message in [

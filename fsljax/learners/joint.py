@@ -12,7 +12,7 @@ linear discriminant, whose vector has up to three parts:
 The zero-shot logits are also added to the scores, with a weight that falls as the classes get more images.
 Both uses of the names are scaled by the trust that `methods/name_evidence.py` learns from the support.
 
-The constants were chosen on five of the data sets that docs/names.md names.
+The constants were chosen on the five data sets that docs/results.md marks.
 """
 
 import dataclasses

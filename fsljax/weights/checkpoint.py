@@ -33,6 +33,9 @@ T = TypeVar("T")
 _COMMITTED = "commit_success.txt"
 # The pauses before retrying a failed save to a bucket. The client has already retried each request.
 _RETRY_SECONDS = (1, 5)
+# When one array's write fails, TensorStore's threads go on with the others, and would make their folder again
+# if it were removed at once. Orbax gives no way to wait for them.
+_SETTLING_SECONDS = 0.5
 _READ_OK, _READ_DAMAGED, _READ_FAILED = 0, 1, 2  # What each host tells the others about a read.
 
 
@@ -226,6 +229,7 @@ class Checkpoints:
                 raise
             except Exception as error:  # TensorStore and Orbax report a full disk with many types.
                 if pause is None:
+                    time.sleep(_SETTLING_SECONDS)
                     with contextlib.suppress(StorageError):  # What was written would keep the disk full.
                         self._prune(newest=0, spared=set())
                     raise StorageError(

@@ -27,11 +27,11 @@ def convolve(x: Map, kernel: Kernel, stride: int, one_device: bool) -> Map:
         return xla_convolve(x, kernel, stride)
     if size == 3 and stride == 1 and inputs >= 16:
         # Winograd's sums cost as much in bfloat16 as in float32, so there they pay only for wider layers.
-        wide = min(inputs, outputs) >= (128 if halved else 64)
-        if wide and pixels * inputs * outputs >= _WINOGRAD_WORK and len(x) > 1:
-            return convolve_3x3(
-                x, kernel, winograd.convolve, (shifted if halved else winograd).kernel_gradient
-            )
+        # The same holds for the kernel's gradient in float32, which has two maps to transform.
+        width = min(inputs, outputs)
+        if width >= (128 if halved else 64) and pixels * inputs * outputs >= _WINOGRAD_WORK and len(x) > 1:
+            gradient = shifted.kernel_gradient if halved or width < 128 else winograd.kernel_gradient
+            return convolve_3x3(x, kernel, winograd.convolve, gradient)
         if halved:
             return convolve_3x3(x, kernel, shifted.convolve, shifted.kernel_gradient)
         if pixels >= 4 * CHUNK_PIXELS:

@@ -21,6 +21,7 @@ Patches = Float[Array, "batch row column tap"]
 FoldedKernel = Float[Array, "tap 4*outputs"]
 
 _TILE_WINDOWS = 512  # The outputs of this many windows fit a core's own cache.
+_FLOAT32_TILE_WINDOWS = 2048  # Float32 products are slower, and gain more from a size that threads can share.
 
 
 def convolve_and_pool(x: Map, kernel: Kernel) -> tuple[Map, Moments]:
@@ -65,7 +66,8 @@ def _pool_forward(patches: Patches, weights: FoldedKernel) -> tuple[Map, tuple[P
         pooled, winners = maximum_and_winner([y[..., position, :] for position in range(4)])
         return pooled.astype(weights.dtype), winners
 
-    pooled, winners = map_chunks(one, patches, pixels=_TILE_WINDOWS)
+    windows = _FLOAT32_TILE_WINDOWS if patches.dtype == jnp.float32 else _TILE_WINDOWS
+    pooled, winners = map_chunks(one, patches, pixels=windows)
     return pooled, (patches, weights, winners)
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from fsljax.models.cpu.chunks import map_chunks, sum_chunks
+from fsljax.models.cpu.chunks import CHUNK_PIXELS, map_chunks, sum_chunks
 from fsljax.models.cpu.products import product
 from fsljax.models.maps import Map
 
@@ -36,7 +36,8 @@ def convolve(x: Map, kernel: Kernel3x3) -> Map:
         y = jnp.stack([jnp.stack(list(row), 3) for row in _sandwich(_A.T, tiles)], 2)
         return y.reshape(batch, 2 * y.shape[1], 2 * y.shape[3], -1)[:, :height, :width].astype(x.dtype)
 
-    return map_chunks(one, x)
+    # Float32 products are slow enough that larger ones, which threads share better, repay the cache misses.
+    return map_chunks(one, x, pixels=CHUNK_PIXELS * (2 if x.dtype == jnp.float32 else 1))
 
 
 def kernel_gradient(x: Map, grad: Map) -> Kernel3x3:

@@ -30,10 +30,10 @@ def check_replaceable(path: epath.PathLike | None) -> None:
 
 def _first_corrected(path: epath.PathLike) -> str | None:
     """Returns the first photo in a file of predictions whose label is not the one that was written."""
-    form, _ = storage.files.look_up(path) or (None, 0)
+    form, _ = storage.look_up(path) or (None, 0)
     if form != stat.S_IFREG or storage.files.standard_stream(path):
         return None
-    with storage.files.reading(path) as file:
+    with storage.reading(path) as file:
         for row in csv.DictReader(io.TextIOWrapper(file, "utf-8-sig", "replace", newline="")):
             label = row["label"] or ""
             written = row.get("guess", label) if row["status"] == "ok" else ""

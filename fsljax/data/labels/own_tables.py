@@ -31,11 +31,12 @@ def is_answers(table: CellTable) -> bool:
 def labelled_rows(table: CellTable, finder: Finder) -> CellTable:
     """Returns only the paths and labels of one of the two tables, without the rows that give no class."""
     paths, labels = (map(unescaped, table.column(table.place(title))) for title in ("path", "label"))
-    statuses = table.column(table.place("status")) if is_answers(table) else [""] * len(table.rows)
+    answers = is_answers(table)
+    statuses = table.column(table.place("status")) if answers else [""] * len(table.rows)
     # Whoever types "unknown" over a guess means no class, unless the classifier has a class of that name.
     guessed = (table.column(place) for place in table.titled(["guess", title_key("runner_up")]))
     known_classes = {name.casefold() for column in guessed for name in column}
-    unknown_is_no_class = is_answers(table) and bool(known_classes) and "unknown" not in known_classes
+    unknown_is_no_class = answers and bool(known_classes) and "unknown" not in known_classes
     images = set(finder.tree.images())
     rows = []
     for (line, _), path, label, status in zip(table.rows, paths, labels, statuses, strict=True):

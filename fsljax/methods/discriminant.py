@@ -125,9 +125,9 @@ def _size_offsets(
     the other classes and not subtracted from its own, which keeps the distances positive.
     """
     rows = jnp.maximum(shots, 1)
-    # At a variance of 1, a mean of n rows has a squared error of 1 / n. Shrinking it by n / (n + 1) leaves:
+    # At a variance of 1, a mean of n rows has a squared error of 1 / n, and is then shrunk by n / (n + 1).
     shrunk_error = rows / (rows + 1) ** 2
-    # The share of each class's error that the largest class, whose error is the smallest, does not have.
+    # The largest class has the smallest error. `excess` is the share of each class's error beyond that.
     excess = 1 - shrunk_error.min() / shrunk_error
     # Two means are at least as far apart as their errors, so a close neighbour shows that the error is small.
     # Without this limit, a small class could take all the queries of a large and varied one.
